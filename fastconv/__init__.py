@@ -1,0 +1,1 @@
+"""Fast fused convolution and pooling for NumPy arrays."""
