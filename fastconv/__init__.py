@@ -1,1 +1,16 @@
 """Fast fused convolution and pooling for NumPy arrays."""
+
+import pkgutil
+
+# Python started in a checkout finds this folder first, which holds no binary after `pip install .`.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from fastconv.runtime import get_num_threads, set_num_threads, show_config
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "get_num_threads",
+    "set_num_threads",
+    "show_config",
+]

@@ -1,0 +1,131 @@
+"""The two process-wide settings: how many threads a call uses, and which instruction set."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import threadpoolctl
+
+import fastconv
+from fastconv._extension import kernels
+
+MAX_THREADS = 256  # the size of the pool's tables
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    vector_bytes: int
+    registers: int
+
+
+# In the order of the extension's Isa.
+INSTRUCTION_SETS = (
+    InstructionSet("baseline", 16, 32 if os.uname().machine in ("aarch64", "arm64") else 16),
+    InstructionSet("avx2", 32, 16),
+    InstructionSet("avx512", 64, 32),
+)
+
+
+def instruction_set() -> InstructionSet:
+    return INSTRUCTION_SETS[kernels.get_isa()]
+
+
+def cap_instruction_set(name: str) -> None:
+    names = [isa.name for isa in INSTRUCTION_SETS]
+    if name not in names:
+        raise ValueError(f"FASTCONV_ISA must be one of {', '.join(names)}, not {name!r}")
+    kernels.set_isa(names.index(name))
+
+
+def _read_words(path: str) -> list[str]:
+    try:
+        with open(path) as file:
+            return file.read().split()
+    except OSError:
+        return []
+
+
+def _quota_cores(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
+    """The tightest CPU quota on this process's control group and those above it."""
+    limits = [_read_words(f"{root}/cpu/cpu.cfs_quota_us") + _read_words(f"{root}/cpu/cpu.cfs_period_us")]
+    group = next((line[3:] for line in _read_words(membership) if line.startswith("0::")), "")
+    folders = group.rstrip("/").split("/")
+    limits += [_read_words(f"{root}{'/'.join(folders[: i + 1])}/cpu.max") for i in range(len(folders))]
+    quotas = [int(words[0]) / int(words[1]) for words in limits if len(words) == 2 and words[0].isdigit()]
+    return min(quotas, default=MAX_THREADS)
+
+
+_QUOTA_CORES = math.ceil(_quota_cores())
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(cores, _QUOTA_CORES))
+
+
+def _default_threads() -> int:
+    for variable in ("FASTCONV_NUM_THREADS", "OMP_NUM_THREADS"):
+        value = os.environ.get(variable, "").split(",")[0].strip()  # OpenMP lists one count a nesting level
+        if value.isdecimal() and int(value) > 0:
+            return min(int(value), MAX_THREADS)
+        if value and variable == "FASTCONV_NUM_THREADS":
+            raise ValueError(f"{variable} must be a positive integer, not {value!r}")
+    return usable_cores()
+
+
+def thread_count(workers: int | None) -> int:
+    """The threads that a call's `workers` argument asks for."""
+    if workers is None:
+        return kernels.get_num_threads()
+    try:
+        count = operator.index(workers)
+    except TypeError:
+        raise TypeError(f"the number of workers must be an integer, not {workers!r}") from None
+    if count == -1:
+        return usable_cores()
+    if count < 1:
+        raise ValueError(f"the number of workers must be positive, or -1 for every core, not {count}")
+    return min(count, MAX_THREADS)
+
+
+def get_num_threads() -> int:
+    """Return the number of threads that a call uses unless it is given `workers`."""
+    return kernels.get_num_threads()
+
+
+def set_num_threads(n: int) -> None:
+    """Set the number of threads that a call uses unless it is given `workers`; -1 is every usable core."""
+    kernels.set_num_threads(thread_count(n))
+
+
+def show_config() -> None:
+    """Print the version, instruction set and thread count."""
+    best = INSTRUCTION_SETS[kernels.supported_isa()].name
+    print(f"fastconv {fastconv.__version__} (NumPy {np.__version__}, Python {sys.version.split()[0]})")
+    print(f"instruction set: {instruction_set().name} (this processor supports {best})")
+    print(f"threads: {get_num_threads()} ({usable_cores()} usable cores)")
+
+
+class _PoolController(threadpoolctl.LibController):
+    user_api = internal_api = "fastconv"
+    filename_prefixes = ("_fastconv",)
+    check_symbols = ("fastconv_get_num_threads",)
+
+    def get_num_threads(self) -> int:
+        return self.dynlib.fastconv_get_num_threads()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        self.dynlib.fastconv_set_num_threads(num_threads)
+
+    def get_version(self) -> str:
+        return fastconv.__version__
+
+
+threadpoolctl.register(_PoolController)
+kernels.set_num_threads(_default_threads())
+cap_instruction_set(os.environ.get("FASTCONV_ISA", "").strip().lower() or INSTRUCTION_SETS[-1].name)

@@ -1,0 +1,61 @@
+"""Builds the extension: the runtime once, and every kernel once for each instruction set."""
+
+import os
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+# Contraction is spelled out because compilers differ in their default. Fast-math would change the
+# floating-point state of the whole process, and -march=native would make the wheel unportable.
+COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread"]
+KERNEL_FLAGS = ["-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno"]
+INSTRUCTION_SETS = {"baseline": []}
+if os.environ.get("ARCHFLAGS", sysconfig.get_platform()).endswith(("x86_64", "amd64")):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(path.as_posix() for path in Path("src").glob(pattern))
+
+
+class BuildKernels(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        def compile_kernel(job: tuple[str, str]) -> str:
+            source, isa = job
+            [compiled] = self.compiler.compile(
+                [source],
+                output_dir=os.path.join(self.build_temp, isa),
+                macros=[("FC_ISA", isa)],
+                include_dirs=["src"],
+                extra_postargs=[*ext.extra_compile_args, *KERNEL_FLAGS, *INSTRUCTION_SETS[isa]],
+            )
+            return compiled
+
+        jobs = [(source, isa) for isa in INSTRUCTION_SETS for source in files("kernels/**/*.cpp")]
+        with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
+            ext.extra_objects = list(pool.map(compile_kernel, jobs))
+        super().build_extension(ext)
+
+
+extension = Extension(
+    "fastconv._fastconv",
+    sources=["src/_fastconv.pyx", *files("runtime/*.cpp")],
+    depends=files("**/*.[ch]pp"),
+    include_dirs=["src"],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    language="c++",
+    extra_compile_args=COMMON_FLAGS,
+    extra_link_args=["-pthread"],
+)
+
+setup(
+    ext_modules=cythonize([extension], build_dir="build", language_level=3),
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,7 @@
+# cython: language_level=3, auto_pickle=False
+"""The binding: turns arrays into views, releases the GIL and calls a kernel. It does no arithmetic.
+
+Kernels trust their arguments. The Python layer checks them, and is the only caller.
+"""
+
+include "bindings/runtime.pxi"

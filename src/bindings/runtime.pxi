@@ -1,0 +1,149 @@
+# What every kernel's binding shares: array views, the instruction set, threads and errors.
+
+from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from libc.stdint cimport int64_t
+from libc.string cimport memset, strchr, strlen
+
+
+cdef extern from "Python.h":
+    int PY_LITTLE_ENDIAN
+    int check_signals "PyErr_CheckSignals" ()
+
+cdef extern from "runtime/types.hpp" namespace "fastconv" nogil:
+    ctypedef int64_t Index
+    const int kMaxRank
+
+    cdef enum class Status:
+        ok, no_memory, interrupted
+
+    cdef enum class DType:
+        b8, i8, u8, i16, u16, i32, u32, i64, u64, f32, f64
+
+    cdef struct Array:
+        char* data
+        int rank
+        DType dtype
+        bint swapped
+        Index itemsize
+        Index shape[8]
+        Index strides[8]
+
+cdef extern from "kernels/geometry.hpp" namespace "fastconv" nogil:
+    cdef enum class Boundary:
+        pass
+
+    cdef enum class Activation:
+        pass
+
+    cdef struct Axis:
+        Index kernel, stride, dilation, before
+
+cdef extern from "runtime/cpu.hpp" namespace "fastconv" nogil:
+    cdef enum class Isa:
+        pass
+
+    Isa c_supported_isa "fastconv::supported_isa" ()
+
+cdef extern from "runtime/parallel.hpp" nogil:
+    ctypedef bint (*InterruptCheck)() noexcept nogil
+    void set_interrupt_check "fastconv::set_interrupt_check" (InterruptCheck check)
+    int fastconv_get_num_threads()
+    void fastconv_set_num_threads(int threads)
+
+
+cdef Isa active_isa = c_supported_isa()
+
+
+cdef int view(object array, Array* target, bint writable=False) except -1:
+    """Describe a NumPy array, or None as a null view. The caller keeps the array alive."""
+    cdef Py_buffer buffer
+    cdef int axis, width
+    cdef char order, kind
+    memset(target, 0, sizeof(Array))
+    if array is None:
+        return 0
+    PyObject_GetBuffer(array, &buffer, PyBUF_RECORDS if writable else PyBUF_RECORDS_RO)
+    try:
+        order, kind = buffer.format[0], buffer.format[strlen(buffer.format) - 1]
+        if buffer.ndim > kMaxRank or strchr(buffer.format, b"Z") or not strchr(b"?bBhHiIlLqQfd", kind):
+            raise TypeError(f"the kernels cannot read a {buffer.ndim}-D array of {array.dtype}")
+        if kind == b"?":
+            target.dtype = DType.b8
+        elif kind == b"f" or kind == b"d":
+            target.dtype = DType.f32 if kind == b"f" else DType.f64
+        else:
+            width = (buffer.itemsize > 1) + (buffer.itemsize > 2) + (buffer.itemsize > 4)
+            target.dtype = <DType>(<int>DType.i8 + 2 * width + (kind < b"a"))
+        target.swapped = order == (b">" if PY_LITTLE_ENDIAN else b"<")[0]
+        target.data, target.rank, target.itemsize = <char*>buffer.buf, buffer.ndim, buffer.itemsize
+        for axis in range(buffer.ndim):
+            target.shape[axis], target.strides[axis] = buffer.shape[axis], buffer.strides[axis]
+    finally:
+        PyBuffer_Release(&buffer)
+    return 0
+
+
+cdef int view_volumes(object array, Array* target, bint channels_last=False, int spatial=0,
+                      bint writable=False) except -1:
+    """Describe an array as (image, channel, depth, height, width), without a call to NumPy.
+
+    It has `spatial` spatial axes (by default, all but two). Axes that it lacks get length one: the
+    image axis first, then the channel axis.
+    """
+    cdef Array given
+    cdef int axis, position
+    view(array, &given, writable)
+    target[0] = given
+    if array is None:
+        return 0
+    spatial = spatial or given.rank - 2
+    if not 0 < spatial <= 3 or not spatial <= given.rank <= spatial + 2:
+        raise ValueError(f"a {given.rank}-D array cannot have {spatial} spatial axes")
+    target.rank = 5
+    for axis in range(5):
+        target.shape[axis], target.strides[axis] = 1, 0
+    target.strides[4] = given.itemsize
+    channels_last = channels_last and given.rank > spatial
+    for axis in range(given.rank):
+        position = axis + spatial + 2 - given.rank
+        if channels_last and position > 0:
+            position = 1 if position == spatial + 1 else position + 1
+        if position > 1:
+            position += 3 - spatial
+        target.shape[position], target.strides[position] = given.shape[axis], given.strides[axis]
+    return 0
+
+
+cdef int check(Status status) except -1:
+    if status == Status.no_memory:
+        raise MemoryError("fastconv could not allocate its scratch memory")
+    # After an interruption, the signal handler's exception is already set.
+    return -1 if status == Status.interrupted else 0
+
+
+cdef bint interrupted() noexcept with gil:
+    return check_signals() != 0
+
+
+set_interrupt_check(interrupted)
+
+
+def supported_isa():
+    return <int>c_supported_isa()
+
+
+def get_isa():
+    return <int>active_isa
+
+
+def set_isa(int isa):
+    global active_isa
+    active_isa = <Isa>max(0, min(isa, <int>c_supported_isa()))
+
+
+def get_num_threads():
+    return fastconv_get_num_threads()
+
+
+def set_num_threads(int threads):
+    fastconv_set_num_threads(threads)

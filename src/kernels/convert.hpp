@@ -1,0 +1,121 @@
+// Reads runs of any element type, stride, alignment and byte order as the type that a kernel computes in.
+#pragma once
+
+#include "kernels/vec.hpp"
+
+namespace fastconv {
+namespace {
+
+template <class T>
+struct Type {
+  using type = T;
+};
+
+// Calls visit(Type<T>{}) with the C++ type of `dtype`.
+template <class Visitor>
+FC_INLINE auto visit_dtype(DType dtype, Visitor visit) {
+  switch (dtype) {
+    case DType::b8:
+      return visit(Type<bool>{});
+    case DType::i8:
+      return visit(Type<std::int8_t>{});
+    case DType::u8:
+      return visit(Type<std::uint8_t>{});
+    case DType::i16:
+      return visit(Type<std::int16_t>{});
+    case DType::u16:
+      return visit(Type<std::uint16_t>{});
+    case DType::i32:
+      return visit(Type<std::int32_t>{});
+    case DType::u32:
+      return visit(Type<std::uint32_t>{});
+    case DType::i64:
+      return visit(Type<std::int64_t>{});
+    case DType::u64:
+      return visit(Type<std::uint64_t>{});
+    case DType::f32:
+      return visit(Type<float>{});
+    default:
+      return visit(Type<double>{});
+  }
+}
+
+// Whether the array's elements can be loaded as T without conversion.
+template <class T>
+FC_INLINE bool holds(const Array& array) {
+  const auto same = [](auto type) { return std::is_same_v<typename decltype(type)::type, T>; };
+  return !array.swapped && visit_dtype(array.dtype, same);
+}
+
+template <class Stored, bool Swapped = false>
+FC_INLINE Stored read_element(const char* source) {
+  if constexpr (std::is_same_v<Stored, bool>) {
+    return *source != 0;  // NumPy's booleans can hold any byte
+  } else {
+    char bytes[sizeof(Stored)];
+    if constexpr (Swapped) {
+      for (unsigned i = 0; i < sizeof bytes; ++i) bytes[i] = source[sizeof bytes - 1 - i];
+    }
+    Stored value;
+    __builtin_memcpy(&value, Swapped ? bytes : source, sizeof value);
+    return value;
+  }
+}
+
+template <class T>
+FC_INLINE void copy_run(const void* source, Index count, void* target) {
+  const char* from = static_cast<const char*>(source);
+  char* to = static_cast<char*>(target);
+  for (; count > kLanes<T>; count -= kLanes<T>, from += kVectorBytes, to += kVectorBytes) {
+    Vec<T> value = load<T>(from);
+    asm("" : "+r"(from));  // or the loop becomes a call to memcpy, which is slow on short runs
+    store(to, value);
+  }
+  store_first(to, load_first<T>(from, count), count);
+}
+
+template <class T>
+FC_INLINE void fill_run(T* target, Index count, T value) {
+  for (; count > kLanes<T>; count -= kLanes<T>, target += kLanes<T>) store(target, broadcast(value));
+  store_first(target, broadcast(value), count);
+}
+
+// Reads `count` elements that lie `stride` bytes apart.
+template <class T>
+using RunReader = void (*)(const char* source, Index stride, Index count, T* target);
+
+struct EvenLanes {
+  static constexpr int lane(int i) { return 2 * i; }
+};
+
+template <class T, class Stored, bool Swapped>
+void read_run(const char* __restrict source, Index stride, Index count, T* __restrict target) {
+  constexpr Index kSize = sizeof(Stored), L = kLanes<T>;
+  Index i = 0;
+  if constexpr (std::is_same_v<T, Stored> && !Swapped) {
+    if (stride == kSize) return copy_run<T>(source, count, target);
+    if (stride == 2 * kSize) {
+      for (; i < count; i += L) {
+        const Index span = min(2 * L, 2 * (count - i) - 1);
+        const char* pair = source + i * stride;
+        const Vec<T> high = span > L ? load_first<T>(pair + kVectorBytes, span - L) : Vec<T>{};
+        store_first(target + i, shuffle<EvenLanes>(load_first<T>(pair, min(span, L)), high),
+                    min(L, count - i));
+      }
+    }
+  } else if (stride == kSize) {
+    for (; i < count; ++i) target[i] = T(read_element<Stored, Swapped>(source + i * kSize));
+  }
+  for (; i < count; ++i) target[i] = T(read_element<Stored, Swapped>(source + i * stride));
+}
+
+template <class T>
+RunReader<T> run_reader(const Array& array) {
+  return visit_dtype(array.dtype, [&](auto type) -> RunReader<T> {
+    using Stored = typename decltype(type)::type;
+    return array.swapped ? read_run<T, Stored, (sizeof(Stored) > 1)> : read_run<T, Stored, false>;
+  });
+}
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,47 @@
+// The register tile, where nearly all multiplications happen, and the matrix product built on it.
+#pragma once
+
+#include "kernels/vec.hpp"
+
+namespace fastconv {
+namespace {
+
+enum class Operand { scalar, vector };
+
+template <Operand Kind, class T>
+FC_INLINE Vec<T> fetch(const T* address) {
+  if constexpr (Kind == Operand::vector) return load<T>(address);
+  return broadcast(*address);
+}
+
+// sums[r][c] += data[r][offsets[k]] * weights[k][c], over `depth` values of k and columns [First, Last).
+// Each operand is a vector or a scalar to broadcast. Returns the weights that follow.
+template <Operand Data, Operand Weight, int Rows, int Columns, int First = 0, int Last = Columns, class T>
+FC_INLINE const T* accumulate(Vec<T> (&sums)[Rows][Columns], const T* const (&data)[Rows],
+                              const Index* offsets, Index depth, const T* weights) {
+  constexpr int kWeightStep = Weight == Operand::vector ? kLanes<T> : 1;
+  for (Index k = 0; k < depth; ++k, weights += Columns * kWeightStep) {
+    const Index offset = offsets[k];
+    Vec<T> w[Columns];
+    FC_UNROLL
+    for (int c = First; c < Last; ++c) w[c] = fetch<Weight>(weights + c * kWeightStep);
+    FC_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec<T> x = fetch<Data>(data[r] + offset);
+      FC_UNROLL
+      for (int c = First; c < Last; ++c) sums[r][c] += x * w[c];
+    }
+  }
+  return weights;
+}
+
+// A float sum of n equal terms can drift by n / 4 units in the last place, and the accuracy contract
+// allows about 60. So sums run in registers for one chunk, and chunks are added in sheaves.
+constexpr Index kChunk = 128, kSheaf = 32;
+
+// The most columns that a tile takes, and the rows that then fill the registers.
+constexpr int kMaxColumns = kRegisters / 8;
+constexpr int rows_for(int columns) { return columns <= kMaxColumns / 2 ? 8 : 6; }
+
+}  // namespace
+}  // namespace fastconv

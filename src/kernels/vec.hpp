@@ -1,0 +1,237 @@
+// SIMD vectors. This is the only kernel file that names an instruction set.
+//
+// Everything in kernels/ is compiled once for each instruction set, so it lives in an unnamed namespace
+// and uses no standard containers or algorithms: the linker would merge their copies, and AVX-512 code
+// would run on a processor without it.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "runtime/types.hpp"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define FC_INLINE inline __attribute__((always_inline))
+#define FC_LAMBDA_INLINE __attribute__((always_inline))
+#define FC_NOINLINE __attribute__((noinline))
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define FC_UNROLL _Pragma("GCC unroll 32")
+
+namespace fastconv {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kVectorBytes)));
+};
+template <class T>
+using Vec = typename VectorOf<T>::type;
+template <class V>
+using Element = std::remove_cv_t<std::remove_reference_t<decltype(V{}[0])>>;
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+// The signed integer as wide as a float.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+
+// For scalars and vectors. Where either is NaN, both return b.
+template <class T>
+FC_INLINE constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+FC_INLINE constexpr T max(T a, T b) {
+  return a > b ? a : b;
+}
+FC_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+FC_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class T>
+FC_INLINE T max_keeping_nan(T a, T b) {
+  return a != a ? a : max(a, b);
+}
+
+template <class T>
+FC_INLINE Vec<T> broadcast(T value) {
+  return value - Vec<T>{};  // adding zero would not be free: it changes -0
+}
+
+template <class V>
+FC_INLINE V absolute(V value) {
+  using Mask = Vec<Bits<Element<V>>>;
+  return (V)((Mask)value & ~(Mask)(-V{}));
+}
+
+template <class V>
+FC_INLINE V with_sign_of(V magnitude, V sign) {
+  using Mask = Vec<Bits<Element<V>>>;
+  return (V)((Mask)magnitude | ((Mask)sign & (Mask)(-V{})));
+}
+
+// Loads and stores take any alignment.
+template <class T>
+FC_INLINE Vec<T> load(const void* source) {
+  Vec<T> value;
+  __builtin_memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class V>
+FC_INLINE void store(void* target, V value) {
+  __builtin_memcpy(target, &value, sizeof value);
+}
+
+// The first `count` lanes, from 0 to all. Memory past them is not touched, and the other lanes load as 0.
+template <class T>
+FC_INLINE Vec<T> load_first(const void* source, Index count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return (Vec<T>)_mm512_maskz_loadu_epi32((1u << count) - 1, source);
+  if constexpr (sizeof(T) == 8) return (Vec<T>)_mm512_maskz_loadu_epi64((1u << count) - 1, source);
+  const Index bytes = count * sizeof(T);
+  return (Vec<T>)_mm512_maskz_loadu_epi8(bytes < 64 ? (1ull << bytes) - 1 : ~0ull, source);
+#else
+#if defined(__AVX2__)
+  if constexpr (sizeof(T) >= 4) {
+    const auto mask = Vec<int>{0, 1, 2, 3, 4, 5, 6, 7} < int(count * sizeof(T) / 4);
+    return (Vec<T>)_mm256_maskload_epi32(static_cast<const int*>(source), (__m256i)mask);
+  }
+#endif
+  if (count == kLanes<T>) return load<T>(source);
+  T lanes[kLanes<T>] = {};
+  for (int i = 0; i < kLanes<T> - 1; ++i) {
+    if (i < count) __builtin_memcpy(lanes + i, static_cast<const char*>(source) + i * sizeof(T), sizeof(T));
+  }
+  return load<T>(lanes);
+#endif
+}
+
+template <class V>
+FC_INLINE void store_first(void* target, V value, Index count) {
+  using T = Element<V>;
+#if defined(__AVX512F__)
+  const Index bytes = count * sizeof(T);
+  if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_epi32(target, (1u << count) - 1, (__m512i)value);
+  if constexpr (sizeof(T) == 8) return _mm512_mask_storeu_epi64(target, (1u << count) - 1, (__m512i)value);
+  _mm512_mask_storeu_epi8(target, bytes < 64 ? (1ull << bytes) - 1 : ~0ull, (__m512i)value);
+#else
+  // AVX2's masked store takes dozens of cycles on AMD processors; halves and quarters are quicker.
+  if (count == kLanes<T>) return store(target, value);
+  const char* from = reinterpret_cast<const char*>(&value);
+  char* to = static_cast<char*>(target);
+  FC_UNROLL
+  for (int part = kLanes<T> / 2; part > 0; part /= 2) {
+    if (count & part) {
+      __builtin_memcpy(to, from, part * sizeof(T));
+      to += part * sizeof(T);
+      from += part * sizeof(T);
+    }
+  }
+#endif
+}
+
+// Lane i of the result is lane Pick::lane(i) of a followed by b.
+template <class Pick, class V, int... I>
+FC_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(a, b, Pick::lane(I)...);
+}
+template <class Pick, class V>
+FC_INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>{});
+}
+
+// Interleaves one half of each group of lanes in a with the same half in b.
+template <int Lanes, int Group, int Half>
+struct Zip {
+  static constexpr int lane(int i) {
+    return i / Group * Group + Half * Group / 2 + i % Group / 2 + i % 2 * Lanes;
+  }
+};
+
+// Alternates the even (or odd) blocks of lanes in a with those in b.
+template <int Lanes, int Block, int Odd>
+struct Alternate {
+  static constexpr int lane(int i) { return (i & Block ? Lanes + i - Block : i) + Odd * Block; }
+};
+
+template <int Block, class V>
+FC_INLINE void exchange_blocks(V* rows) {
+  constexpr int L = kLanes<Element<V>>;
+  if constexpr (Block < L) {
+    FC_UNROLL
+    for (int i = 0; i < L; ++i) {
+      if (i & Block) continue;
+      const V a = rows[i], b = rows[i + Block];
+      rows[i] = shuffle<Alternate<L, Block, 0>>(a, b);
+      rows[i + Block] = shuffle<Alternate<L, Block, 1>>(a, b);
+    }
+    exchange_blocks<2 * Block>(rows);
+  }
+}
+
+// Transposes a square of vectors: first within 16-byte groups, where shuffles are cheapest, then the groups.
+template <class V>
+FC_INLINE void transpose(V* rows) {
+  constexpr int L = kLanes<Element<V>>, G = 16 / sizeof(Element<V>);
+  FC_UNROLL
+  for (int first = 0; first < L; first += G) {
+    FC_UNROLL
+    for (int round = 1; round < G; round *= 2) {
+      V zipped[G];
+      FC_UNROLL
+      for (int i = 0; i < G / 2; ++i) {
+        zipped[2 * i] = shuffle<Zip<L, G, 0>>(rows[first + i], rows[first + i + G / 2]);
+        zipped[2 * i + 1] = shuffle<Zip<L, G, 1>>(rows[first + i], rows[first + i + G / 2]);
+      }
+      FC_UNROLL
+      for (int i = 0; i < G; ++i) rows[first + i] = zipped[i];
+    }
+  }
+  exchange_blocks<G>(rows);
+}
+
+// Writes 2^t as 2^fraction * power, with the fraction in [-1/2, 1/2] and the power exact. The power
+// overflows to infinity; it underflows to zero or the smallest normal number. A NaN gives a NaN fraction.
+template <class V>
+struct SplitPower {
+  V fraction, power;
+};
+
+template <class V>
+FC_INLINE SplitPower<V> split_power_of_two(V t) {
+  using T = Element<V>;
+#if defined(__AVX512F__)
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  if constexpr (sizeof(T) == 4) {
+    const V fraction = _mm512_reduce_ps(t, kNearest);
+    return {fraction, _mm512_maskz_scalef_ps(-1, broadcast(T(1)), t - fraction)};
+  } else {
+    const V fraction = _mm512_reduce_pd(t, kNearest);
+    return {fraction, _mm512_maskz_scalef_pd(-1, broadcast(T(1)), t - fraction)};
+  }
+#else
+  using Word = std::make_unsigned_t<Bits<T>>;
+  constexpr int kMantissa = sizeof(T) == 4 ? 23 : 52, kBias = sizeof(T) == 4 ? 127 : 1023;
+  // Adding this rounds t to an integer and leaves its biased exponent in the low bits.
+  constexpr T kRounder = T(Word(3) << (kMantissa - 1)) + kBias;
+  t = max(broadcast(T(1 - kBias)), min(broadcast(T(kBias + 1)), t));
+  const V rounded = t + kRounder;
+  return {t - (rounded - kRounder), (V)((Vec<Word>)rounded << kMantissa)};
+#endif
+}
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,204 @@
+#include "runtime/parallel.hpp"
+
+#include <pthread.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "runtime/scratch.hpp"
+
+namespace fastconv {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Long enough to bridge the Python between two calls, short enough to leave the core to other libraries.
+constexpr auto kSpinTime = std::chrono::microseconds(200);
+constexpr auto kInterruptInterval = std::chrono::milliseconds(50);
+
+std::atomic<int> default_threads{1};
+int (*interrupt_check)() = nullptr;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+template <class Condition>
+bool spin_until(Condition done) {
+  const auto deadline = Clock::now() + kSpinTime;
+  while (!done()) {
+    if (Clock::now() > deadline) return false;
+    relax();
+  }
+  return true;
+}
+
+class Job {
+ public:
+  Job(Index tasks, int threads, Index scratch_bytes, TaskFunction function, const void* context)
+      : threads(threads), scratch_bytes_(scratch_bytes), function_(function), context_(context) {
+    for (int i = 0; i < threads; ++i) {
+      shares_[i].next.store(tasks * i / threads, std::memory_order_relaxed);
+      shares_[i].stop = tasks * (i + 1) / threads;
+    }
+  }
+
+  // Seat 0 is the caller's. Any thread can finish the job alone, so only the caller's failure counts.
+  Status work(int seat) {
+    const Scratch scratch(scratch_bytes_);
+    if (!scratch.data) return seat == 0 ? abandon(Status::no_memory) : Status::no_memory;
+    Worker worker{scratch.data, -1};
+    auto next_check = Clock::now() + kInterruptInterval;
+    for (int i = 0; i < threads; ++i) {
+      Share& share = shares_[(seat + i) % threads];
+      for (Index task; !abandoned_ && (task = share.next++) < share.stop;) {
+        function_(context_, task, worker);
+        if (seat == 0 && interrupt_check && Clock::now() > next_check) {
+          if (interrupt_check()) return abandon(Status::interrupted);
+          next_check = Clock::now() + kInterruptInterval;
+        }
+      }
+    }
+    return Status::ok;
+  }
+
+  const int threads;
+
+ private:
+  Status abandon(Status reason) {
+    abandoned_ = true;
+    return reason;
+  }
+
+  struct alignas(64) Share {
+    std::atomic<Index> next;
+    Index stop;
+  };
+  const Index scratch_bytes_;
+  const TaskFunction function_;
+  const void* const context_;
+  std::atomic<bool> abandoned_{false};
+  Share shares_[kMaxThreads];
+};
+
+class Pool {
+ public:
+  // A call that finds the pool taken does all of its own work.
+  Status run(Job& job) {
+    if (taken_.exchange(true)) return job.work(0);
+    while (hired_ < job.threads - 1 && hire()) {
+    }
+    job_ = &job;
+    for (int seat = 1; seat <= std::min(hired_, job.threads - 1); ++seat) helpers_[seat].wake();
+    const Status status = job.work(0);
+    // A helper announces itself before it looks for the job, so none can still be holding it after this.
+    job_ = nullptr;
+    while (!spin_until([&] { return working_ == 0; })) std::this_thread::yield();
+    taken_ = false;
+    return status;
+  }
+
+ private:
+  struct alignas(64) Helper {
+    Pool* pool;
+    std::atomic<bool> called{false}, asleep{false};
+    std::mutex mutex;
+    std::condition_variable bell;
+
+    void wake() {
+      called = true;
+      if (!asleep) return;
+      {
+        const std::lock_guard<std::mutex> lock(mutex);
+      }
+      bell.notify_one();
+    }
+
+    void wait() {
+      if (!spin_until([&] { return called.load(); })) {
+        std::unique_lock<std::mutex> lock(mutex);
+        asleep = true;
+        bell.wait(lock, [&] { return called.load(); });
+        asleep = false;
+      }
+      called = false;
+    }
+  };
+
+  static void* serve(void* argument) {
+    Helper& helper = *static_cast<Helper*>(argument);
+    Pool& pool = *helper.pool;
+    const int seat = static_cast<int>(&helper - pool.helpers_);
+    for (;;) {
+      helper.wait();
+      ++pool.working_;
+      if (Job* job = pool.job_; job && seat < job->threads) job->work(seat);
+      --pool.working_;
+    }
+  }
+
+  bool hire() {
+    Helper& helper = helpers_[hired_ + 1];
+    helper.pool = this;
+    // The new thread inherits a full mask, so that Ctrl-C and timers reach Python's threads.
+    sigset_t all, previous;
+    sigfillset(&all);
+    for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pthread_t thread;
+    const bool started = pthread_create(&thread, nullptr, serve, &helper) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    if (started) {
+      pthread_detach(thread);
+      ++hired_;
+    }
+    return started;
+  }
+
+  std::atomic<bool> taken_{false};
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<int> working_{0};
+  int hired_ = 0;
+  Helper helpers_[kMaxThreads];
+};
+
+// Never destroyed: its threads outlive static destructors. A forked child has none of them, and starts anew.
+Pool& pool() {
+  alignas(Pool) static char storage[sizeof(Pool)];
+  static Pool* const instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (storage) Pool; });
+    return new (storage) Pool;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+Status run_tasks(Index tasks, int threads, Index scratch_bytes, TaskFunction function, const void* context) {
+  if (tasks <= 0) return Status::ok;
+  threads = static_cast<int>(std::clamp<Index>(threads, 1, std::min<Index>(tasks, kMaxThreads)));
+  Job job(tasks, threads, scratch_bytes, function, context);
+  return threads == 1 ? job.work(0) : pool().run(job);
+}
+
+void set_interrupt_check(int (*check)()) {
+  interrupt_check = check;
+  pool();  // built now, under the GIL, so that no fork can catch it half made
+}
+
+}  // namespace fastconv
+
+int fastconv_get_num_threads() { return fastconv::default_threads; }
+
+void fastconv_set_num_threads(int threads) {
+  fastconv::default_threads = std::clamp(threads, 1, fastconv::kMaxThreads);
+}

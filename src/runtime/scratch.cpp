@@ -1,0 +1,73 @@
+#include "runtime/scratch.hpp"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <utility>
+
+namespace fastconv {
+namespace {
+
+constexpr Index kCacheLine = 64;
+constexpr Index kHugePage = 2 << 20;
+#if defined(__SANITIZE_ADDRESS__)
+constexpr bool kReuse = false;  // a roomier block would hide an overrun
+#else
+constexpr bool kReuse = true;
+#endif
+constexpr Index kLargestKept = 24 << 20;
+
+struct Block {
+  char* data = nullptr;
+  Index capacity = 0;
+};
+
+// Scratch objects nest, so each depth keeps its own block.
+struct Cache {
+  static constexpr int kDepth = 4;
+  Block blocks[kDepth];
+  int depth = 0;
+  ~Cache() {
+    for (Block& block : blocks) std::free(block.data);
+  }
+};
+
+thread_local Cache cache;
+
+Block allocate(Index bytes) {
+  // A working set near the size of L2 only fits if it is physically contiguous.
+  const bool huge = kReuse && bytes >= kHugePage / 8;
+  const Index alignment = huge ? kHugePage : kCacheLine;
+  const Index capacity = (bytes / alignment + 1) * alignment;
+  void* data = nullptr;
+  if (bytes < 0 || posix_memalign(&data, alignment, capacity) != 0) return {};
+#if defined(MADV_HUGEPAGE)
+  if (huge) madvise(data, capacity, MADV_HUGEPAGE);
+#endif
+  return {static_cast<char*>(data), capacity};
+}
+
+}  // namespace
+
+Scratch::Scratch(Index bytes) {
+  Cache& own = cache;
+  Block block = own.depth < Cache::kDepth ? std::exchange(own.blocks[own.depth], {}) : Block{};
+  ++own.depth;
+  if (block.capacity <= bytes) {
+    std::free(block.data);
+    block = allocate(bytes);
+  }
+  data = block.data;
+  capacity_ = block.capacity;
+}
+
+Scratch::~Scratch() {
+  Cache& own = cache;
+  if (--own.depth < Cache::kDepth && kReuse && capacity_ <= kLargestKept) {
+    own.blocks[own.depth] = {data, capacity_};
+  } else {
+    std::free(data);
+  }
+}
+
+}  // namespace fastconv

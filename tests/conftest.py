@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from fastconv import runtime
+from fastconv._extension import kernels
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=[isa.name for isa in runtime.INSTRUCTION_SETS[: kernels.supported_isa() + 1]])
+def isa(request):
+    """Run the test once on each instruction set that this processor has."""
+    previous = runtime.instruction_set().name
+    runtime.cap_instruction_set(request.param)
+    yield request.param
+    runtime.cap_instruction_set(previous)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("FASTCONV_DATA"):
+        pytest.skip("FASTCONV_DATA does not name the folder of real data")
+    return Path(os.environ["FASTCONV_DATA"])
