@@ -14,6 +14,6 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
         if package == "fastconv":
             raise
         raise ModuleNotFoundError(
-            f'{feature} needs {package}, which comes with the "{extra}" extra: pip install "fastconv[{extra}]"',
+            f'{feature} needs {package}, from the "{extra}" extra: pip install "fastconv[{extra}]"',
             name=package,
         ) from error

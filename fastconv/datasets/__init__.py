@@ -1,0 +1,31 @@
+"""Readers for images as users have them, and public data sets.
+
+sources.py   recognises a path and offers its splits
+formats.py   .npy, .npz, .mat, IDX and STL-10 files, as arrays
+images.py    image files, through Pillow
+dataset.py   `Dataset`, which they all return
+fetch.py     downloads and the bundled sample
+"""
+
+from fastconv._extras import needs_extra
+from fastconv._files import FileFormatError
+
+with needs_extra("learn", "fastconv.datasets"):
+    from fastconv.datasets.dataset import Dataset
+    from fastconv.datasets.fetch import fetch_mnist, fetch_stl10, load_sample
+    from fastconv.datasets.formats import read_idx, read_stl10
+    from fastconv.datasets.images import read_image
+    from fastconv.datasets.sources import find_splits, load
+
+__all__ = [
+    "Dataset",
+    "FileFormatError",
+    "fetch_mnist",
+    "fetch_stl10",
+    "find_splits",
+    "load",
+    "load_sample",
+    "read_idx",
+    "read_image",
+    "read_stl10",
+]
