@@ -1,0 +1,33 @@
+"""Learning from images with scikit-learn estimators, in pure Python on the public kernels.
+
+    images -> patches.py -> whitening.py -> autoencoder.py or _dictionaries.py -> filters
+    images -> features.py (one fused FilterBank) -> softmax.py or ridge.py -> labels
+
+presets.py joins them into pipelines. Everything that L-BFGS trains shares _lbfgs.py, and _blocks.py, which
+spreads a full-batch cost over the threads. Samples are rows.
+"""
+
+from fastconv._extras import needs_extra
+from fastconv.modelfile import load, save
+
+with needs_extra("learn", "fastconv.learn"):
+    from fastconv.learn.autoencoder import SparseAutoencoder
+    from fastconv.learn.features import ConvFeatures
+    from fastconv.learn.patches import sample_patches
+    from fastconv.learn.presets import make_classifier
+    from fastconv.learn.ridge import CalibratedRidgeClassifier
+    from fastconv.learn.softmax import SoftmaxClassifier, StackedAutoencoderClassifier
+    from fastconv.learn.whitening import ZCA
+
+__all__ = [
+    "ZCA",
+    "CalibratedRidgeClassifier",
+    "ConvFeatures",
+    "SoftmaxClassifier",
+    "SparseAutoencoder",
+    "StackedAutoencoderClassifier",
+    "load",
+    "make_classifier",
+    "sample_patches",
+    "save",
+]
