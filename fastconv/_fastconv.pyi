@@ -3,3 +3,23 @@ def get_isa() -> int: ...
 def set_isa(isa: int) -> None: ...
 def get_num_threads() -> int: ...
 def set_num_threads(threads: int) -> None: ...
+
+class RowKernel:
+    cycles: float
+    scratch_bytes: int
+    def __call__(
+        self, x: object, weight: object, bias: object, out: object, threads: int, fill: object = None
+    ) -> bool: ...
+
+class DirectRowKernel(RowKernel):
+    def __init__(
+        self,
+        problem: object,
+        cycles: float,
+        scratch_bytes: int,
+        most_threads: int,
+        summation: int,
+        block: list[int],
+        runs: list[int],
+        tile_rows: int,
+    ) -> None: ...

@@ -5,3 +5,4 @@ Kernels trust their arguments. The Python layer checks them, and is the only cal
 """
 
 include "bindings/runtime.pxi"
+include "bindings/rows.pxi"

@@ -16,7 +16,9 @@ FC_INLINE Vec<T> fetch(const T* address) {
 
 // sums[r][c] += data[r][offsets[k]] * weights[k][c], over `depth` values of k and columns [First, Last).
 // Each operand is a vector or a scalar to broadcast. Returns the weights that follow.
-template <Operand Data, Operand Weight, int Rows, int Columns, int First = 0, int Last = Columns, class T>
+// Unless Fused, each product is rounded before it is added.
+template <Operand Data, Operand Weight, int Rows, int Columns, int First = 0, int Last = Columns,
+          bool Fused = true, class T>
 FC_INLINE const T* accumulate(Vec<T> (&sums)[Rows][Columns], const T* const (&data)[Rows],
                               const Index* offsets, Index depth, const T* weights) {
   constexpr int kWeightStep = Weight == Operand::vector ? kLanes<T> : 1;
@@ -29,7 +31,7 @@ FC_INLINE const T* accumulate(Vec<T> (&sums)[Rows][Columns], const T* const (&da
     for (int r = 0; r < Rows; ++r) {
       const Vec<T> x = fetch<Data>(data[r] + offset);
       FC_UNROLL
-      for (int c = First; c < Last; ++c) sums[r][c] += x * w[c];
+      for (int c = First; c < Last; ++c) sums[r][c] += Fused ? x * w[c] : unfused(x * w[c]);
     }
   }
   return weights;

@@ -82,6 +82,19 @@ FC_INLINE V with_sign_of(V magnitude, V sign) {
   return (V)((Mask)magnitude | ((Mask)sign & (Mask)(-V{})));
 }
 
+// Keeps the compiler from merging a product into the addition that follows it.
+template <class V>
+FC_INLINE V unfused(V product) {
+#if defined(__x86_64__)
+  asm("" : "+v"(product));
+#elif defined(__aarch64__)
+  asm("" : "+w"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 // Loads and stores take any alignment.
 template <class T>
 FC_INLINE Vec<T> load(const void* source) {

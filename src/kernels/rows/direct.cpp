@@ -1,0 +1,217 @@
+// Direct sums with the lanes along the row. A task packs the input of one block of outputs, borders
+// included, and sweeps each tile of filters over it.
+#include "kernels/rows/sweep.hpp"
+#include "kernels/source.hpp"
+#include "runtime/parallel.hpp"
+#include "runtime/scratch.hpp"
+
+namespace fastconv {
+namespace {
+
+template <class T>
+class Direct {
+ public:
+  explicit Direct(const DirectRows& plan)
+      : plan_(plan),
+        problem_(plan.problem),
+        out_(plan.problem.out),
+        program_(plan, plan.tile_rows),
+        layout_(plan, plan.tile_rows, L),
+        staged_(!stores_in_place()) {
+    for (int a = 0; a < 4; ++a) blocks_[a] = ceil_div(out_.shape[kOutAxis[a]], plan.block[a]);
+    for (int a = 0; a < 5; ++a) target_strides_[a] = out_.strides[a];
+    if (staged_) {
+      target_strides_[3] = round_up(plan.block[3], L) * sizeof(T);
+      target_strides_[2] = target_strides_[3] * plan.block[2];
+      target_strides_[0] = target_strides_[2] * plan.block[1];
+      target_strides_[1] = target_strides_[0] * plan.block[0];
+    }
+  }
+
+  Status run() {
+    Arena shared_size, own_size;
+    program_.allocate(shared_size);
+    const Scratch shared(shared_size.used());
+    if (!shared.data) return Status::no_memory;
+    Arena arena(shared.data);
+    program_.allocate(arena);
+    *problem_.finite_weights = program_.write(layout_);
+    buffers(own_size);
+    const Index tasks = problem_.groups * blocks_[0] * blocks_[1] * blocks_[2] * blocks_[3];
+    return parallel_for(tasks, problem_.threads, own_size.used(),
+                        [this](Index task, Worker& worker) { run_task(task, worker); });
+  }
+
+ private:
+  static constexpr Index L = kLanes<T>;
+  static constexpr int kOutAxis[4] = {0, 2, 3, 4};
+
+  struct Block {
+    Index group, start[4], size[4];
+  };
+
+  struct Buffers {
+    T* packed;
+    Slot* slots;
+    char* staging;
+  };
+
+  bool stores_in_place() const {
+    const bool same_bits = std::is_integral_v<T> && out_.itemsize == sizeof(T) && out_.dtype < DType::f32;
+    return (same_bits || holds<T>(out_)) && (out_.strides[4] == sizeof(T) || out_.shape[4] == 1);
+  }
+
+  Index slot_count(const Index* size) const {
+    return size[0] * size[1] * ceil_div(size[2], program_.rows) * ceil_div(size[3], L);
+  }
+
+  Buffers buffers(Arena& arena) const {
+    return {arena.take<T>(problem_.weight.shape[1] * layout_.channel),
+            arena.take<Slot>(slot_count(plan_.block) + kTileVectors),
+            arena.take<char>(staged_ ? program_.filters * target_strides_[1] : 0)};
+  }
+
+  Block locate(Index task) const {
+    Block block;
+    for (int a = 3; a >= 0; --a) {
+      if (a == 0) block.group = task % problem_.groups, task /= problem_.groups;
+      block.start[a] = task % blocks_[a] * plan_.block[a];
+      block.size[a] = min(plan_.block[a], out_.shape[kOutAxis[a]] - block.start[a]);
+      task /= blocks_[a];
+    }
+    return block;
+  }
+
+  void run_task(Index task, Worker& worker) const {
+    Arena arena(worker.scratch);
+    const Buffers own = buffers(arena);
+    const Block block = locate(task);
+    // Lanes past the edge compute on whatever is there, which must not be slow subnormal numbers.
+    if (worker.holds < 0) fill_run(own.packed, problem_.weight.shape[1] * layout_.channel, T(0));
+    Index clipped_axes = 0;
+    for (int a = 0; a < 4; ++a) clipped_axes |= (block.size[a] < plan_.block[a]) << a;
+    if (worker.holds != clipped_axes) list_slots(block.size, own.slots);
+    worker.holds = clipped_axes;
+    pack(block, own.packed);
+    for (Index tile = 0; tile < program_.tiles; ++tile) filter(block, tile, own);
+  }
+
+  void list_slots(const Index* size, Slot* slot) const {
+    for (Index n = 0; n < size[0]; ++n) {
+      for (Index z = 0; z < size[1]; ++z) {
+        for (Index y = 0; y < size[2]; y += program_.rows) {
+          const Index packed = n * layout_.image + z * layout_.plane + y * layout_.row;
+          const Index target = n * target_strides_[0] + z * target_strides_[2] + y * target_strides_[3];
+          const std::int32_t columns = min(program_.rows, size[2] - y) * program_.filters;
+          for (Index x = 0; x < size[3]; x += L) {
+            *slot++ = {packed + x, target + x * Index(sizeof(T)), std::int32_t(min(L, size[3] - x)), columns};
+          }
+        }
+      }
+    }
+    for (int spare = 0; spare < kTileVectors; ++spare) *slot++ = {};
+  }
+
+  // Calls visit(place in the block, position in the input) for the samples that the block needs on an axis.
+  template <class Visitor>
+  FC_INLINE void for_each_sample(const Block& block, int a, Visitor visit) const {
+    const Axis axis = problem_.axes[a];
+    const PackedAxis packed = layout_.axes[a];
+    for (Index run = 0; run < packed.runs; ++run) {
+      const Index first = block.start[a + 1] * axis.stride + run * axis.dilation - axis.before;
+      const Index count = block.size[a + 1] + packed.halo;
+      for (Index i = 0; i < count; ++i) visit(run * packed.length + i, first + i * axis.stride);
+    }
+  }
+
+  FC_NOINLINE void pack(const Block& block, T* packed) const {
+    const Index channels = problem_.weight.shape[1], row = layout_.row;
+    const Axis axis = problem_.axes[2];
+    const PackedAxis across = layout_.axes[2];
+    const Index x = block.start[3] * axis.stride - axis.before, count = block.size[3] + across.halo;
+    const Array array = problem_.x;  // a copy, which the stores cannot alias
+    for (Index c = 0; c < channels; ++c) {
+      const Source<T> source(array, problem_.boundary, element_or_zero<T>(problem_.fill, c));
+      for (Index n = 0; n < block.size[0]; ++n) {
+        const char* volume = source.volume(block.start[0] + n, block.group * channels + c);
+        for_each_sample(block, 0, [&](Index z_place, Index z) FC_LAMBDA_INLINE {
+          T* plane = packed + c * layout_.channel + n * layout_.image + z_place * layout_.plane;
+          for_each_sample(block, 1, [&](Index y_place, Index y) FC_LAMBDA_INLINE {
+            const char* line = source.line(volume, z, y);
+            for (Index run = 0; run < across.runs; ++run) {
+              source.read_line(line, x + run * axis.dilation, axis.stride, count,
+                               plane + y_place * row + run * across.length);
+            }
+          });
+        });
+      }
+    }
+  }
+
+  void filter(const Block& block, Index tile, const Buffers& own) const {
+    const Index group_filters = out_.shape[1] / problem_.groups;
+    const Index first = block.group * group_filters + tile * program_.filters;
+    const Index count = min(program_.filters, group_filters - tile * program_.filters);
+    char* corner = address_of(out_, block.start[0], first, block.start[1], block.start[2], block.start[3]);
+    Sums<T> spare[2];
+    Sweep<T> sweep = {program_,
+                      program_.weights(block.group, tile),
+                      own.packed,
+                      own.slots,
+                      slot_count(block.size),
+                      spare,
+                      problem_.activation};
+    for (Index row = 0; row < program_.rows; ++row) {
+      for (Index f = 0; f < count; ++f, ++sweep.columns) {
+        sweep.targets[sweep.columns] =
+            (staged_ ? own.staging : corner) + f * target_strides_[1] + row * target_strides_[3];
+        sweep.bias[sweep.columns] = element_or_zero<T>(problem_.bias, first + f);
+      }
+    }
+    constexpr bool kAlwaysFused = !std::is_same_v<T, double>;
+    plan_.summation == Summation::fastest ? run_sweep<T, true>(sweep) : run_sweep<T, kAlwaysFused>(sweep);
+    if (staged_) unstage(block.size, count, own.staging, corner);
+  }
+
+  void unstage(const Index* size, Index filters, const char* staging, char* corner) const {
+    const RunWriter<T> write = run_writer<T>(out_);
+    const auto offset = [](const Index* strides, Index n, Index f, Index z, Index y) {
+      return n * strides[0] + f * strides[1] + z * strides[2] + y * strides[3];
+    };
+    for (Index n = 0; n < size[0]; ++n) {
+      for (Index z = 0; z < size[1]; ++z) {
+        for (Index y = 0; y < size[2]; ++y) {
+          for (Index f = 0; f < filters; ++f) {
+            write(reinterpret_cast<const T*>(staging + offset(target_strides_, n, f, z, y)), size[3],
+                  corner + offset(out_.strides, n, f, z, y), out_.strides[4]);
+          }
+        }
+      }
+    }
+  }
+
+  const DirectRows& plan_;
+  const RowProblem& problem_;
+  const Array& out_;
+  Program<T> program_;
+  const PackedLayout layout_;
+  const bool staged_;  // whether sums pass through a buffer, to be cast or scattered
+  Index blocks_[4], target_strides_[5];
+};
+
+}  // namespace
+
+Status FC_ISA::correlate_rows_direct(const DirectRows& plan) {
+  switch (plan.problem.arithmetic) {
+    case DType::f32:
+      return Direct<float>(plan).run();
+    case DType::f64:
+      return Direct<double>(plan).run();
+    case DType::u32:
+      return Direct<std::uint32_t>(plan).run();
+    default:
+      return Direct<std::uint64_t>(plan).run();
+  }
+}
+
+}  // namespace fastconv

@@ -1,0 +1,41 @@
+// Convolution with the SIMD lanes along the image row, for one filter or a few.
+#pragma once
+
+#include "kernels/geometry.hpp"
+#include "runtime/cpu.hpp"
+
+namespace fastconv {
+
+struct RowProblem {
+  Array x, out;      // (image, channel, depth, height, width); sums are cast to the type of `out`
+  Array weight;      // (filter, channel of its group, depth, height, width)
+  Array bias, fill;  // one for each filter, and for each channel of a group; null means zero
+  Axis axes[3];
+  Index groups;
+  Boundary boundary;
+  Activation activation;
+  DType arithmetic;  // f32 or f64; for direct sums also u32 or u64, which wrap
+  int threads;
+  bool* finite_weights;  // receives whether they all are
+};
+
+// All but the first round as scipy.ndimage does: in f64, each product apart, the terms in a fixed order.
+enum class Summation {
+  fastest,
+  nonzero_in_order,
+  last_tap_first,  // this and the rest take a kernel with one long axis
+  mirrored_sums,   // the centre, then (left + right) * weight from the outside in
+  mirrored_differences
+};
+
+struct DirectRows {
+  RowProblem problem;
+  Summation summation;
+  Index block[4];  // the outputs of one task: images, depth, height, width
+  Index runs[3];   // see PackedAxis
+  Index tile_rows;
+};
+
+FC_DECLARE_KERNEL(correlate_rows_direct, DirectRows)
+
+}  // namespace fastconv

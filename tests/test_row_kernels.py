@@ -1,0 +1,112 @@
+"""The kernels with lanes along the row, against a sum written out in NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastconv._rows import Problem, plan_direct
+
+PAD_MODES = {
+    "constant": "constant",
+    "wrap": "wrap",
+    "reflect": "symmetric",
+    "mirror": "reflect",
+    "nearest": "edge",
+}
+ACTIVATIONS = {None: lambda z: z, "relu": lambda z: np.maximum(z, 0), "abs": np.abs, "tanh": np.tanh}
+TOLERANCE = {4: 4e-6, 8: 1e-14}
+
+
+def reference(p, x, weight, bias):
+    axes = p.axes[3 - p.spatial :]
+    pads = [
+        (b, max(0, (n - 1) * s + (k - 1) * d + 1)) for (k, s, d, b), n in zip(axes, p.out_size, strict=True)
+    ]
+    x = np.pad(x.astype(np.longdouble), [(0, 0), (0, 0), *pads], PAD_MODES[p.boundary])
+    x = x.reshape(p.images, p.groups, -1, *x.shape[2:])
+    weight = weight.reshape(p.groups, -1, *weight.shape[1:])
+    out = 0
+    for tap in np.ndindex(p.kernel):
+        window = [
+            slice(j * d, j * d + (n - 1) * s + 1, s)
+            for j, (_, s, d, _), n in zip(tap, axes, p.out_size, strict=True)
+        ]
+        out = out + np.einsum("ngc...,gfc->ngf...", x[..., *window], weight[..., *tap])
+    out = out.reshape(p.images, p.filters, *p.out_size) + bias.reshape(-1, *[1] * p.spatial)
+    return ACTIVATIONS[p.activation](out)
+
+
+@st.composite
+def problems(draw, steps):
+    spatial = draw(st.integers(1, 3))
+    longest, widest = ((1500, 150), (70, 12), (14, 4))[spatial - 1]
+
+    def sizes(least, most):
+        return tuple(draw(st.integers(least, most)) for _ in range(spatial))
+
+    groups = draw(st.integers(1, 3))
+    return Problem(
+        np.dtype(draw(st.sampled_from("fd"))),
+        size=sizes(1, longest),
+        kernel=sizes(1, widest),
+        out_size=sizes(1, longest),
+        before=sizes(0, widest),
+        stride=sizes(1, steps),
+        dilation=sizes(1, steps),
+        images=draw(st.integers(1, 3)),
+        channels=groups * draw(st.integers(1, 3)),
+        filters=groups * draw(st.sampled_from([1, 1, 2, 3, 6])),
+        groups=groups,
+        boundary=draw(st.sampled_from(list(PAD_MODES))),
+        activation=draw(st.sampled_from(list(ACTIVATIONS))),
+        channels_last=draw(st.booleans()),
+    )
+
+
+def operands(p):
+    rng = np.random.default_rng(0)
+    shapes = (p.images, p.channels, *p.size), (p.filters, p.channels // p.groups, *p.kernel), p.filters
+    return [rng.standard_normal(shape).astype(p.arithmetic) for shape in shapes]
+
+
+def run(plan, p, x, weight, bias, threads=1):
+    if not p.channels_last:
+        out = np.full((p.images, p.filters, *p.out_size), np.nan, p.arithmetic)
+        plan(x, weight, bias, out, threads)
+        return out
+    out = np.full((p.images, *p.out_size, p.filters), np.nan, p.arithmetic)
+    plan(np.moveaxis(x, 1, -1).copy(), weight, bias, out, threads)
+    return np.moveaxis(out, -1, 1)
+
+
+def check(planner, p):
+    x, weight, bias = operands(p)
+    plan = planner(p)
+    out = run(plan, p, x, weight, bias)
+    scale = np.abs(weight).reshape(p.filters, -1).sum(1).max() * np.abs(x).max() + np.abs(bias).max()
+    assert np.abs(out - reference(p, x, weight, bias)).max() <= TOLERANCE[p.arithmetic.itemsize] * scale
+    np.testing.assert_array_equal(run(plan, p, x, weight, bias, threads=3), out)
+
+
+@settings(max_examples=80)
+@given(problems(steps=4))
+def test_direct_sums(isa, p):
+    check(plan_direct, p)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_long_direct_sums_do_not_drift(dtype):
+    taps = 300_000
+    p = Problem(np.dtype(dtype), (taps + 2,), (taps,), (3,), (0,))
+    x, weight, out = np.full(taps + 2, 0.1, dtype), np.ones(taps, dtype), np.empty(3, dtype)
+    plan_direct(p)(x, weight, None, out, 1)
+    np.testing.assert_allclose(out, float(x[0]) * taps, rtol=TOLERANCE[x.itemsize])
+
+
+def test_a_wide_dilation_takes_no_more_scratch():
+    p = Problem(np.dtype("f"), (40, 40), (3, 3), (40, 40), (10**6, 10**6), dilation=(10**6, 10**6))
+    x, weight, _ = operands(p)
+    plan = plan_direct(p)
+    assert plan.scratch_bytes < 2**20
+    np.testing.assert_array_equal(run(plan, p, x, weight, None), x * weight[0, 0, 1, 1])
