@@ -43,7 +43,7 @@ def _even_part(total: int, most: int, unit: int = 1) -> int:
 
 def _tile_rows(problem: Problem, summation: Summation, columns: int) -> int:
     """How many output rows share each load."""
-    kernel, stride, dilation, _ = problem.axes[1]
+    _, stride, dilation, _ = problem.axes[1]
     if summation > Summation.NONZERO_IN_ORDER or stride % dilation:
         return 1
     return max(1, min(columns // (problem.filters // problem.groups), volume(problem.out_size)[1]))
