@@ -12,7 +12,7 @@ from setuptools.command.build_ext import build_ext
 # Contraction is spelled out because compilers differ in their default. Fast-math would change the
 # floating-point state of the whole process, and -march=native would make the wheel unportable.
 COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread"]
-KERNEL_FLAGS = ["-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno"]
+KERNEL_FLAGS = ["-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno", "-fno-wrapv"]
 INSTRUCTION_SETS = {"baseline": []}
 if os.environ.get("ARCHFLAGS", sysconfig.get_platform()).endswith(("x86_64", "amd64")):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]

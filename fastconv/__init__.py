@@ -5,11 +5,17 @@ import pkgutil
 # Python started in a checkout finds this folder first, which holds no binary after `pip install .`.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from fastconv.conv import FilterBank, conv1d, conv2d, conv3d, fold_whitening
 from fastconv.runtime import get_num_threads, set_num_threads, show_config
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FilterBank",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "fold_whitening",
     "get_num_threads",
     "set_num_threads",
     "show_config",

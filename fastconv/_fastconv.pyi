@@ -22,4 +22,9 @@ class DirectRowKernel(RowKernel):
         block: list[int],
         runs: list[int],
         tile_rows: int,
+class Layer:
+    def __init__(self, plan: dict[str, object], isa: int, spatial: int, channels_last: bool) -> None: ...
+    def sizes(self) -> tuple[int, int]: ...
+    def run(
+        self, x: object, out: object, weight: object, bias: object, prepared: object, scale: object, threads: int
     ) -> None: ...

@@ -6,3 +6,4 @@ Kernels trust their arguments. The Python layer checks them, and is the only cal
 
 include "bindings/runtime.pxi"
 include "bindings/rows.pxi"
+include "bindings/layer.pxi"

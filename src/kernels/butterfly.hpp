@@ -19,6 +19,13 @@ struct Complex {
   FC_INLINE Complex times(Part b_re, Part b_im) const {
     return {re * b_re - im * b_im, re * b_im + im * b_re};
   }
+  FC_INLINE Complex times_conjugate(T b_re, T b_im) const {
+    return {re * b_re + im * b_im, im * b_re - re * b_im};
+  }
+  FC_INLINE void add_times_conjugate(Complex a, T b_re, T b_im) {
+    re = re + a.re * b_re + a.im * b_im;
+    im = im + a.im * b_re - a.re * b_im;
+  }
 };
 
 constexpr Index gcd(Index a, Index b) { return b == 0 ? a : gcd(b, a % b); }

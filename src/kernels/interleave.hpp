@@ -1,0 +1,92 @@
+// Moves data between arrays, where each lane's values form a run, and vectors, which hold one value of each.
+#pragma once
+
+#include "kernels/source.hpp"
+
+namespace fastconv {
+namespace {
+
+// target[i * target_step][lane] = element i of the contiguous run at source + lane * lane_stride.
+// Lanes from `lanes` on become zero.
+template <class T>
+FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, Index count, Vec<T>* target,
+                            Index target_step = 1) {
+  constexpr int L = kLanes<T>;
+  const auto square = [&](Index i, Index width, Index lanes) FC_LAMBDA_INLINE {
+    Vec<T> rows[L];
+    const char* run = source + i * sizeof(T);
+    FC_UNROLL
+    for (int lane = 0; lane < L; ++lane, run += lane_stride) {
+      rows[lane] = lane >= lanes ? Vec<T>{} : width == L ? load<T>(run) : load_first<T>(run, width);
+    }
+    transpose(rows);
+    FC_UNROLL
+    for (int j = 0; j < L; ++j) {
+      if (j < width) target[(i + j) * target_step] = rows[j];
+    }
+  };
+  Index i = 0;
+  if (lanes == L) {
+    for (; i + L <= count; i += L) square(i, L, L);
+  }
+  for (; i < count; i += L) square(i, min<Index>(L, count - i), lanes);
+}
+
+// Stores values[i][lane] at target + lane * lane_stride + i * stride.
+template <class T>
+FC_NOINLINE void deinterleave(const Vec<T>* values, Index count, Index lanes, char* target, Index lane_stride,
+                              Index stride) {
+  constexpr int L = kLanes<T>;
+  if (lane_stride == sizeof(T)) {
+    for (Index i = 0; i < count; ++i) store_first(target + i * stride, values[i], lanes);
+    return;
+  }
+  if (stride != sizeof(T) || count == 1) {
+    for (Index lane = 0; lane < lanes; ++lane) {
+      for (Index i = 0; i < count; ++i) store(target + lane * lane_stride + i * stride, T(values[i][lane]));
+    }
+    return;
+  }
+  const auto square = [&](Index i, Index width, Index lanes) FC_LAMBDA_INLINE {
+    Vec<T> rows[L];
+    FC_UNROLL
+    for (int j = 0; j < L; ++j) rows[j] = values[i + min<Index>(j, width - 1)];
+    transpose(rows);
+    char* run = target + i * sizeof(T);
+    FC_UNROLL
+    for (int lane = 0; lane < L; ++lane, run += lane_stride) {
+      if (lane < lanes) width == L ? store(run, rows[lane]) : store_first(run, rows[lane], width);
+    }
+  };
+  Index i = 0;
+  if (lanes == L) {
+    for (; i + L <= count; i += L) square(i, L, L);
+  }
+  for (; i < count; i += L) square(i, min<Index>(L, count - i), lanes);
+}
+
+// Source::read_line for `lanes` lines that lie `lane_stride` bytes apart, with zeros past the edges.
+// `staging` holds kLanes<T> * count values.
+template <class T>
+void read_lines(const Source<T>& source, const char* line, Index lane_stride, Index lanes, Index x,
+                Index step, Index count, Vec<T>* target, T* staging) {
+  const auto [first, last] = line ? inside(x, step, count, source.array.shape[4]) : Inside{0, 0};
+  for (Index i = 0; i < first; ++i) target[i] = Vec<T>{};
+  for (Index i = last; i < count; ++i) target[i] = Vec<T>{};
+  if (first == last) return;
+  const Index stride = step * source.array.strides[4], length = last - first;
+  line += (x + first * step) * source.array.strides[4];
+  target += first;
+  if (source.native && lane_stride == sizeof(T)) {
+    for (Index i = 0; i < length; ++i) target[i] = load_first<T>(line + i * stride, lanes);
+  } else if (source.native && stride == sizeof(T)) {
+    interleave<T>(line, lane_stride, lanes, length, target);
+  } else {
+    for (Index lane = 0; lane < lanes; ++lane)
+      source.read(line + lane * lane_stride, stride, length, staging + lane * length);
+    interleave<T>(reinterpret_cast<const char*>(staging), length * sizeof(T), lanes, length, target);
+  }
+}
+
+}  // namespace
+}  // namespace fastconv

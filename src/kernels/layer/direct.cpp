@@ -1,0 +1,188 @@
+// The direct algorithm: copies each unit's input into a padded patch, then sums over channels and taps.
+#include "kernels/layer/driver.hpp"
+#include "kernels/layer/product.hpp"
+
+namespace fastconv {
+namespace {
+
+// One axis of a patch. It is a plain copy of the input unless a run for each tap is shorter, as it is
+// when the stride or the dilation leaves most of the input unread.
+struct PatchAxis {
+  PatchAxis(const Axis& axis, Index extent)
+      : axis(axis),
+        by_tap(axis.kernel * extent < (extent - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1),
+        runs(by_tap ? axis.kernel : 1),
+        source_step(by_tap ? axis.stride : 1),
+        pixel_step(by_tap ? 1 : axis.stride),
+        tap_step(by_tap ? extent : axis.dilation),
+        length(runs * run_length(extent)) {}
+
+  Index run_length(Index extent) const {
+    return by_tap ? extent : (extent - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
+  }
+
+  // Calls visit(position in the patch, position in the input, length) for each run.
+  template <class Visitor>
+  FC_INLINE void for_each_run(Index start, Index extent, Visitor visit) const {
+    for (Index run = 0; run < runs; ++run) {
+      visit(run * tap_step, start * axis.stride + run * axis.dilation - axis.before, run_length(extent));
+    }
+  }
+
+  template <class Visitor>
+  FC_INLINE void for_each_position(Index start, Index extent, Visitor visit) const {
+    for_each_run(start, extent, [&](Index patch, Index input, Index count) {
+      for (Index i = 0; i < count; ++i) visit(patch + i, input + i * source_step);
+    });
+  }
+
+  const Axis& axis;
+  const bool by_tap;
+  const Index runs, source_step, pixel_step, tap_step, length;
+};
+
+template <class T>
+class DirectStage {
+  using V = Vec<T>;
+  static constexpr Index L = kLanes<T>;
+
+ public:
+  DirectStage(const LayerCall& call, Arena& arena)
+      : plan_(*call.plan),
+        source_(call.x),
+        axes_{{plan_.axes[0], plan_.regions[0].extent},
+              {plan_.axes[1], plan_.regions[1].extent},
+              {plan_.axes[2], plan_.regions[2].extent}},
+        scalar_data_(plan_.lanes == Lanes::filters),
+        channels_last_(scalar_data_ && plan_.channels >= 8 && call.x.strides[1] == call.x.itemsize),
+        depth_(FilterLayout<T>(plan_).taps),
+        rows_(round_up(plan_.batch, 2)) {
+    steps_[2] = channels_last_ ? plan_.channels : scalar_data_ ? 1 : L;
+    steps_[1] = steps_[2] * axes_[2].length;
+    steps_[0] = steps_[1] * axes_[1].length;
+    const Index volume = odd_lines(ceil_div(steps_[0] * axes_[0].length, L)) * L;
+    channel_step_ = channels_last_ ? 1 : volume;
+    patch_size_ = channels_last_ ? volume : volume * plan_.channels;
+    patches_ = arena.take<T>(plan_.wave * patch_size_);
+    staging_ = arena.take<T>(scalar_data_ ? 0 : L * axes_[2].length);
+    sites_ = arena.take<const T*>(rows_);
+    sums_ = arena.take<V>(plan_.columns * (rows_ + 1));
+    spill_ = arena.take<V>(depth_ > kChunk * kSheaf ? plan_.columns * (rows_ + 1) : 0);
+    offsets_ = arena.take<Index>(depth_);
+    if (offsets_) list_offsets();
+  }
+
+  // A strip takes whole rows while they fit, so that narrow maps need few calls.
+  static Index strip_width(const LayerPlan& plan) { return min(plan.strip, plan.regions[2].extent); }
+  static Index strip_rows(const LayerPlan& plan) { return plan.strip / strip_width(plan); }
+  static Index tiles(const Strip& strip) { return strip.rows * strip.width; }
+  Index most_sums() const { return plan_.strip; }
+
+  static Index spectra_size(const LayerPlan&) { return 0; }
+  void transform_filters(const Panel&, const V*, V*) {}
+
+  void load(Index set, const Wave& wave) {
+    units_ = wave.units;
+    for (Index i = 0; i < wave.unit_count; ++i) pack(set, wave.units[i], patches_ + i * patch_size_);
+  }
+
+  void select(const Panel& panel, const V* packed, const V*) { weights_ = packed, columns_ = panel.columns; }
+
+  void compute(const Strip* strips, Index count) {
+    const Index across = axes_[2].pixel_step * steps_[2], down = axes_[1].pixel_step * steps_[1];
+    const T** site = sites_;
+    for (const Strip* strip = strips; strip < strips + count; ++strip) {
+      const T* row = patches_ + (strip->unit - units_) * patch_size_ +
+                     strip->z * axes_[0].pixel_step * steps_[0] + strip->y * down + strip->x * across;
+      for (Index y = 0, width = strip->width; y < strip->rows; ++y, row += down) {
+        for (Index x = 0; x < width; ++x) *site++ = row + x * across;
+      }
+    }
+    if ((site - sites_) % 2) *site++ = sites_[0];
+    const Product<T> product{sites_, site - sites_,          offsets_, depth_,   weights_, columns_, sums_,
+                             spill_, columns_ * (rows_ + 1), 1,        rows_ + 1};
+    scalar_data_ ? multiply<Operand::scalar, false>(product) : multiply<Operand::vector, false>(product);
+  }
+
+  Sums<T> sums(const Strip& strip, Index first_tile, Index column, Index) const {
+    return {sums_ + column * (rows_ + 1) + first_tile, strip.rows, strip.width};
+  }
+
+ private:
+  void list_offsets() {
+    Index* offset = offsets_;
+    for (Index c = 0; c < plan_.channels; ++c) {
+      for (Index z = 0; z < plan_.axes[0].kernel; ++z) {
+        for (Index y = 0; y < plan_.axes[1].kernel; ++y) {
+          const Index row =
+              c * channel_step_ + z * axes_[0].tap_step * steps_[0] + y * axes_[1].tap_step * steps_[1];
+          for (Index x = 0; x < plan_.axes[2].kernel; ++x)
+            *offset++ = row + x * axes_[2].tap_step * steps_[2];
+        }
+      }
+    }
+  }
+
+  void pack(Index set, const Unit& unit, T* patch) const {
+    const Index* strides = source_.array.strides;
+    const bool by_group = plan_.lanes == Lanes::groups;
+    const Index lanes = by_group ? min(L, plan_.groups - set * L) : unit.images;
+    const Index lane_stride = by_group ? plan_.channels * strides[1] : strides[0];
+    const Index first_channel = set * plan_.channels * (by_group ? L : 1), step = axes_[2].source_step;
+    for (Index c = 0; c < (channels_last_ ? 1 : plan_.channels); ++c, patch += channel_step_) {
+      const char* volume = source_.volume(unit.image, first_channel + c);
+      axes_[0].for_each_position(unit.start[0], unit.extent[0], [&](Index patch_z, Index z) {
+        axes_[1].for_each_position(unit.start[1], unit.extent[1], [&](Index patch_y, Index y) {
+          const char* line = source_.line(volume, z, y);
+          axes_[2].for_each_run(unit.start[2], unit.extent[2], [&](Index patch_x, Index x, Index count) {
+            T* target = patch + patch_z * steps_[0] + patch_y * steps_[1] + patch_x * steps_[2];
+            if (channels_last_) {
+              read_pixels(line, x, step, count, target);
+            } else if (scalar_data_) {
+              source_.read_line(line, x, step, count, target);
+            } else {
+              read_lines(source_, line, lane_stride, lanes, x, step, count, reinterpret_cast<V*>(target),
+                         staging_);
+            }
+          });
+        });
+      });
+    }
+  }
+
+  void read_pixels(const char* line, Index x, Index step, Index count, T* target) const {
+    const Index* strides = source_.array.strides;
+    const Index channels = plan_.channels;
+    const auto [first, last] = line ? inside(x, step, count, source_.array.shape[4]) : Inside{0, 0};
+    const Index together = step * strides[4] == channels * strides[1] ? last - first : 1;
+    fill_run(target, first * channels, T(0));
+    for (Index i = first; i < last; i += together) {
+      source_.read(line + (x + i * step) * strides[4], strides[1], together * channels,
+                   target + i * channels);
+    }
+    fill_run(target + last * channels, (count - last) * channels, T(0));
+  }
+
+  const LayerPlan& plan_;
+  const Source<T> source_;
+  const PatchAxis axes_[3];
+  const bool scalar_data_, channels_last_;
+  const Index depth_, rows_;
+  Index steps_[3], channel_step_, patch_size_;  // in values
+  T *patches_, *staging_;
+  const T** sites_;
+  V *sums_, *spill_;
+  Index* offsets_;
+  const Unit* units_;
+  const V* weights_;
+  Index columns_;
+};
+
+}  // namespace
+
+Status FC_ISA::direct_layer(const LayerCall& call) {
+  return call.plan->dtype == DType::f32 ? run_layer<float, DirectStage<float>>(call)
+                                        : run_layer<double, DirectStage<double>>(call);
+}
+
+}  // namespace fastconv

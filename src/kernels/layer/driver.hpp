@@ -1,0 +1,198 @@
+// The loop nest that all algorithms share. A Stage turns input into sums:
+//
+//   strip_rows, strip_width    the most outputs in a strip
+//   load(set, wave)            packs or transforms a wave's input
+//   select(panel, ...)         takes a panel's filters
+//   compute(strips, count)     multiplies one batch
+//   sums(strip, ..., y)        finishes some of a strip's rows, from y on
+#pragma once
+
+#include <new>
+
+#include "kernels/layer/epilogue.hpp"
+#include "runtime/parallel.hpp"
+#include "runtime/scratch.hpp"
+
+namespace fastconv {
+namespace {
+
+struct Wave {
+  Unit* units;
+  Strip* strips;
+  Index unit_count, strip_count;
+};
+
+template <class Stage>
+Index strips_per_unit(const LayerPlan& plan) {
+  return plan.regions[0].extent * ceil_div(plan.regions[1].extent, Stage::strip_rows(plan)) *
+         ceil_div(plan.regions[2].extent, Stage::strip_width(plan));
+}
+
+// One thread's state. It lives at the start of that thread's scratch.
+template <class T, class Stage>
+class Workspace {
+ public:
+  Workspace(const LayerCall& call, Arena& arena)
+      : call_(call),
+        plan_(*call.plan),
+        layout_(plan_),
+        stage_(call, arena),
+        epilogue_(call, stage_.most_sums(), arena),
+        wave_{arena.take<Unit>(plan_.wave), arena.take<Strip>(plan_.wave * strips_per_unit<Stage>(plan_)), 0,
+              0} {}
+
+  static Workspace& of(const LayerCall& call, Worker& worker) {
+    if (worker.holds < 0) {
+      Arena arena(worker.scratch);
+      Workspace* place = arena.take<Workspace>(1);
+      new (place) Workspace(call, arena);
+    }
+    return *reinterpret_cast<Workspace*>(worker.scratch);
+  }
+
+  static Index bytes(const LayerCall& call) {
+    Arena arena;
+    arena.take<Workspace>(1);
+    const Workspace measured(call, arena);
+    return arena.used();
+  }
+
+  static Index images_per_unit(const LayerPlan& plan) { return plan.lanes == Lanes::images ? kLanes<T> : 1; }
+
+  static Index unit_count(const LayerCall& call) {
+    Index count = ceil_div(call.out.shape[0], images_per_unit(*call.plan));
+    for (int axis = 0; axis < 3; ++axis)
+      count *= ceil_div(call.out.shape[2 + axis], call.plan->regions[axis].span);
+    return count;
+  }
+
+  void prepare(const Panel& panel, Vec<T>* prepared) {
+    const T* weight = reinterpret_cast<const T*>(call_.weight.data);
+    Vec<T>* packed = prepared + layout_.packed_offset(panel);
+    for (Index column = 0; column < panel.columns; ++column) {
+      const auto [first, step, count] = layout_.filters(panel.set, panel.first_block + column);
+      interleave<T>(reinterpret_cast<const char*>(weight + first * layout_.taps),
+                    step * layout_.taps * sizeof(T), count, layout_.taps, packed + column, panel.columns);
+    }
+    if (plan_.keep_spectra) stage_.transform_filters(panel, packed, spectra(panel, prepared));
+  }
+
+  void load(Index set, Index first_unit, Index count) {
+    wave_.unit_count = count;
+    wave_.strip_count = 0;
+    for (Index i = 0; i < count; ++i) list_strips(wave_.units[i] = locate(first_unit + i));
+    stage_.load(set, wave_);
+  }
+
+  void run(const Panel& panel, Vec<T>* prepared) {
+    stage_.select(panel, prepared + layout_.packed_offset(panel),
+                  plan_.keep_spectra ? spectra(panel, prepared) : nullptr);
+    epilogue_.select(layout_, panel);
+    const Strip *const begin = wave_.strips, *const end = begin + wave_.strip_count;
+    for (const Strip* strip = begin; strip < end;) {
+      const Strip* last = strip;
+      for (Index tiles = 0; last < end && (tiles += last->tiles) <= plan_.batch;) ++last;
+      stage_.compute(strip, last - strip);
+      for (Index tile = 0; strip < last; tile += strip->tiles, ++strip) {
+        const bool opens = strip == begin || strip[-1].unit != strip->unit;
+        const bool closes = strip + 1 == end || strip[1].unit != strip->unit;
+        for (Index column = 0; column < panel.columns; ++column) {
+          if (opens) epilogue_.open(*strip->unit, column);
+          for (Index y = 0; y < strip->rows;) {
+            const Sums<T> sums = stage_.sums(*strip, tile, column, y);
+            epilogue_.add(*strip, y, column, sums);
+            y += sums.rows;
+          }
+          if (closes) epilogue_.close(*strip->unit, column);
+        }
+      }
+    }
+  }
+
+ private:
+  Vec<T>* spectra(const Panel& panel, Vec<T>* prepared) const {
+    const Index index = panel.set * layout_.panels + panel.first_block / plan_.columns;
+    return prepared + layout_.packed_size() + index * Stage::spectra_size(plan_);
+  }
+
+  Unit locate(Index index) const {
+    Unit unit;
+    for (int axis = 2; axis >= 0; --axis) {
+      const Regions& regions = plan_.regions[axis];
+      const Index length = call_.out.shape[2 + axis], units = ceil_div(length, regions.span);
+      unit.first[axis] = index % units * regions.span;
+      unit.count[axis] = min(regions.span, length - unit.first[axis]);
+      unit.start[axis] = region(regions, unit.first[axis]).start;
+      unit.extent[axis] = region(regions, unit.first[axis] + unit.count[axis] - 1).stop - unit.start[axis];
+      index /= units;
+    }
+    unit.image = index * images_per_unit(plan_);
+    unit.images = min(images_per_unit(plan_), call_.out.shape[0] - unit.image);
+    return unit;
+  }
+
+  void list_strips(const Unit& unit) {
+    const Index height = Stage::strip_rows(plan_), width = Stage::strip_width(plan_);
+    for (Index z = 0; z < unit.extent[0]; ++z) {
+      for (Index y = 0; y < unit.extent[1]; y += height) {
+        for (Index x = 0; x < unit.extent[2]; x += width) {
+          Strip& strip = wave_.strips[wave_.strip_count++];
+          strip = {&unit, z, y, x, min(height, unit.extent[1] - y), min(width, unit.extent[2] - x), 0};
+          strip.tiles = stage_.tiles(strip);
+        }
+      }
+    }
+  }
+
+  const LayerCall& call_;
+  const LayerPlan& plan_;
+  const FilterLayout<T> layout_;
+  Stage stage_;
+  Epilogue<T> epilogue_;
+  Wave wave_;
+};
+
+template <class T, class Stage>
+Status run_layer(const LayerCall& call) {
+  using Space = Workspace<T, Stage>;
+  const LayerPlan& plan = *call.plan;
+  const FilterLayout<T> layout(plan);
+  const Index panels = layout.sets * layout.panels, scratch_bytes = Space::bytes(call);
+  const Index prepared_bytes =
+      (layout.packed_size() + (plan.keep_spectra ? panels * Stage::spectra_size(plan) : 0)) * kVectorBytes;
+  if (call.sizes) {
+    call.sizes[0] = prepared_bytes, call.sizes[1] = scratch_bytes;
+    return Status::ok;
+  }
+
+  const Scratch temporary(call.prepared ? 0 : prepared_bytes);
+  Vec<T>* const prepared = reinterpret_cast<Vec<T>*>(call.prepared ? call.prepared : temporary.data);
+  if (!prepared) return Status::no_memory;
+  if (call.weight.data) {
+    constexpr Index kBytesWorthAThread = 1 << 17;
+    const int threads = int(min<Index>(call.threads, 1 + prepared_bytes / kBytesWorthAThread));
+    const Status status = parallel_for(panels, threads, scratch_bytes, [&](Index task, Worker& worker) {
+      Space::of(call, worker).prepare(layout.panel(task / layout.panels, task % layout.panels), prepared);
+      worker.holds = 0;
+    });
+    if (status != Status::ok || !call.x.data) return status;
+  }
+
+  // Waves are of nearly equal size. Consecutive tasks share one, so a thread seldom loads it twice.
+  const Index units = Space::unit_count(call);
+  Index waves = ceil_div(units, plan.wave);
+  while (waves < units && panels * waves < 8 * call.threads && panels * waves % call.threads) ++waves;
+  return parallel_for(panels * waves, call.threads, scratch_bytes, [&](Index task, Worker& worker) {
+    Space& space = Space::of(call, worker);
+    const Index input = task / layout.panels, set = input / waves, wave = input % waves;
+    if (worker.holds != input) {
+      space.load(set, wave * (units / waves) + min(wave, units % waves),
+                 units / waves + (wave < units % waves));
+      worker.holds = input;
+    }
+    space.run(layout.panel(set, task % layout.panels), prepared);
+  });
+}
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,295 @@
+// What happens to the sums while they are still in L1: scale, bias, activation, pooling and the store.
+// The activation and the reduction are chosen at run time, so no algorithm is compiled for each of them.
+#pragma once
+
+#include "kernels/activation.hpp"
+#include "kernels/arena.hpp"
+#include "kernels/interleave.hpp"
+#include "kernels/layer/work.hpp"
+#include "kernels/tile.hpp"
+
+namespace fastconv {
+namespace {
+
+// The activation's argument is sum * gain + bias.
+template <class T>
+struct Affine {
+  Vec<T> gain, bias;
+};
+
+// The regions of one unit along one axis, in the unit's own coordinates.
+class RegionTable {
+ public:
+  RegionTable(const Regions& regions, Arena& arena)
+      : ranges(arena.take<Range>(regions.span + 1)),
+        first_over(arena.take<Index>(regions.extent)),
+        regions_(regions) {}
+
+  void select(const Unit& unit, int axis) {
+    if (unit.first[axis] == selected_) return;
+    selected_ = unit.first[axis];
+    Index position = 0;
+    for (Index i = 0; i < unit.count[axis]; ++i) {
+      const auto [start, stop] = region(regions_, selected_ + i);
+      ranges[i] = {start - unit.start[axis], stop - unit.start[axis]};
+      while (position < ranges[i].stop) first_over[position++] = i;
+    }
+    ranges[unit.count[axis]] = {position, position};  // ends every search
+  }
+
+  // The regions that touch positions [start, stop).
+  FC_INLINE Range touching(Index start, Index stop) const {
+    Index last = first_over[stop - 1];
+    while (ranges[last].start < stop) ++last;
+    return {first_over[start], last};
+  }
+
+  Range* const ranges;
+  Index* const first_over;  // for each position, the first region that ends after it
+
+ private:
+  const Regions& regions_;
+  Index selected_ = -1;
+};
+
+template <Activation A, class T>
+FC_NOINLINE void activate_rows(const Sums<T>& sums, Index width, const Affine<T>& affine, Vec<T>* target) {
+  const auto [gain, bias] = affine;
+  const Vec<T>* row = sums.values;
+  for (Index y = sums.rows, pitch = sums.pitch; y > 0; --y, row += pitch, target += width) {
+    for (Index x = 0; x < width; ++x) target[x] = activate<A>(row[x] * gain + bias);
+  }
+}
+
+template <bool IsMax, class V>
+FC_INLINE V combine(V total, V value) {
+  return IsMax ? max_keeping_nan(value, total) : total + value;
+}
+
+template <class T>
+FC_INLINE Vec<T> identity(bool is_max) {
+  return broadcast(is_max ? -T(__builtin_inf()) : T(0));
+}
+
+// Folds the part of each region that lies in columns [x, x + width) of the rows into its total.
+template <Activation A, bool IsMax, class T>
+FC_NOINLINE void reduce_rows(const Sums<T>& sums, Index x, Index width, const Affine<T>& affine,
+                             const Range* ranges, Index count, Vec<T>* totals) {
+  const auto [gain, bias] = affine;
+  const Index rows = sums.rows, pitch = sums.pitch;
+  const auto at = [gain = gain, bias = bias](const Vec<T>* sum)
+                      FC_LAMBDA_INLINE { return activate<A>(*sum * gain + bias); };
+  for (Index i = 0; i < count; ++i) {
+    const Index start = max(ranges[i].start, x), length = min(ranges[i].stop, x + width) - start;
+    const Vec<T>* row = sums.values + (start - x);
+    Vec<T> total = totals[i];
+    Index y = 0;
+    for (; y + 2 <= rows; y += 2, row += 2 * pitch) {
+      Vec<T> upper = at(row), lower = at(row + pitch);
+      for (Index j = 1; j < length; ++j) {
+        upper = combine<IsMax>(upper, at(row + j));
+        lower = combine<IsMax>(lower, at(row + pitch + j));
+      }
+      total = combine<IsMax>(total, combine<IsMax>(upper, lower));
+    }
+    if (y < rows) {
+      Vec<T> only = at(row);
+      for (Index j = 1; j < length; ++j) only = combine<IsMax>(only, at(row + j));
+      total = combine<IsMax>(total, only);
+    }
+    totals[i] = total;
+  }
+}
+
+template <class T>
+class Epilogue {
+  using V = Vec<T>;
+
+ public:
+  // No call to add() brings more than `most_sums` sums.
+  Epilogue(const LayerCall& call, Index most_sums, Arena& arena)
+      : call_(call),
+        plan_(*call.plan),
+        halves_(plan_.split ? 2 : 1),
+        pooled_(plan_.reduction != Reduction::none),
+        is_max_(plan_.reduction == Reduction::max),
+        deferred_(is_max_ && plan_.activation != Activation::abs),
+        cells_(pooled_ ? plan_.regions[0].span * plan_.regions[1].span * plan_.regions[2].span : 0),
+        tables_{{plan_.regions[0], arena}, {plan_.regions[1], arena}, {plan_.regions[2], arena}},
+        affines_(arena.take<Affine<T>>(plan_.columns * halves_)),
+        activated_(arena.take<V>(most_sums)),
+        partial_(arena.take<V>(pooled_ ? plan_.regions[2].span : 0)),
+        totals_(arena.take<V>(plan_.columns * halves_ * cells_ * (plan_.compensated ? 2 : 1))) {
+    overlapping_ = !deferred_ && plan_.regions[2].size > plan_.regions[2].stride;
+    visit_activation(plan_.activation, [&](auto activation) {
+      constexpr Activation A = decltype(activation)::value;
+      prescale_ = T(kPrescale<A>);
+      activate_ = activate_rows<A, T>;
+      reduce_ = reduce_rows<A, false, T>;
+    });
+    if (overlapping_) reduce_ = reduce_rows<Activation::none, false, T>;
+    if (is_max_)
+      reduce_ = deferred_ || overlapping_ ? reduce_rows<Activation::none, true, T>
+                                          : reduce_rows<Activation::abs, true, T>;
+  }
+
+  void select(const FilterLayout<T>& layout, const Panel& panel) {
+    set_ = panel.set;
+    const T* bias = reinterpret_cast<const T*>(call_.bias.data);
+    for (Index column = 0; column < panel.columns; ++column) {
+      const BlockFilters filters = filters_[column] = layout.filters(panel.set, panel.first_block + column);
+      for (Index half = 0; half < halves_; ++half) {
+        V values = {};
+        for (Index lane = 0; bias && lane < filters.count; ++lane)
+          values[lane] = bias[channel(column, half) + lane * filters.step];
+        // The sigmoid's prescale is negative: before a maximum, it would pick the minimum.
+        const T gain = deferred_ ? 1 : prescale_;
+        affines_[column * halves_ + half] = {broadcast(half ? -gain : gain), values * gain};
+      }
+    }
+  }
+
+  void open(const Unit& unit, Index column) {
+    if (!pooled_) return;
+    for (int axis = 0; axis < 3; ++axis) tables_[axis].select(unit, axis);
+    V* totals = totals_of(column, 0);
+    for (V* const end = totals_of(column + 1, 0); totals < end; ++totals) *totals = identity<T>(is_max_);
+  }
+
+  // Takes the strip's rows from `y` on.
+  void add(const Strip& strip, Index y, Index column, const Sums<T>& sums) {
+    const Unit& unit = *strip.unit;
+    const Index at[3] = {unit.start[0] + strip.z, unit.start[1] + strip.y + y, unit.start[2] + strip.x};
+    if (call_.scale.data) scale(unit.image, at, strip.width, sums);
+    for (Index half = 0; half < halves_; ++half) {
+      const Affine<T>& affine = affines_[column * halves_ + half];
+      if (!pooled_ || overlapping_) activate_(sums, strip.width, affine, activated_);
+      if (!pooled_) {
+        write(unit, column, half, at, sums.rows, strip.width, activated_);
+      } else if (overlapping_) {
+        pool(strip, strip.y + y, {activated_, sums.rows, strip.width}, {broadcast(T(1)), V{}},
+             totals_of(column, half));
+      } else {
+        pool(strip, strip.y + y, sums, affine, totals_of(column, half));
+      }
+    }
+  }
+
+  void close(const Unit& unit, Index column) {
+    if (!pooled_) return;
+    const Index rows = unit.count[1], width = unit.count[2];
+    for (Index half = 0; half < halves_; ++half) {
+      for (Index z = 0; z < unit.count[0]; ++z) {
+        V* totals = totals_of(column, half) + z * rows * width;
+        const Index at[3] = {unit.first[0] + z, unit.first[1], unit.first[2]};
+        if (deferred_) {
+          activate_({totals, 1, 0}, rows * width, {broadcast(prescale_), V{}}, totals);
+        } else if (plan_.reduction == Reduction::mean) {
+          divide_by_area(at, rows, width, totals);
+        }
+        write(unit, column, half, at, rows, width, totals);
+      }
+    }
+  }
+
+ private:
+  Index channel(Index column, Index half) const {
+    return filters_[column].first + half * plan_.groups * plan_.filters;
+  }
+
+  // Compensated totals are followed by their carries.
+  V* totals_of(Index column, Index half) const {
+    return totals_ + (column * halves_ + half) * cells_ * (plan_.compensated ? 2 : 1);
+  }
+
+  void scale(Index image, const Index* at, Index width, const Sums<T>& sums) const {
+    const Index* strides = call_.scale.strides;
+    const char* factors = call_.scale.data + image * strides[0] + set_ * strides[1] + at[0] * strides[2];
+    for (Index y = 0; y < sums.rows; ++y) {
+      const T* row = reinterpret_cast<const T*>(factors + (at[1] + y) * strides[3]) + at[2];
+      V* values = sums.values + y * sums.pitch;
+      for (Index x = 0; x < width; ++x) values[x] *= row[x];
+    }
+  }
+
+  // Rows that lie in the same regions are reduced together, and once, however many regions those are.
+  void pool(const Strip& strip, Index top, const Sums<T>& sums, const Affine<T>& affine, V* totals) {
+    const Index* counts = strip.unit->count;
+    const Range deep = tables_[0].touching(strip.z, strip.z + 1),
+                across = tables_[2].touching(strip.x, strip.x + strip.width);
+    const Index count = across.stop - across.start;
+    for (Index y = top, end; y < top + sums.rows; y = end) {
+      const Range down = tables_[1].touching(y, y + 1);
+      end = min(top + sums.rows, min(tables_[1].ranges[down.start].stop, tables_[1].ranges[down.stop].start));
+      const Index owners = (deep.stop - deep.start) * (down.stop - down.start);
+      if (owners == 0) continue;
+      const auto cell = [&](Index z, Index row) {
+        return totals + (z * counts[1] + row) * counts[2] + across.start;
+      };
+      const bool in_place = owners == 1 && !plan_.compensated;
+      for (Index i = 0; !in_place && i < count; ++i) partial_[i] = identity<T>(is_max_);
+      reduce_({sums.values + (y - top) * sums.pitch, end - y, sums.pitch}, strip.x, strip.width, affine,
+              tables_[2].ranges + across.start, count, in_place ? cell(deep.start, down.start) : partial_);
+      for (Index z = deep.start; !in_place && z < deep.stop; ++z) {
+        for (Index row = down.start; row < down.stop; ++row) merge_partial(cell(z, row), count);
+      }
+    }
+  }
+
+  void merge_partial(V* totals, Index count) const {
+    for (Index i = 0; i < count; ++i) {
+      if (plan_.compensated) {
+        const V term = partial_[i] - totals[cells_ + i], total = totals[i] + term,
+                carry = (total - totals[i]) - term;
+        totals[i] = total;
+        totals[cells_ + i] = carry - carry == 0 ? carry : V{};  // an infinite total must not turn NaN
+      } else {
+        totals[i] = is_max_ ? combine<true>(totals[i], partial_[i]) : totals[i] + partial_[i];
+      }
+    }
+  }
+
+  void divide_by_area(const Index* at, Index rows, Index width, V* totals) const {
+    const auto length = [&](int axis, Index i) {
+      const Regions& regions = plan_.regions[axis];
+      return T(regions.size + (at[axis] + i < regions.extra * regions.pieces));
+    };
+    for (Index y = 0; y < rows; ++y) {
+      const T area = length(0, 0) * length(1, y);
+      for (Index x = 0; x < width; ++x) *totals++ /= area * length(2, x);
+    }
+  }
+
+  void write(const Unit& unit, Index column, Index half, const Index* at, Index rows, Index width,
+             const V* values) const {
+    const Index* strides = call_.out.strides;
+    char* target = call_.out.data + unit.image * strides[0] + channel(column, half) * strides[1] +
+                   at[0] * strides[2] + at[1] * strides[3] + at[2] * strides[4];
+    const bool by_image = plan_.lanes == Lanes::images;
+    const Index lanes = by_image ? unit.images : filters_[column].count;
+    const Index lane_stride = by_image ? strides[0] : filters_[column].step * strides[1];
+    if (strides[3] == width * strides[4]) width *= rows, rows = 1;
+    for (Index y = 0; y < rows; ++y) {
+      deinterleave<T>(values + y * width, width, lanes, target + y * strides[3], lane_stride, strides[4]);
+    }
+  }
+
+  const LayerCall& call_;
+  const LayerPlan& plan_;
+  const Index halves_;
+  const bool pooled_, is_max_;
+  const bool deferred_;  // a monotone activation waits until after the maximum
+  const Index cells_;
+  RegionTable tables_[3];
+  Affine<T>* const affines_;
+  V *const activated_, *const partial_, *const totals_;
+  bool overlapping_;  // regions share sums, so the activation is applied once, beforehand
+  T prescale_;
+  decltype(&activate_rows<Activation::none, T>) activate_;
+  decltype(&reduce_rows<Activation::none, false, T>) reduce_;
+  Index set_;
+  BlockFilters filters_[kMaxColumns];
+};
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,153 @@
+// The two-dimensional FFT of a real tile. Rows are transformed two at a time, as the real and imaginary
+// parts of one; the half of the spectrum that symmetry implies is never stored.
+//
+// A spectrum is a list of points, column after column, each column in the order that its inverse reads it.
+#pragma once
+
+#include "kernels/fft.hpp"
+#include "kernels/layer/work.hpp"
+
+namespace fastconv {
+namespace {
+
+template <class T>
+class Fourier {
+  using V = Vec<T>;
+
+ public:
+  static constexpr Index kParts = 2, kRowsAtOnce = 2;
+
+  static Index columns(const LayerPlan& plan) { return plan.tile[1] / 2 + 1; }
+
+  // `steps` are the outputs that a tile yields, down and across.
+  Fourier(const LayerPlan& plan, const Index* steps, Arena& arena)
+      : down_(plan.radices[0], arena),
+        across_(plan.radices[1], arena),
+        columns_(columns(plan)),
+        rows_(round_up(steps[0], 2)),
+        column_size_(odd_lines(2 * (rows_ + 1))),
+        work_(arena.take<Complex<T>>(max(down_.size, across_.size))),
+        pair_(arena.take<V>(2 * across_.size)),
+        half_(arena.take<V>(columns_ * odd_lines(2 * (down_.size + 1)))),
+        spectrum_order_(arena.take<std::int32_t>(down_.size)),
+        row_order_(arena.take<std::int32_t>(down_.size)),
+        mirror_(arena.take<Mirror>(across_.size)) {
+    if (!mirror_) return;
+    for (Index position = 0; position < down_.size; ++position) row_order_[down_.input[position]] = position;
+    for (Index i = 0; i < down_.size; ++i) spectrum_order_[i] = row_order_[down_.output[i]];
+    // Rows that wrap around are all sent to one spare row.
+    for (Index i = 0; i < down_.size; ++i) row_order_[i] = min<Index>(down_.output[i], rows_);
+    for (Index position = 0; position < across_.size; ++position) {
+      const Index u = across_.input[position];
+      mirror_[position] = {std::int32_t((u < columns_ ? u : across_.size - u) * column_size_),
+                           T(u < columns_ ? 1 : -1)};
+    }
+  }
+
+  // Vectors that one tile takes between the column and the row transforms.
+  Index middle_size() const { return columns_ * column_size_; }
+
+  // forward() doubles, for both operands, and the inverse multiplies by the area.
+  T filter_scale() const { return T(0.25 / double(down_.size * across_.size)); }
+
+  // Rows from `rows` on are zero; one of them is read if `rows` is odd.
+  void forward(const V* tile, Index pitch, Index rows, V* spectrum, Index point_step, Index part_step) const {
+    const Index width = across_.size, half_step = odd_lines(2 * (down_.size + 1));
+    for (Index y = 0; y < rows; y += 2) {
+      across_.transform({tile + y * pitch, tile + (y + 1) * pitch, 1}, {pair_, pair_ + 1, 2}, across_.output,
+                        work_);
+      for (Index u = 0; u < columns_; ++u) {
+        const V *a = pair_ + 2 * u, *b = pair_ + (u ? 2 * (width - u) : 0);
+        V* target = half_ + u * half_step + 2 * y;
+        target[0] = a[0] + b[0], target[1] = a[1] - b[1];
+        target[2] = a[1] + b[1], target[3] = b[0] - a[0];
+      }
+    }
+    for (Index u = 0; u < columns_; ++u, spectrum += down_.size * point_step) {
+      V* column = half_ + u * half_step;
+      for (Index i = 2 * round_up(rows, 2); i < 2 * down_.size; ++i) column[i] = V{};
+      down_.transform({column, column + 1, 2}, {spectrum, spectrum + part_step, point_step}, spectrum_order_,
+                      work_);
+    }
+  }
+
+  void forward_filter(const V* taps, Index pitch, Index rows, V* spectrum, Index point_step) const {
+    forward(taps, pitch, rows, spectrum, point_step, 1);
+  }
+
+  // Column u of `count` tiles. Their products lie side by side, with points `point_step` apart.
+  void inverse_columns(const V* products, Index point_step, Index count, Index u, V* middle) const {
+    for (Index i = 0; i < count; ++i, products += 2, middle += middle_size()) {
+      const auto load = [products, point_step](Index position, auto& x) FC_LAMBDA_INLINE {
+        const V* point = products + position * point_step;
+        FC_UNROLL
+        for (unsigned j = 0; j < sizeof x / sizeof x[0]; ++j, point += point_step)
+          x[j] = {point[0], point[1]};
+      };
+      inverse_column(load, u, middle);
+    }
+  }
+
+  // The same for one tile, making the products on the way: the multipliers work while the adders do the
+  // butterflies. Both operands are [channel][point][part], with channels the given steps apart.
+  void multiply_and_invert_column(const T* data, Index data_step, const V* weights, Index weight_step,
+                                  Index channels, Index u, V* middle) const {
+    const auto load = [=](Index position, auto& x) FC_LAMBDA_INLINE {
+      constexpr int R = sizeof x / sizeof x[0];
+      const T* d = data + 2 * position;
+      const V* w = weights + 2 * position;
+      FC_UNROLL
+      for (int j = 0; j < R; ++j)
+        x[j] = Complex<T>{w[2 * j], w[2 * j + 1]}.times_conjugate(d[2 * j], d[2 * j + 1]);
+      for (Index c = 1; c < channels; ++c) {
+        d += data_step, w += weight_step;
+        FC_UNROLL
+        for (int j = 0; j < R; ++j)
+          x[j].add_times_conjugate({w[2 * j], w[2 * j + 1]}, d[2 * j], d[2 * j + 1]);
+      }
+    };
+    inverse_column(load, u, middle);
+  }
+
+  // Rows y and y + 1 of `count` tiles, `tile_step` middles apart, side by side and `step` outputs each.
+  // Each tile also writes what wraps around, which the next one overwrites.
+  void inverse_rows(const V* middle, Index tile_step, Index count, Index y, V* target, Index pitch,
+                    Index step) const {
+    for (middle += 2 * y; count > 0; --count, middle += tile_step * middle_size(), target += step) {
+      const auto load = [middle, mirror = mirror_](Index position, auto& x) FC_LAMBDA_INLINE {
+        FC_UNROLL
+        for (unsigned j = 0; j < sizeof x / sizeof x[0]; ++j) {
+          const V* rows = middle + mirror[position + j].offset;
+          const T sign = mirror[position + j].sign;
+          x[j] = {rows[0] - rows[3] * sign, rows[2] + rows[1] * sign};
+        }
+      };
+      across_.transform_from(load, {target, target + pitch, 1}, across_.output, work_);
+    }
+  }
+
+ private:
+  // Where a point of a row's spectrum is stored, and whether as itself (1) or as its conjugate (-1).
+  struct Mirror {
+    std::int32_t offset;
+    T sign;
+  };
+
+  template <class Load>
+  FC_INLINE void inverse_column(Load load, Index u, V* middle) const {
+    V* column = middle + u * column_size_;
+    // A last row with no partner would otherwise be paired with whatever the scratch held.
+    if (rows_ > down_.size) column[2 * down_.size] = column[2 * down_.size + 1] = V{};
+    down_.transform_from(load, {column, column + 1, 2}, row_order_, work_);
+  }
+
+  const Fft<T> down_, across_;
+  const Index columns_, rows_, column_size_;
+  Complex<T>* const work_;
+  V *const pair_, *const half_;
+  std::int32_t *const spectrum_order_, *const row_order_;
+  Mirror* const mirror_;
+};
+
+}  // namespace
+}  // namespace fastconv

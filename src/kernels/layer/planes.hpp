@@ -1,0 +1,236 @@
+// The input of a tiled algorithm, as planes that a small unit-stride, two-dimensional kernel runs over.
+//
+// A strided convolution is a sum of unit-stride ones, one for each phase of the stride, and a 3-D one is a
+// sum of 2-D ones. So every (depth tap, phase down, phase across, channel) counts as a channel of its own.
+#pragma once
+
+#include "kernels/guard.hpp"
+#include "kernels/interleave.hpp"
+#include "kernels/layer/driver.hpp"
+
+namespace fastconv {
+namespace {
+
+// The planner never combines a stride with a dilation here.
+FC_INLINE Index phase_count(const Axis& axis) { return min(axis.stride, axis.kernel); }
+FC_INLINE Index phase_kernel(const Axis& axis) { return (axis.kernel - 1) * axis.dilation / axis.stride + 1; }
+
+FC_INLINE Index plane_count(const LayerPlan& plan) {
+  return plan.axes[0].kernel * phase_count(plan.axes[1]) * phase_count(plan.axes[2]) * plan.channels;
+}
+
+template <class T>
+class Planes {
+  using V = Vec<T>;
+  using Magnitude = typename Guard<T>::Magnitude;
+  static constexpr Index L = kLanes<T>;
+
+ public:
+  // A buffer holds `rows` by `width` vectors, `pitch` apart.
+  Planes(const LayerCall& call, Index most_strips, Index rows, Index width, Arena& arena)
+      : count(plane_count(*call.plan)),
+        pitch(odd_lines(width)),
+        buffer(arena.take<V>(rows * pitch)),
+        plan_(*call.plan),
+        source_(call.x),
+        rows_(rows),
+        width_(width),
+        halo_{phase_kernel(plan_.axes[1]) - 1, phase_kernel(plan_.axes[2]) - 1},
+        staging_(arena.take<T>(L * width)),
+        origins_(arena.take<Origin>(count)),
+        outliers_(arena.take<Outliers>(most_strips * count)),
+        tainted_(arena.take<bool>(most_strips)) {
+    Origin* origin = origins_;
+    for (Index z = 0; origin && z < plan_.axes[0].kernel; ++z) {
+      for (Index y = 0; y < phase_count(plan_.axes[1]); ++y) {
+        for (Index x = 0; x < phase_count(plan_.axes[2]); ++x) {
+          for (Index channel = 0; channel < plan_.channels; ++channel) *origin++ = {channel, z, y, x};
+        }
+      }
+    }
+  }
+
+  void select(Index set, const Wave& wave) {
+    set_ = set, strips_ = wave.strips;
+    for (Index i = 0; i < wave.strip_count; ++i) tainted_[i] = false;
+  }
+
+  // What gather() found to be in use.
+  struct Gathered {
+    Index rows, tiles;
+  };
+
+  // Fills the buffer's lanes with `lanes` planes, counted through the wave's strips from `first`.
+  Gathered gather(Index first, Index lanes) {
+    Place places[L];
+    Index rows = 0, width = 0, tiles = 0;
+    Index strip = first / count, plane = first % count;
+    const bool side_by_side = origins_[plane].channel + lanes <= plan_.channels;
+    for (Index lane = 0; lane < (side_by_side ? 1 : lanes); ++lane) {
+      places[lane] = locate(strips_[strip], plane);
+      rows = max(rows, places[lane].rows), width = max(width, places[lane].width),
+      tiles = max(tiles, strips_[strip].tiles);
+      if (++plane == count) plane = 0, ++strip;
+    }
+    typename Guard<T>::Screen screen;
+    for (Index y = 0; y < rows; ++y) {
+      V* row = buffer + y * pitch;
+      if (side_by_side) {
+        read_lines(source_, line(places[0], y), source_.array.strides[1], lanes, places[0].x,
+                   plan_.axes[2].stride, width, row, staging_);
+      } else {
+        for (Index lane = 0; lane < lanes; ++lane) {
+          const Index own = y < places[lane].rows ? places[lane].width : 0;
+          source_.read_line(line(places[lane], y), places[lane].x, plan_.axes[2].stride, own,
+                            staging_ + lane * width);
+          if (own < width) fill_run(staging_ + lane * width + own, width - own, T(0));
+        }
+        interleave<T>(reinterpret_cast<const char*>(staging_), width * sizeof(T), lanes, width, row);
+      }
+      screen.add(row, width);
+    }
+    clear_around(rows, width);
+    if (const auto suspects = screen.suspects(); any(suspects)) {
+      for (Index lane = 0; lane < lanes; ++lane) {
+        if (suspects[lane]) remove_outliers(first + lane, lane, rows, width);
+      }
+    }
+    return {rows, tiles};
+  }
+
+  // Fills the buffer with one plane's taps, from weights packed `columns` apart. Returns its rows.
+  Index gather_taps(Index plane, const V* weights, Index columns, T scale) {
+    if (plane == 0) clear_around(0, 0);
+    for (Index y = 0; y <= halo_[0]; ++y) {
+      for (Index x = 0; x <= halo_[1]; ++x) buffer[y * pitch + x] = V{};
+    }
+    for_each_tap(
+        plane, [&](Index y, Index x, Index tap) { buffer[y * pitch + x] = weights[tap * columns] * scale; });
+    return halo_[0] + 1;
+  }
+
+  // Adds the terms that gather() took out, to the strip's rows from `top` on.
+  FC_INLINE void restore_outliers(const Strip& strip, Index top, const Sums<T>& sums, const V* weights,
+                                  Index columns) const {
+    if (tainted_[&strip - strips_]) add_outliers(strip, top, sums, weights, columns);
+  }
+
+  const Index count, pitch;
+  V* const buffer;
+
+ private:
+  struct Origin {
+    Index channel, z, y, x;  // the first tap of the kernel that reads the plane
+  };
+  struct Place {
+    const char* volume;
+    Index z, y, x, rows, width;
+  };
+  // Values above the limit, all within a box.
+  struct Outliers {
+    Magnitude limit;
+    std::int32_t top, bottom, left, right;
+  };
+
+  FC_INLINE Place locate(const Strip& strip, Index plane) const {
+    const Origin& origin = origins_[plane];
+    const auto input = [&](int axis, Index output, Index tap) {
+      const Axis& a = plan_.axes[axis];
+      return (strip.unit->start[axis] + output) * a.stride + tap * a.dilation - a.before;
+    };
+    return {source_.volume(strip.unit->image, set_ * plan_.channels + origin.channel),
+            input(0, strip.z, origin.z),
+            input(1, strip.y, origin.y),
+            input(2, strip.x, origin.x),
+            strip.rows + halo_[0],
+            strip.width + halo_[1]};
+  }
+
+  FC_INLINE const char* line(const Place& place, Index y) const {
+    return source_.line(place.volume, place.z, place.y + y * plan_.axes[1].stride);
+  }
+
+  // Calls visit(row, column, index among the filter's taps) for the taps that read a plane.
+  template <class Visitor>
+  FC_INLINE void for_each_tap(Index plane, Visitor visit) const {
+    const Origin& origin = origins_[plane];
+    const Axis &down = plan_.axes[1], &across = plan_.axes[2];
+    const Index slice = origin.channel * plan_.axes[0].kernel + origin.z;
+    for (Index y = origin.y, row = 0; y < down.kernel; y += down.stride, row += down.dilation) {
+      for (Index x = origin.x, column = 0; x < across.kernel; x += across.stride, column += across.dilation) {
+        visit(row, column, (slice * down.kernel + y) * across.kernel + x);
+      }
+    }
+  }
+
+  void clear_around(Index rows, Index width) const {
+    for (Index y = 0; y < rows_; ++y) {
+      for (Index x = y < rows ? width : 0; x < width_; ++x) buffer[y * pitch + x] = V{};
+    }
+  }
+
+  FC_NOINLINE void remove_outliers(Index index, Index lane, Index rows, Index width) {
+    T* const values = reinterpret_cast<T*>(buffer) + lane;
+    for (Index y = 0; y < rows; ++y) {
+      for (Index x = width; x < pitch; ++x) values[(y * pitch + x) * L] = 0;
+    }
+    const Magnitude limit = Guard<T>::outlier_limit(values, rows * pitch, L);
+    if (limit == Guard<T>::kNothing) return;
+    const Index strip = index / count;
+    for (Index plane = 0; !tainted_[strip] && plane < count; ++plane) outliers_[strip * count + plane] = {};
+    tainted_[strip] = true;
+    Outliers& found = outliers_[index] = {limit, std::int32_t(rows), 0, std::int32_t(width), 0};
+    for (std::int32_t y = 0; y < rows; ++y) {
+      for (std::int32_t x = 0; x < width; ++x) {
+        T& value = values[(y * pitch + x) * L];
+        if (Guard<T>::magnitude(value) <= limit) continue;
+        value = 0;
+        found = {limit, min(found.top, y), y + 1, min(found.left, x), max(found.right, x + 1)};
+      }
+    }
+  }
+
+  FC_NOINLINE void add_outliers(const Strip& strip, Index top, const Sums<T>& sums, const V* weights,
+                                Index columns) const {
+    const Axis &down = plan_.axes[1], &across = plan_.axes[2];
+    for (Index plane = 0; plane < count; ++plane) {
+      const Outliers& found = outliers_[(&strip - strips_) * count + plane];
+      const Origin& origin = origins_[plane];
+      const Index length = found.right - found.left;
+      for (Index y = max<Index>(found.top, top); y < min<Index>(found.bottom, top + sums.rows + halo_[0]);
+           ++y) {
+        const Place place = locate(strip, plane);
+        source_.read_line(line(place, y), place.x + found.left * across.stride, across.stride, length,
+                          staging_);
+        for (Index i = 0; i < length; ++i) {
+          const T value = staging_[i];
+          if (Guard<T>::magnitude(value) <= found.limit) continue;
+          for (Index row = 0; row < sums.rows; ++row) {
+            const Index above = y - top - row, tap_y = origin.y + above / down.dilation * down.stride;
+            if (above < 0 || above % down.dilation || tap_y >= down.kernel) continue;
+            const V* taps =
+                weights + ((origin.channel * plan_.axes[0].kernel + origin.z) * down.kernel + tap_y) *
+                              across.kernel * columns;
+            for (Index tap = origin.x, x = found.left + i; tap < across.kernel && x >= 0;
+                 tap += across.stride, x -= across.dilation) {
+              if (x < strip.width) sums.values[row * sums.pitch + x] += taps[tap * columns] * value;
+            }
+          }
+        }
+      }
+    }
+  }
+
+  const LayerPlan& plan_;
+  const Source<T> source_;
+  const Index rows_, width_, halo_[2];
+  T* const staging_;
+  Origin* const origins_;
+  Outliers* const outliers_;
+  bool* const tainted_;
+  Index set_;
+  const Strip* strips_;
+};
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,99 @@
+// The matrix product behind every algorithm. Direct convolution sums over channels and taps; the FFT
+// and Winograd sum over channels, once for each point of the transform.
+#pragma once
+
+#include "kernels/tile.hpp"
+
+namespace fastconv {
+namespace {
+
+// out[point][row][column] = sum over k of sites[row][point][offsets[k]] * weights[point][k][column].
+// For complex numbers, rows and columns are pairs of parts, and the data is conjugated.
+template <class T>
+struct Product {
+  const T* const* sites;  // an even number of them
+  Index rows;
+  const Index* offsets;
+  Index depth;
+  const Vec<T>* weights;
+  Index columns;
+  Vec<T>* out;
+  Vec<T>* spill;   // as large as out; used when depth is over kChunk * kSheaf
+  Index out_size;  // vectors
+  Index row_step, column_step;
+  Index points = 1, site_point_step = 0, weight_point_step = 0, out_point_step = 0;
+  Index shift = 0;  // added to every site
+};
+
+template <Operand Data, bool IsComplex, int Rows, int Columns, class T>
+FC_INLINE void multiply_tile(const T* const* sites, Index shift, const Index* offsets, Index depth,
+                             const Vec<T>* weights, Vec<T>* out, Index row_step, Index column_step,
+                             bool add) {
+  const T* data[Rows];
+  FC_UNROLL
+  for (int r = 0; r < Rows; ++r) data[r] = sites[r] + shift;
+  Vec<T> sums[Rows][Columns];
+  FC_UNROLL
+  for (int i = 0; i < Rows * Columns; ++i) sums[i / Columns][i % Columns] = Vec<T>{};
+  accumulate<Data, Operand::vector>(sums, data, offsets, depth, reinterpret_cast<const T*>(weights));
+  const auto write = [&](auto put) FC_LAMBDA_INLINE {
+    constexpr int kParts = IsComplex ? 2 : 1;
+    Vec<T>* row = out;
+    FC_UNROLL
+    for (int r = 0; r < Rows; r += kParts, row += row_step) {
+      FC_UNROLL
+      for (int c = 0; c < Columns; c += kParts) {
+        Vec<T>* target = row + c / kParts * column_step;
+        if constexpr (IsComplex) {
+          put(target[0], sums[r][c] + sums[r + 1][c + 1]);
+          put(target[1], sums[r][c + 1] - sums[r + 1][c]);
+        } else {
+          put(target[0], sums[r][c]);
+        }
+      }
+    }
+  };
+  if (add) {
+    write([](Vec<T>& target, Vec<T> value) FC_LAMBDA_INLINE { target += value; });
+  } else {
+    write([](Vec<T>& target, Vec<T> value) FC_LAMBDA_INLINE { target = value; });
+  }
+}
+
+// A chunk's weights stay in L1 while all the rows pass.
+template <Operand Data, bool IsComplex, int Columns, class T>
+FC_NOINLINE void multiply_sheaf(const Product<T>& p, Index first, Index last, Vec<T>* out) {
+  constexpr int kRows = rows_for(Columns);
+  for (Index point = 0; point < p.points; ++point, out += p.out_point_step) {
+    for (Index k = first; k < last; k += kChunk) {
+      const Vec<T>* weights = p.weights + point * p.weight_point_step + k * Columns;
+      const Index depth = min(kChunk, last - k);
+      Index row = 0;
+      const auto tile = [&](auto rows) FC_LAMBDA_INLINE {
+        multiply_tile<Data, IsComplex, decltype(rows)::value, Columns>(
+            p.sites + row, p.shift + point * p.site_point_step, p.offsets + k, depth, weights,
+            out + (row >> IsComplex) * p.row_step, p.row_step, p.column_step, k > first);
+        row += rows;
+      };
+      // Eight rows left over are better as two fours than as six and two.
+      while (p.rows - row >= kRows && p.rows - row != kRows + 2) tile(std::integral_constant<int, kRows>{});
+      while (p.rows - row >= 4) tile(std::integral_constant<int, 4>{});
+      if (row < p.rows) tile(std::integral_constant<int, 2>{});
+    }
+  }
+}
+
+template <Operand Data, bool IsComplex, class T, int Columns = kMaxColumns>
+void multiply(const Product<T>& p) {
+  constexpr int kFewer = Columns - (IsComplex ? 2 : 1);
+  if constexpr (kFewer > 0) {
+    if (p.columns < Columns) return multiply<Data, IsComplex, T, kFewer>(p);
+  }
+  for (Index k = 0; k < p.depth; k += kChunk * kSheaf) {
+    multiply_sheaf<Data, IsComplex, Columns>(p, k, min(p.depth, k + kChunk * kSheaf), k ? p.spill : p.out);
+    for (Index i = 0; k > 0 && i < p.out_size; ++i) p.out[i] += p.spill[i];
+  }
+}
+
+}  // namespace
+}  // namespace fastconv

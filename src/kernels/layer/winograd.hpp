@@ -1,0 +1,180 @@
+// Winograd's minimal filtering: a tile is evaluated at 0, at pairs of opposite points, and at infinity.
+// Each axis has 6 points (F(4, 3), F(3, 4), F(2, 5), F(5, 2)), 4, or 1 for no transform. More points
+// than 6 would break the accuracy contract.
+#pragma once
+
+#include "kernels/arena.hpp"
+#include "kernels/layer/work.hpp"
+
+namespace fastconv {
+namespace {
+
+// Points near 0.7 and 1.4 lose the least accuracy; these two are exact in binary, as are their products.
+constexpr double kInner = 0.625, kOuter = 1.5;
+
+template <int N, class V>
+FC_INLINE void winograd_input(V (&d)[N]) {
+  using T = Element<V>;
+  if constexpr (N == 4) {
+    const V d1 = d[1], d2 = d[2];
+    d[0] = d2 - d[0], d[1] = d2 + d1, d[2] = d2 - d1, d[3] = d[3] - d1;
+  } else if constexpr (N == 6) {
+    constexpr T a = kInner, b = kOuter, aa = a * a, bb = b * b;
+    const V inner_even = d[4] - d[2] * bb, inner_odd = d[3] - d[1] * bb;
+    const V outer_even = d[4] - d[2] * aa, outer_odd = d[3] - d[1] * aa;
+    d[0] = inner_even - (d[2] - d[0] * bb) * aa;
+    d[5] = d[5] - d[3] * bb - inner_odd * aa;
+    d[1] = inner_even + inner_odd * a, d[2] = inner_even - inner_odd * a;
+    d[3] = outer_even + outer_odd * b, d[4] = outer_even - outer_odd * b;
+  }
+}
+
+// Taps from `kernel` on are zero.
+template <int N, class V>
+FC_INLINE void winograd_filter(V (&g)[N], V last_tap) {
+  using T = Element<V>;
+  if constexpr (N == 4) {
+    const V even = (g[0] + g[2]) * T(0.5), odd = g[1] * T(0.5);
+    g[0] = -g[0], g[1] = even + odd, g[2] = even - odd, g[3] = last_tap;
+  } else if constexpr (N == 6) {
+    constexpr double aa = kInner * kInner, bb = kOuter * kOuter;
+    const auto pair = [&](double point, double scale, V& plus, V& minus) FC_LAMBDA_INLINE {
+      const T square = T(point * point);
+      const V even = ((g[4] * square + g[2]) * square + g[0]) * T(scale), odd = g[3] * square + g[1];
+      plus = even + odd * T(point * scale), minus = even - odd * T(point * scale);
+    };
+    V r[4];
+    pair(kInner, 0.5 / (aa * (aa - bb)), r[0], r[1]);
+    pair(kOuter, 0.5 / (bb * (bb - aa)), r[2], r[3]);
+    g[0] *= T(1 / (aa * bb)), g[1] = r[0], g[2] = r[1], g[3] = r[2], g[4] = r[3], g[5] = last_tap;
+  }
+}
+
+// Leaves the M outputs in the first M places.
+template <int M, int N, class V>
+FC_INLINE void winograd_output(V (&m)[N]) {
+  using T = Element<V>;
+  if constexpr (N == 4) {
+    const V sum = m[1] + m[2], difference = m[1] - m[2];
+    m[0] += sum, m[1] = difference, m[2] = sum;
+  } else if constexpr (N == 6) {
+    const V inner[2] = {m[1] + m[2], m[1] - m[2]}, outer[2] = {m[3] + m[4], m[3] - m[4]};
+    m[0] = m[0] + inner[0] + outer[0];
+    T a = kInner, b = kOuter;
+    FC_UNROLL
+    for (int i = 1; i < M; ++i, a *= T(kInner), b *= T(kOuter)) m[i] = inner[i % 2] * a + outer[i % 2] * b;
+  }
+  if constexpr (N > 1) m[M - 1] += m[N - 1];
+}
+
+// Lines of vectors: element j of line i is at data[i * next + j * step].
+template <class V>
+struct Lines {
+  V* data;
+  Index step, next;
+};
+
+enum class Pass { input, filter, output };
+
+template <Pass Which, int N, int M, class V>
+FC_NOINLINE void winograd_lines(Lines<const V> source, Lines<V> target, Index count) {
+  for (; count > 0; --count, source.data += source.next, target.data += target.next) {
+    V x[N];
+    FC_UNROLL
+    for (int j = 0; j < N; ++j)
+      x[j] = Which == Pass::filter && j > N - M ? V{} : source.data[j * source.step];
+    if constexpr (Which == Pass::input) winograd_input(x);
+    if constexpr (Which == Pass::filter) winograd_filter(x, x[N - M]);
+    if constexpr (Which == Pass::output) winograd_output<M>(x);
+    FC_UNROLL
+    for (int j = 0; j < (Which == Pass::output ? M : N); ++j) target.data[j * target.step] = x[j];
+  }
+}
+
+template <class V>
+struct WinogradAxis {
+  using Function = void (*)(Lines<const V>, Lines<V>, Index);
+
+  WinogradAxis(Index size, Index outputs) : size(size), outputs(outputs) {
+    switch (size * 10 + outputs) {
+      case 42:
+        choose<4, 2>();
+        break;
+      case 43:
+        choose<4, 3>();
+        break;
+      case 62:
+        choose<6, 2>();
+        break;
+      case 63:
+        choose<6, 3>();
+        break;
+      case 64:
+        choose<6, 4>();
+        break;
+      case 65:
+        choose<6, 5>();
+        break;
+      default:
+        choose<1, 1>();
+    }
+  }
+
+  template <int N, int M>
+  void choose() {
+    input = winograd_lines<Pass::input, N, N, V>;
+    filter = winograd_lines<Pass::filter, N, M, V>;
+    output = winograd_lines<Pass::output, N, M, V>;
+  }
+
+  const Index size, outputs;
+  Function input, filter, output;
+};
+
+// The same interface as Fourier. A tile's middle is [column][row].
+template <class T>
+class Winograd {
+  using V = Vec<T>;
+  static constexpr Index kLargest = 6;
+
+ public:
+  static constexpr Index kParts = 1, kRowsAtOnce = kLargest - 1;
+
+  static Index columns(const LayerPlan& plan) { return plan.tile[1]; }
+
+  Winograd(const LayerPlan& plan, const Index* steps, Arena&)
+      : down_(plan.tile[0], steps[0]), across_(plan.tile[1], steps[1]) {}
+
+  Index middle_size() const { return across_.size * down_.outputs + 1; }
+  T filter_scale() const { return 1; }
+
+  void forward(const V* tile, Index pitch, Index, V* spectrum, Index point_step, Index) const {
+    V half[kLargest * kLargest];
+    across_.input({tile, 1, pitch}, {half, kLargest, 1}, down_.size);
+    down_.input({half, 1, kLargest}, {spectrum, point_step, down_.size * point_step}, across_.size);
+  }
+
+  void forward_filter(const V* taps, Index pitch, Index rows, V* spectrum, Index point_step) const {
+    V half[kLargest * kLargest];
+    across_.filter({taps, 1, pitch}, {half, kLargest, 1}, rows);
+    down_.filter({half, 1, kLargest}, {spectrum, point_step, down_.size * point_step}, across_.size);
+  }
+
+  void inverse_columns(const V* products, Index point_step, Index count, Index u, V* middle) const {
+    down_.output({products, point_step, 1}, {middle + u * down_.outputs, 1, middle_size()}, count);
+  }
+
+  void inverse_rows(const V* middle, Index tile_step, Index count, Index, V* target, Index pitch,
+                    Index step) const {
+    for (Index y = 0; y < down_.outputs; ++y) {
+      across_.output({middle + y, down_.outputs, tile_step * middle_size()}, {target + y * pitch, 1, step},
+                     count);
+    }
+  }
+
+ private:
+  const WinogradAxis<V> down_, across_;
+};
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,98 @@
+// How a layer's filters and outputs are divided. interface.hpp defines the terms.
+#pragma once
+
+#include "kernels/layer/interface.hpp"
+#include "kernels/vec.hpp"
+
+namespace fastconv {
+namespace {
+
+struct Range {
+  Index start, stop;
+};
+
+FC_INLINE Range whole_region(const Regions& regions, Index i) {
+  const Index start = i * regions.stride + min(i, regions.extra);
+  return {start, start + regions.size + (i < regions.extra)};
+}
+
+// The convolution outputs under output i.
+FC_INLINE Range region(const Regions& regions, Index i) {
+  if (regions.pieces == 1) return whole_region(regions, i);
+  const auto [start, stop] = whole_region(regions, i / regions.pieces);
+  const Index piece = i % regions.pieces, length = (stop - start) / regions.pieces;
+  const Index longer = (stop - start) % regions.pieces;
+  return {start + piece * length + min(piece, longer), start + (piece + 1) * length + min(piece + 1, longer)};
+}
+
+struct Unit {
+  Index image, images;        // several, if they lie in the lanes
+  Index first[3], count[3];   // outputs
+  Index start[3], extent[3];  // convolution outputs
+};
+
+struct Strip {
+  const Unit* unit;
+  Index z, y, x;  // within the unit
+  Index rows, width, tiles;
+};
+
+// Convolution outputs, before the bias: `rows` rows of a strip, `pitch` vectors apart.
+template <class T>
+struct Sums {
+  Vec<T>* values;
+  Index rows, pitch;
+};
+
+// A set is what shares its input: one group or, if groups lie in the lanes, one vector of groups.
+struct Panel {
+  Index set, first_block, columns;
+};
+
+// The filters in a block's lanes: first, first + step, and so on.
+struct BlockFilters {
+  Index first, step, count;
+};
+
+template <class T>
+struct FilterLayout {
+  static constexpr Index L = kLanes<T>;
+
+  explicit FilterLayout(const LayerPlan& plan)
+      : plan(plan),
+        taps(plan.channels * plan.axes[0].kernel * plan.axes[1].kernel * plan.axes[2].kernel),
+        sets(plan.lanes == Lanes::groups ? ceil_div(plan.groups, L) : plan.groups),
+        blocks(plan.lanes == Lanes::filters ? ceil_div(plan.filters, L) : plan.filters),
+        panels(ceil_div(blocks, plan.columns)) {}
+
+  Panel panel(Index set, Index index) const {
+    return {set, index * plan.columns, min(plan.columns, blocks - index * plan.columns)};
+  }
+
+  BlockFilters filters(Index set, Index block) const {
+    switch (plan.lanes) {
+      case Lanes::filters:
+        return {set * plan.filters + block * L, 1, min(L, plan.filters - block * L)};
+      case Lanes::groups:
+        return {set * L * plan.filters + block, plan.filters, min(L, plan.groups - set * L)};
+      default:
+        return {set * plan.filters + block, 0, L};
+    }
+  }
+
+  // In vectors. A panel's weights are packed as [tap][column].
+  Index packed_offset(const Panel& panel) const { return (panel.set * blocks + panel.first_block) * taps; }
+  Index packed_size() const { return sets * blocks * taps; }
+
+  const LayerPlan& plan;
+  const Index taps, sets, blocks, panels;
+};
+
+// Strides of an odd number of cache lines spread a walk over all of the cache's sets.
+constexpr Index odd_lines(Index vectors) {
+  constexpr Index kPerLine = 64 / kVectorBytes;
+  return (ceil_div(vectors, kPerLine) | 1) * kPerLine;
+}
+
+}  // namespace
+}  // namespace fastconv
