@@ -1,0 +1,63 @@
+"""Writes a run into the manual: the tables of docs/performance.md and the README's chart."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.case import Suite
+from benchmarks.measure import Result
+from benchmarks.record import Record
+
+DOCS = Path(__file__).parents[1] / "docs"
+BLOCK = re.compile(r"(<!-- measured: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def draw_chart(results: Sequence[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    ratios = {(result.case, result.threads): result.ratio for result in results if result.ratio}
+    counts = sorted({threads for _, threads in ratios})
+    cases = sorted({case for case, _ in ratios}, key=lambda case: ratios.get((case, counts[0]), 0))
+    figure = Figure(figsize=(8, 1.2 + 0.36 * len(cases)), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(counts)
+    for index, threads in enumerate(counts):
+        bars = axes.barh(
+            [row + 0.4 - (index + 0.5) * height for row in range(len(cases))],
+            [ratios.get((case, threads), 0) for case in cases],
+            height,
+            color=("#1f5fa8", "#8fbbe8")[index % 2],
+            label=f"{threads} thread{'s' * (threads > 1)}",
+        )
+        axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
+    axes.axvline(1, color="#c0392b", linewidth=1, label="the fastest peer")
+    axes.set_yticks(range(len(cases)), cases)
+    axes.set_xlabel("Speed of fastconv over the fastest of torch, ONNX Runtime and OpenVINO")
+    axes.margins(x=0.08, y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=130)
+
+
+def publish(suites: Sequence[Suite], record: Record, docs: Path = DOCS) -> None:
+    """Fill each marked block of the page from the record."""
+    if any(result.reused for result in record.results):
+        raise ValueError("only ratios taken in one run are published, and these use saved peers")
+    by_suite = {suite.name: [one for one in record.results if one.suite == suite.name] for suite in suites}
+    if missing := [name for name, results in by_suite.items() if not results]:
+        raise ValueError(f"the manual shows a whole run, and this one lacks {', '.join(missing)}")
+    blocks = {
+        "machine": f"{record.machine}. One core's peak is {record.peak / 1e9:.0f} GFLOP/s in float32.",
+        "summary": report.summary(suites, record.results),
+        "shortfalls": report.shortfalls(record.results),
+        **{name: report.table(results, record.peak) for name, results in by_suite.items()},
+    }
+
+    def fill(match: re.Match[str]) -> str:
+        text = re.sub("-{4,}", "---", re.sub(" {2,}", " ", blocks[match[2]]))  # padding helps only terminals
+        return f"{match[1]}\n{text}\n\n{match[3]}"
+
+    page = docs / "performance.md"
+    page.write_text(BLOCK.sub(fill, page.read_text()))
+    draw_chart(by_suite["layers"], docs / "images" / "speed.png")

@@ -1,0 +1,128 @@
+"""Stand-alone pooling and block_reduce."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import fastconv as fc
+from benchmarks.case import Call, Case, Setup, Suite, Trial, Way, error_against, installed, ready
+from benchmarks.peers.graphs import Graph, engines
+from benchmarks.peers.layers import graph_call
+
+WINDOWS = [  # input, window, stride
+    ((8, 400, 57, 57), 19, 19),
+    ((8, 64, 112, 112), 2, 2),
+    ((8, 64, 112, 112), 3, 2),
+    ((1, 1, 4096, 4096), 4, 4),
+    ((1, 16, 256, 256), 15, 1),
+]
+BLOCKS = [  # input, dtype, block, function
+    ((8, 400, 57, 57), "float32", (1, 1, 19, 19), np.mean),
+    ((8, 400, 57, 57), "float32", (1, 1, 19, 19), np.max),
+    ((8, 64, 112, 112), "float32", (1, 1, 2, 2), np.mean),
+    ((8, 64, 112, 112), "float32", (1, 1, 2, 2), np.max),
+    ((4096, 4096), "float32", (4, 4), np.mean),
+    ((4096, 4096), "float32", (4, 4), np.max),
+    ((1024, 1024), "float64", (3, 3), np.sum),
+    ((256, 256), "float64", (2, 2), np.min),
+    ((64, 64), "float32", (2, 2), np.mean),
+    ((1080, 1920, 3), "uint8", (2, 2, 1), np.max),
+    ((4003, 4007), "float32", (10, 10), np.nanmean),
+]
+
+
+def times(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def pool_peers(
+    x: np.ndarray, kind: str, window: int, stride: int, threads: int
+) -> Iterator[tuple[str, Setup]]:
+    for name, engine in engines(x.dtype):
+        graph = Graph()
+        graph.add(
+            "MaxPool" if kind == "max" else "AveragePool",
+            "x",
+            kernel_shape=[window] * 2,
+            strides=[stride] * 2,
+        )
+        yield name, partial(graph_call, graph, engine, x, len(x), threads)
+    if installed("torch"):
+        import torch
+
+        def torch_pool(order: torch.memory_format) -> Call:
+            pool = getattr(torch.nn.functional, f"{kind}_pool2d")
+            images = torch.from_numpy(x).contiguous(memory_format=order)
+            return lambda: pool(images, window, stride).numpy()
+
+        torch.set_num_threads(threads)
+        for order in (torch.channels_last, torch.contiguous_format):
+            yield "torch", partial(torch_pool, order)
+
+
+def pool_trial(shape: tuple[int, ...], kind: str, window: int, stride: int, threads: int) -> Trial:
+    x = np.random.default_rng(0).random(shape, np.float32)
+    windows = sliding_window_view(x[-1, -1, :256].astype(float), (window, window))[::stride, ::stride]
+    truth = (np.max if kind == "max" else np.mean)(windows, axis=(2, 3))
+    ours = Way(ready(getattr(fc, f"{kind}_pool2d"), x, window, stride))
+    peers = pool_peers(x, kind, window, stride, threads)
+    return Trial({"pool2d": ours}, peers, error_against(truth, (-1, -1, slice(len(truth)))), floor=x.max)
+
+
+def pooling(seed: int) -> Iterator[Case]:
+    for (shape, window, stride), kind in product(WINDOWS, ("max", "avg")):
+        name = f"{kind}_pool2d, {times(shape)}, window {window}, stride {stride}"
+        yield Case(name, partial(pool_trial, shape, kind, window, stride), target=2)
+
+
+def block_trial(
+    shape: tuple[int, ...], dtype: str, block: tuple[int, ...], function: Any, threads: int
+) -> Trial:
+    from skimage.measure import block_reduce
+
+    image = (np.random.default_rng(0).random(shape, np.float32) * 255).astype(dtype, copy=False)
+    if function is np.nanmean:
+        image[image < 10] = np.nan
+    error = error_against(block_reduce(image[: 4 * block[0]].astype(float), block, function), slice(4))
+    peers = [("scikit-image", ready(block_reduce, image, block, function))]
+    return Trial(
+        {"block_reduce": Way(ready(fc.block_reduce, image, block, function))}, peers, error, floor=image.max
+    )
+
+
+def blocks(seed: int) -> Iterator[Case]:
+    for shape, dtype, block, function in BLOCKS if installed("skimage") else ():
+        name = f"{function.__name__} of {times(block)} blocks, {times(shape)} {dtype}"
+        yield Case(name, partial(block_trial, shape, dtype, block, function))
+
+
+def volume_trial(block: tuple[int, int, int], threads: int) -> Trial:
+    volume = np.random.default_rng(0).integers(0, 2**63, (64, 2048, 256)).view(np.uint8).T
+    corner = volume[:64, :64].reshape(32, 2, 32, 2, -1, block[2]).mean(axis=(1, 3, 5))
+    ours = ready(fc.block_reduce, volume, block, np.mean, func_kwargs={"dtype": np.float32})
+    ways = {"float64 means": Way(ready(fc.block_reduce, volume, block, np.mean)), "float32 means": Way(ours)}
+    peers = []
+    if installed("tinybrain"):
+        from tinybrain import downsample_with_averaging
+
+        peers = [("tinybrain", ready(lambda: downsample_with_averaging(volume, block)[0]))]
+    # tinybrain truncates its means to uint8, so the tolerance is one level.
+    return Trial(ways, peers, error_against(corner, np.s_[:32, :32]), 1 / corner.max(), floor=volume.max)
+
+
+def volumes(seed: int) -> Iterator[Case]:
+    for block in ((2, 2, 1), (2, 2, 2)):
+        yield Case(
+            f"means of {times(block)}", partial(volume_trial, block), "2048x2048x64 uint8, Fortran order", 1
+        )
+
+
+SUITES = [
+    Suite("pooling", "Pooling", pooling, floor_target=1.5),
+    Suite("blocks", "block_reduce against scikit-image", blocks, (1,), mean_target=20),
+    Suite("volumes", "block_reduce on a microscopy volume", volumes, (1,)),
+]
