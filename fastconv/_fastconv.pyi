@@ -22,9 +22,18 @@ class DirectRowKernel(RowKernel):
         block: list[int],
         runs: list[int],
         tile_rows: int,
+    ) -> None: ...
+
 class Layer:
     def __init__(self, plan: dict[str, object], isa: int, spatial: int, channels_last: bool) -> None: ...
     def sizes(self) -> tuple[int, int]: ...
     def run(
-        self, x: object, out: object, weight: object, bias: object, prepared: object, scale: object, threads: int
+        self,
+        x: object,
+        out: object,
+        weight: object,
+        bias: object,
+        prepared: object,
+        scale: object,
+        threads: int,
     ) -> None: ...
