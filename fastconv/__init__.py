@@ -6,17 +6,39 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from fastconv.conv import FilterBank, conv1d, conv2d, conv3d, fold_whitening
+from fastconv.pooling import (
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool2d_backward,
+    avg_pool3d,
+    block_reduce,
+    max_pool1d,
+    max_pool2d,
+    max_pool2d_backward,
+    max_pool3d,
+    stochastic_pool2d,
+)
 from fastconv.runtime import get_num_threads, set_num_threads, show_config
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FilterBank",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool2d_backward",
+    "avg_pool3d",
+    "block_reduce",
     "conv1d",
     "conv2d",
     "conv3d",
     "fold_whitening",
     "get_num_threads",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool2d_backward",
+    "max_pool3d",
     "set_num_threads",
     "show_config",
+    "stochastic_pool2d",
 ]

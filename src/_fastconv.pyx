@@ -7,3 +7,4 @@ Kernels trust their arguments. The Python layer checks them, and is the only cal
 include "bindings/runtime.pxi"
 include "bindings/rows.pxi"
 include "bindings/layer.pxi"
+include "bindings/pool.pxi"

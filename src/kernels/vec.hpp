@@ -216,6 +216,88 @@ FC_INLINE void transpose(V* rows) {
   exchange_blocks<G>(rows);
 }
 
+// The vector 0, 1, 2, ...
+template <class T>
+FC_INLINE Vec<T> lane_numbers() {
+  Vec<T> numbers{};
+  FC_UNROLL
+  for (int i = 0; i < kLanes<T>; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// A shuffle that is chosen at run time, for lanes of 32 or 64 bits.
+template <class T>
+class Permutation {
+ public:
+  void set(Index lane, Index from) {
+    for (Index i = 0; i < kWords; ++i) words_[lane * kWords + i] = from * kWords + i;
+  }
+
+  template <class V>
+  FC_INLINE V operator()(V value) const {
+#if defined(__AVX512F__)
+    return (V)_mm512_maskz_permutexvar_epi32(-1, (__m512i)words_, (__m512i)value);
+#elif defined(__AVX2__)
+    return (V)_mm256_permutevar8x32_epi32((__m256i)value, (__m256i)words_);
+#else
+    const auto words = (Vec<int>)value;
+    return (V)Vec<int>{words[words_[0]], words[words_[1]], words[words_[2]], words[words_[3]]};
+#endif
+  }
+
+ private:
+  static constexpr Index kWords = sizeof(T) / 4;
+  Vec<int> words_{};
+};
+
+// Loads as many values of type Stored as a vector of T has lanes, and converts them. T is at least as wide.
+template <class T, class Stored>
+FC_INLINE Vec<T> load_widened(const void* source) {
+  typedef Stored Narrow __attribute__((vector_size(kLanes<T> * sizeof(Stored))));
+  Narrow narrow;
+  __builtin_memcpy(&narrow, source, sizeof narrow);
+  // GCC 12 would convert these in halves, or lane by lane.
+  constexpr bool kWord = std::is_integral_v<T> && sizeof(T) == 4;
+  constexpr bool kFromByte = kWord && std::is_same_v<Stored, std::uint8_t>;
+  constexpr bool kFromShort = kWord && sizeof(Stored) == 2, kFromInt = std::is_same_v<Stored, std::int32_t>;
+#if defined(__AVX512F__)
+  if constexpr (kFromByte) return (Vec<T>)_mm512_maskz_cvtepu8_epi32(-1, (__m128i)narrow);
+  if constexpr (kFromShort) {
+    return (Vec<T>)(std::is_signed_v<Stored> ? _mm512_maskz_cvtepi16_epi32(-1, (__m256i)narrow)
+                                             : _mm512_maskz_cvtepu16_epi32(-1, (__m256i)narrow));
+  }
+  if constexpr (kFromInt && sizeof(T) == 8) {
+    return std::is_integral_v<T> ? (Vec<T>)_mm512_maskz_cvtepi32_epi64(-1, (__m256i)narrow)
+                                 : (Vec<T>)_mm512_maskz_cvtepi32_pd(-1, (__m256i)narrow);
+  }
+#elif defined(__AVX2__)
+  if constexpr (kFromByte) return (Vec<T>)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)narrow));
+  if constexpr (kFromShort) {
+    return (Vec<T>)(std::is_signed_v<Stored> ? _mm256_cvtepi16_epi32((__m128i)narrow)
+                                             : _mm256_cvtepu16_epi32((__m128i)narrow));
+  }
+  if constexpr (kFromInt && sizeof(T) == 8) {
+    return std::is_integral_v<T> ? (Vec<T>)_mm256_cvtepi32_epi64((__m128i)narrow)
+                                 : (Vec<T>)_mm256_cvtepi32_pd((__m128i)narrow);
+  }
+#else
+  (void)kFromShort, (void)kFromInt;
+  if constexpr (kFromByte) {
+    const auto bytes = (Vec<Stored>)Vec<int>{(int)narrow};
+    const auto shorts = (Vec<std::uint16_t>)shuffle<Zip<16, 16, 0>>(bytes, Vec<Stored>{});
+    return (Vec<T>)shuffle<Zip<8, 8, 0>>(shorts, Vec<std::uint16_t>{});
+  }
+#endif
+  return __builtin_convertvector(narrow, Vec<T>);
+}
+
+// The same for the first `count` lanes.
+template <class T, class Stored>
+FC_INLINE Vec<T> load_first_widened(const void* source, Index count) {
+  const Vec<Stored> narrow = load_first<Stored>(source, count);
+  return load_widened<T, Stored>(&narrow);
+}
+
 // Writes 2^t as 2^fraction * power, with the fraction in [-1/2, 1/2] and the power exact. The power
 // overflows to infinity; it underflows to zero or the smallest normal number. A NaN gives a NaN fraction.
 template <class V>

@@ -1,0 +1,220 @@
+"""Max and mean pooling, with torch's arguments."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastconv._arrays import FLOAT32, as_array, check_out, check_real, check_result_size, float_type
+from fastconv.pooling._reduce import Operation, Plan, plan_reduction
+from fastconv.pooling._select import LARGEST, plan_selection
+from fastconv.pooling._windows import PLANS_KEPT, Shape, Sizes, checked_divisor, locate, options
+
+INT64 = np.dtype(np.int64)
+
+
+def _readable(x: ArrayLike) -> np.ndarray:
+    x = as_array(x, "x")
+    return x.astype(FLOAT32) if x.dtype.char == "e" else x
+
+
+@lru_cache(PLANS_KEPT)
+def _plan(
+    shape: Shape,
+    strides: Shape,
+    dtype: np.dtype,
+    key: tuple[Any, ...],
+    mean: tuple[bool, int | None] | None,
+    out_strides: Shape | None,
+) -> Plan:
+    """`mean` is count_include_pad and divisor_override, or None for the maximum."""
+    check_real(dtype, "x")
+    geometry = locate(shape, key, mean is None or mean[0])
+    if mean is None:
+        operation = Operation("max", dtype.newbyteorder("="))
+    else:
+        operation = Operation("sum", float_type(dtype), mean[1] or geometry.divisor)
+    check_result_size(geometry.shape, operation.result)
+    return plan_reduction(geometry.windows, strides, dtype, operation, out_strides)
+
+
+def _pool(
+    x: ArrayLike,
+    key: tuple[Any, ...],
+    mean: tuple[bool, int | None] | None,
+    out: np.ndarray | None,
+    workers: int | None,
+) -> np.ndarray:
+    x = _readable(x)
+    plan = _plan(x.shape, x.strides, x.dtype, key, mean, None)
+    if out is not None:
+        check_out(out, plan.shape, plan.dtype, x)
+        plan = _plan(x.shape, x.strides, x.dtype, key, mean, out.strides)
+    return plan.run(x, out, workers)
+
+
+def _max_pool_with_indices(
+    x: ArrayLike, key: tuple[Any, ...], out: np.ndarray | None, workers: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    x = _readable(x)
+    check_real(x.dtype, "x")
+    dtype = x.dtype.newbyteorder("=")
+    # The kernel compares in a type that holds every value exactly.
+    working = dtype if dtype.kind == "f" else FLOAT32 if dtype.itemsize <= 2 else INT64
+    plan = plan_selection(LARGEST, x.shape, x.strides, working, key)
+    if out is not None:
+        check_out(out, plan.shape, dtype, x)
+    top_bit = np.uint64(2**63) if dtype == np.uint64 else None  # flipping it orders them as signed
+    values, indices = plan.empty(plan.shape, plan.dtype), plan.empty(plan.shape, INT64)
+    plan.run(plan.dense(x if top_bit is None else x ^ top_bit), None, values, indices, workers)
+    values = values.astype(dtype, copy=False)
+    if top_bit is not None:
+        values ^= top_bit
+    if out is None:
+        return values, indices
+    out[...] = values
+    return out, indices
+
+
+def max_pool2d(
+    x: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    layout: str = "NCHW",
+    out: np.ndarray | None = None,
+    workers: int | None = None,
+) -> Any:
+    """Return the largest value in each window, in the type of `x`. A NaN in a window gives NaN.
+
+    Args:
+        x: `(N, C, H, W)`, `(C, H, W)` or `(H, W)`, of any real type and any strides.
+        kernel_size: The window: one integer, or one for each axis.
+        stride: The step between windows; by default, the window.
+        padding: Added on both sides, at most half the window. It never wins.
+        dilation: The step between the elements of a window.
+        ceil_mode: Keep a last window that sticks out, if it starts in the data.
+        return_indices: Also return where each maximum lies, as a flat index into its `H x W` map. The first
+            of equal values wins.
+        layout: `"NCHW"`, or `"NHWC"` for channels last. The result follows.
+        out: An array to fill, of the result's shape and type.
+        workers: Threads for this call; None is the library's setting, and -1 every usable core.
+    """
+    key = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    return (
+        _max_pool_with_indices(x, key, out, workers) if return_indices else _pool(x, key, None, out, workers)
+    )
+
+
+def max_pool1d(
+    x: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    layout: str = "NCL",
+    out: np.ndarray | None = None,
+    workers: int | None = None,
+) -> Any:
+    """As `max_pool2d`, on `(N, C, L)`, or with `layout="NLC"` on `(N, L, C)`."""
+    key = options(1, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    return (
+        _max_pool_with_indices(x, key, out, workers) if return_indices else _pool(x, key, None, out, workers)
+    )
+
+
+def max_pool3d(
+    x: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    layout: str = "NCDHW",
+    out: np.ndarray | None = None,
+    workers: int | None = None,
+) -> Any:
+    """As `max_pool2d`, on `(N, C, D, H, W)`, or with `layout="NDHWC"` on `(N, D, H, W, C)`."""
+    key = options(3, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    return (
+        _max_pool_with_indices(x, key, out, workers) if return_indices else _pool(x, key, None, out, workers)
+    )
+
+
+def avg_pool2d(
+    x: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    layout: str = "NCHW",
+    out: np.ndarray | None = None,
+    workers: int | None = None,
+) -> np.ndarray:
+    """Return the mean of each window, in the float type of `x`, or float64 for integers.
+
+    Args:
+        x: `(N, C, H, W)`, `(C, H, W)` or `(H, W)`, of any real type and any strides.
+        kernel_size: The window: one integer, or one for each axis.
+        stride: The step between windows; by default, the window.
+        padding: Zeros added on both sides, at most half the window.
+        ceil_mode: Keep a last window that sticks out, if it starts in the data.
+        count_include_pad: Whether the padding counts towards the divisor.
+        divisor_override: Divide every sum by this instead; 1 gives sums.
+        layout: `"NCHW"`, or `"NHWC"` for channels last. The result follows.
+        out: An array to fill, of the result's shape and type.
+        workers: Threads for this call; None is the library's setting, and -1 every usable core.
+    """
+    key = options(2, kernel_size, stride, padding, 1, ceil_mode, layout)
+    return _pool(x, key, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
+
+
+def avg_pool1d(
+    x: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    layout: str = "NCL",
+    out: np.ndarray | None = None,
+    workers: int | None = None,
+) -> np.ndarray:
+    """As `avg_pool2d`, on `(N, C, L)`, or with `layout="NLC"` on `(N, L, C)`."""
+    key = options(1, kernel_size, stride, padding, 1, ceil_mode, layout)
+    return _pool(x, key, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
+
+
+def avg_pool3d(
+    x: ArrayLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    layout: str = "NCDHW",
+    out: np.ndarray | None = None,
+    workers: int | None = None,
+) -> np.ndarray:
+    """As `avg_pool2d`, on `(N, C, D, H, W)`, or with `layout="NDHWC"` on `(N, D, H, W, C)`."""
+    key = options(3, kernel_size, stride, padding, 1, ceil_mode, layout)
+    return _pool(x, key, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)

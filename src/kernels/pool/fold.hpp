@@ -1,0 +1,156 @@
+// Reductions across lines, with the lanes along them: no value changes lane.
+#pragma once
+
+#include "kernels/pool/reducers.hpp"
+
+namespace fastconv {
+namespace {
+
+constexpr int kMaxTaps = 32;  // a longer chain of additions would drift
+
+// Each line of the target becomes the reduction of the lines at `offsets` from the source's. With no taps it
+// becomes the identity. Nothing outside the lines is touched.
+struct Fold {
+  Grid source, target;
+  Extent extent;
+  const Index* offsets;
+  int taps;
+  Adjustment adjustment;
+};
+
+using FoldFunction = void (*)(const Fold&);
+
+template <class Op, class Loader, int Vectors, class Load>
+FC_INLINE void fold_vectors(const Fold& fold, const char* source, char* target, const Index (&at)[Vectors],
+                            Load load_lanes, Index lanes) {
+  using T = typename Op::T;
+  const auto tap = [&](int t, int i) FC_LAMBDA_INLINE {
+    const char* address = source + fold.offsets[t] + at[i] * Index(sizeof(typename Loader::Stored));
+    return Loader::adjust(load_lanes(address), fold.adjustment);
+  };
+  Vec<T> total[Vectors];
+  FC_UNROLL
+  for (int i = 0; i < Vectors; ++i) total[i] = tap(0, i);
+  for (int t = 1; t < fold.taps; ++t) {
+    FC_UNROLL
+    for (int i = 0; i < Vectors; ++i) total[i] = Op::combine(total[i], tap(t, i));
+  }
+  if constexpr (Vectors == 1) return store_first(target, total[0], lanes);
+  FC_UNROLL
+  for (int i = 0; i < Vectors; ++i) store(target + at[i] * sizeof(T), total[i]);
+}
+
+template <class Body>
+FC_INLINE void for_each_line(const Fold& fold, Body body) {
+  for (Index p = 0; p < fold.extent.planes; ++p) {
+    const char* source = fold.source.line(p, 0);
+    char* target = fold.target.line(p, 0);
+    for (Index r = 0; r < fold.extent.rows; ++r, source += fold.source.row, target += fold.target.row) {
+      body(source, target);
+    }
+  }
+}
+
+template <class Op, class Loader>
+void fold_lines(const Fold& given) {
+  using T = typename Op::T;
+  using Stored = typename Loader::Stored;
+  constexpr Index L = kLanes<T>;
+  const Fold fold = given;  // a copy, which stores cannot alias
+  const Index width = fold.extent.width;
+  if (width <= L) {
+    const auto first = [&](const char* at)
+                           FC_LAMBDA_INLINE { return load_first_widened<T, Stored>(at, width); };
+    return for_each_line(fold, [&](const char* source, char* target) FC_LAMBDA_INLINE {
+      fold_vectors<Op, Loader>(fold, source, target, {0}, first, width);
+    });
+  }
+  const auto whole = [](const char* at) FC_LAMBDA_INLINE { return load_widened<T, Stored>(at); };
+  for_each_line(fold, [&](const char* source, char* target) FC_LAMBDA_INLINE {
+    // The last vector steps back to end with the line, and so needs no mask.
+    const Index last = width - L;
+    Index x = 0;
+    for (; x + 2 * L < width; x += 4 * L) {
+      fold_vectors<Op, Loader>(fold, source, target, {x, x + L, min(x + 2 * L, last), min(x + 3 * L, last)},
+                               whole, L);
+    }
+    if (x < width) fold_vectors<Op, Loader>(fold, source, target, {min(x, last), last}, whole, L);
+  });
+}
+
+template <class Op>
+void clear_lines(const Grid& grid, const Extent& extent) {
+  for (Index p = 0; p < extent.planes; ++p) {
+    for (Index r = 0; r < extent.rows; ++r) {
+      fill_run(reinterpret_cast<typename Op::T*>(grid.line(p, r)), extent.width, Op::identity()[0]);
+    }
+  }
+}
+
+// For input that no loader reads directly: converts stretches of each line first, and folds those.
+template <class T>
+void fold_converted(const Fold& fold, RunReader<T> read, Index step, FoldFunction fold_native) {
+  constexpr Index kRoom = 16384 / sizeof(T);
+  alignas(64) T converted[kRoom];
+  const Index stretch = kRoom / fold.taps / kLanes<T> * kLanes<T>;
+  Index offsets[kMaxTaps];
+  for (int t = 0; t < fold.taps; ++t) offsets[t] = t * stretch * sizeof(T);
+  Fold part{{reinterpret_cast<char*>(converted), 0, 0}, {}, {1, 1, 0}, offsets, fold.taps, fold.adjustment};
+  for_each_line(fold, [&](const char* source, char* target) {
+    for (Index x = 0; x < fold.extent.width; x += stretch) {
+      part.extent.width = min(stretch, fold.extent.width - x);
+      part.target.data = target + x * sizeof(T);
+      for (int t = 0; t < fold.taps; ++t) {
+        read(source + fold.offsets[t] + x * step, step, part.extent.width, converted + t * stretch);
+      }
+      fold_native(part);
+    }
+  });
+}
+
+// The method of van Herk, Gil and Werman, for windows that all hold a common part: three operations an
+// output, whatever their length. Row r of `heads` is what window r holds before window r + 1 starts, and its
+// last row is the common part. Row r of `tails` is what window r holds past the end of window r - 1. The
+// results replace the heads.
+template <class Op>
+void join_heads_and_tails(const Grid& heads, const Grid& tails, const Extent& extent) {
+  using T = typename Op::T;
+  const Index rows = extent.rows, step = heads.row, tail_step = tails.row;
+  const auto join = [&](char* head, const char* tail, auto load_lanes, auto store_lanes) FC_LAMBDA_INLINE {
+    Vec<T> total = load_lanes(head + (rows - 1) * step);
+    for (Index r = rows - 2; r >= 0; --r) {
+      total = Op::combine(load_lanes(head + r * step), total);
+      store_lanes(head + r * step, total);
+    }
+    total = Op::identity();
+    for (Index r = 1; r < rows; ++r) {
+      total = Op::combine(total, load_lanes(tail + r * tail_step));
+      store_lanes(head + r * step, Op::combine(load_lanes(head + r * step), total));
+    }
+  };
+  const Index whole = extent.width / kLanes<T>, rest = extent.width % kLanes<T>;
+  for (Index p = 0; p < extent.planes; ++p) {
+    char *head = heads.line(p, 0), *tail = tails.line(p, 0);
+    for (Index i = 0; i < whole; ++i, head += kVectorBytes, tail += kVectorBytes) {
+      join(head, tail, [](const char* at) { return load<T>(at); }, [](char* at, Vec<T> v) { store(at, v); });
+    }
+    if (rest == 0) continue;
+    join(
+        head, tail, [&](const char* at) { return load_first<T>(at, rest); },
+        [&](char* at, Vec<T> v) { store_first(at, v, rest); });
+  }
+}
+
+// Lets `times` copies of a value take part in each of `count` results.
+template <class Op>
+void absorb(char* results, Index count, const char* value, double times) {
+  using T = typename Op::T;
+  const Vec<T> extra = broadcast(Op::repeated(read_element<T>(value), times));
+  for (; count > 0; count -= kLanes<T>, results += kVectorBytes) {
+    const Index lanes = min<Index>(count, kLanes<T>);
+    store_first(results, Op::combine(load_first<T>(results, lanes), extra), lanes);
+  }
+}
+
+}  // namespace
+}  // namespace fastconv

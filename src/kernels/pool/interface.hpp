@@ -1,0 +1,71 @@
+// Stand-alone pooling. Python packs each plan as bytes, so every field is eight bytes wide.
+#pragma once
+
+#include "runtime/cpu.hpp"
+
+namespace fastconv {
+
+// Output i reduces the positions i * stride + j * dilation - before, for j below kernel, that lie in [0,
+// size).
+struct PoolAxis {
+  Index size, outputs, kernel, stride, dilation, before;
+  Index counted_first, counted_last;  // the positions that count towards a mean's divisor
+  Index input_step, output_step;      // in bytes
+  Index tile;                         // outputs that are worked on together
+};
+
+enum class Reduction : Index { sum, max, min };
+enum class Divisor : Index { constant, counted_positions, values_not_nan };
+
+// Axes come in memory order. The last four are planes (not pooled), rows, columns and channels (not pooled,
+// and packed inside the columns). A tile spans those four and one output of each axis before them.
+struct ReducePlan {
+  static constexpr int kMaxAxes = 12;
+  Reduction reduction;
+  Index skip_nan;
+  Index input_type, swapped, accumulator_type, output_type;  // each type is a DType
+  Divisor divisor_kind;
+  double divisor;
+  Index filled;  // whether positions outside the array hold `fill`, an input element, instead of nothing
+  char fill[8];
+  Index shared_rows;  // if above 1, this many overlapping rows of windows share their common part
+  Index piece;        // if not 0, a window's columns are stacked in pieces of this many
+  Index tiles_per_task;
+  Index rank;
+  PoolAxis axes[kMaxAxes];
+};
+
+struct ReduceArguments {
+  const ReducePlan* plan;
+  char* input;
+  char* output;
+  int threads;
+};
+
+FC_DECLARE_KERNEL(reduce_windows, ReduceArguments)
+
+enum class Selection : Index { largest, drawn, expected, largest_gradient, mean_gradient };
+
+// For the operations that single out a place in each window. Every array is dense and native, as (plane,
+// depth, row, column, channel).
+struct SelectPlan {
+  Selection selection;
+  Index type;  // a DType: f32, f64, or i64 for `largest`
+  Index planes, planes_per_task, channels;
+  Index abutting;  // whether the windows are whole, with no gaps or overlaps; mean_gradient needs it
+  double divisor;
+  PoolAxis axes[3];
+};
+
+struct SelectArguments {
+  const SelectPlan* plan;
+  char* input;
+  char* given;    // one value a window: a uniform draw, or the gradient
+  char* output;   // one value a window, or for a gradient one an input element
+  char* indices;  // 64 bits a window; may be null
+  int threads;
+};
+
+FC_DECLARE_KERNEL(select_in_windows, SelectArguments)
+
+}  // namespace fastconv
