@@ -14,7 +14,7 @@ from fastconv._extension import kernels
 from fastconv.pooling._windows import Shape, Window
 from fastconv.runtime import thread_count
 
-# In the order of the extension's DType and Reduction.
+# In the order of the extension's DType and PoolReduction.
 _TYPES = ("b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8")
 _REDUCTIONS = ("sum", "max", "min")
 _CONSTANT, _COUNTED_POSITIONS, _VALUES_NOT_NAN = range(3)

@@ -14,14 +14,14 @@ struct PoolAxis {
   Index tile;                         // outputs that are worked on together
 };
 
-enum class Reduction : Index { sum, max, min };
+enum class PoolReduction : Index { sum, max, min };
 enum class Divisor : Index { constant, counted_positions, values_not_nan };
 
 // Axes come in memory order. The last four are planes (not pooled), rows, columns and channels (not pooled,
 // and packed inside the columns). A tile spans those four and one output of each axis before them.
 struct ReducePlan {
   static constexpr int kMaxAxes = 12;
-  Reduction reduction;
+  PoolReduction reduction;
   Index skip_nan;
   Index input_type, swapped, accumulator_type, output_type;  // each type is a DType
   Divisor divisor_kind;

@@ -118,7 +118,7 @@ void use_integer_sum(Steps& steps, const ReducePlan& plan) {
 
 template <class T>
 void use_float_max(Steps& steps, const ReducePlan& plan) {
-  steps.flip = plan.reduction == Reduction::min ? kSignBit<T> : 0;
+  steps.flip = plan.reduction == PoolReduction::min ? kSignBit<T> : 0;
   if (plan.skip_nan) {
     use_operation<Max<Bits<T>>>(steps);
     steps.values = loading<Max<Bits<T>>, Ranked<T>, T>(steps.elements, {steps.flip, 0, 0});
@@ -136,7 +136,7 @@ void use_integer_max(Steps& steps, const ReducePlan& plan) {
   using Op = Max<T>;
   use_operation<Op>(steps);
   const DType dtype = steps.elements.dtype;
-  steps.flip = (plan.reduction == Reduction::min ? -1 : 0) ^
+  steps.flip = (plan.reduction == PoolReduction::min ? -1 : 0) ^
                (dtype == DType::u32 || dtype == DType::u64 ? kSignBit<T> : 0);
   steps.values = loading<Op, Flipped<T>>(steps.elements, {steps.flip, 0, 0});
   steps.finish = finish_bits<T, T>;
@@ -154,7 +154,7 @@ Steps choose_steps(const ReducePlan& plan) {
   steps.elements.swapped = plan.swapped;
   steps.elements.itemsize = size_of(steps.elements.dtype);
   steps.elements.strides[0] = plan.axes[plan.rank - 1].input_step;
-  const bool sum = plan.reduction == Reduction::sum;
+  const bool sum = plan.reduction == PoolReduction::sum;
   switch (DType(plan.accumulator_type)) {
     case DType::i32:
       sum ? use_integer_sum<std::int32_t>(steps, plan) : use_integer_max<std::int32_t>(steps, plan);
