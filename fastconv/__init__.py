@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from fastconv.conv import FilterBank, conv1d, conv2d, conv3d, fold_whitening
+from fastconv.gradients import conv2d_backward
 from fastconv.pooling import (
     avg_pool1d,
     avg_pool2d,
@@ -31,6 +32,7 @@ __all__ = [
     "block_reduce",
     "conv1d",
     "conv2d",
+    "conv2d_backward",
     "conv3d",
     "fold_whitening",
     "get_num_threads",
