@@ -1,0 +1,171 @@
+"""Prediction: folds each convolution, its activation and the pooling after it into one filter bank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import fastconv as fc
+from fastconv._engine.geometry import parse_options
+from fastconv._pixels import first_not_finite
+from fastconv.nn._activations import SQUASHES, Activation
+from fastconv.nn._images import network_input, not_finite, pixel_scale
+from fastconv.nn._layer import Dropout, Flatten, Layer, Shape, blaming
+from fastconv.nn._linear import Conv2d, Dense, Linear, Subsample
+from fastconv.nn._pooling import AvgPool2d, MaxPool2d
+
+_BLOCK_VALUES = 1 << 21  # images go through in blocks whose largest maps stay in cache
+
+
+@dataclass
+class Fused:
+    """A filter bank in the making. If `flat`, each image is one pixel with all of its values as channels."""
+
+    shape: Shape  # of its input
+    weight: np.ndarray
+    bias: np.ndarray
+    options: dict[str, Any]
+    flat: bool
+
+    def finish(self) -> Callable[[np.ndarray], np.ndarray]:
+        bank = fc.FilterBank(self.weight, self.bias, layout="NHWC" if self.flat else "NCHW", **self.options)
+        shape = (1, -1, self.weight.shape[1]) if self.flat else (-1, *self.shape)
+        return lambda x: bank(x.reshape(shape))
+
+
+@dataclass
+class Unfused:
+    """A layer that runs as it does in training, or with no layer, just a change of scale."""
+
+    shape: Shape
+    layer: Layer | None
+    scale: float
+
+    def finish(self) -> Callable[[np.ndarray], np.ndarray]:
+        def run(x: np.ndarray) -> np.ndarray:
+            x = (x if self.scale == 1 else x * self.scale).reshape(-1, *self.shape)
+            if self.layer is None:
+                return x
+            with blaming(self.layer):
+                return self.layer.forward(x)[0]
+
+        return run
+
+
+class Fuser:
+    """Takes layers in order. A positive factor on the values, such as a scaled tanh's gain, passes through
+    pooling unchanged, so it waits in `scale` for the next weights to absorb it."""
+
+    def __init__(self, scale: float) -> None:
+        self.stages: list[Fused | Unfused] = []
+        self.scale = scale
+
+    def add(self, layer: Layer, shape: Shape, output_shape: Shape) -> None:
+        if not self._fuse(layer, shape, output_shape):
+            self.stages.append(Unfused(shape, layer, self.scale))
+            self.scale = 1.0
+
+    def _fuse(self, layer: Any, shape: Shape, output_shape: Shape) -> bool:
+        # A subclass with a forward pass of its own must run it.
+        forward = type(layer).forward
+        if forward is Subsample.forward:
+            whole_blocks = shape[1] % layer.size[0] == shape[2] % layer.size[1] == 0
+            if not (whole_blocks and self._pool("sum", layer.size, layer.size)):
+                return False
+            self._start(layer, (shape[0], 1, math.prod(output_shape[1:])))
+        elif forward in (Conv2d.forward, Dense.forward):
+            self._start(layer, shape)
+        elif forward is Activation.forward:
+            return self._activate(layer.activation)
+        elif forward in (MaxPool2d.forward, AvgPool2d.forward):
+            kind = "max" if isinstance(layer, MaxPool2d) else "mean"
+            return not any(layer.padding) and self._pool(kind, layer.kernel_size, layer.stride)
+        else:
+            return forward in (Flatten.forward, Dropout.forward)
+        return True
+
+    def _start(self, layer: Linear, shape: Shape) -> None:
+        weight, options = layer.filters()
+        if (table := options.pop("connections", None)) is not None:
+            weight = np.where(table[:, :, None, None], weight, 0)
+        options["padding"] = parse_options(weight.shape, 2, **options).padding
+        if flat := layer.is_dense(shape):
+            weight, options = weight.reshape(len(weight), -1, 1, 1), {}
+        self.stages.append(Fused(shape, weight * self.scale, layer.bias, options, flat))
+        self.scale, self._poolable = 1.0, not flat and not isinstance(layer, Subsample)
+        self._activate(layer.activation)
+
+    def _last(self) -> Fused | None:
+        last = self.stages[-1] if self.stages else None
+        return last if isinstance(last, Fused) and "pool" not in last.options else None
+
+    def _activate(self, activation: str | None) -> bool:
+        last = self._last()
+        if last is None or last.options.get("activation"):
+            return False
+        last.options["activation"], self.scale, slope = SQUASHES[activation]
+        last.weight, last.bias = last.weight * slope, last.bias * slope
+        return True
+
+    def _pool(self, kind: str, size: Shape, stride: Shape) -> bool:
+        last = self._last()
+        if last is None or not self._poolable:
+            return False
+        last.options |= {"pool": kind, "pool_size": size, "pool_stride": stride}
+        return True
+
+
+class Predictor:
+    """A network's layers as they are now, prepared for images of one shape and type."""
+
+    def __init__(
+        self, layers: Sequence[Layer], shapes: Sequence[Shape], batch: np.ndarray, dtype: np.dtype
+    ) -> None:
+        self.edits, self.first_layer, self.dtype = Layer.edits, layers[0], dtype
+        self.given_shape, self.input_shape, self.outputs = batch.shape[1:], shapes[0], math.prod(shapes[-1])
+        self.block = max(1, _BLOCK_VALUES // max(map(math.prod, shapes)))
+        fuser = Fuser(pixel_scale(batch))
+        for layer, shape, output_shape in zip(layers, shapes, shapes[1:], strict=False):
+            fuser.add(layer, shape, output_shape)
+        if fuser.scale != 1:
+            fuser.stages.append(Unfused(shapes[-1], None, fuser.scale))
+        self.stages = fuser.stages
+        self.takes_raw = self._absorb_input(batch)
+        self.steps = [stage.finish() for stage in self.stages]
+
+    def _absorb_input(self, batch: np.ndarray) -> bool:
+        """Have the first bank convert and frame the images as it reads them, if it can."""
+        first = self.stages[0] if self.stages else None
+        if not isinstance(first, Fused) or (batch.dtype.kind == "f" and batch.itemsize > self.dtype.itemsize):
+            return False
+        if self.given_shape == self.input_shape:
+            return True
+        if first.flat:
+            return False
+        margin = (self.input_shape[1] - self.given_shape[1]) // 2
+        first.shape, first.options["padding"] = self.given_shape, np.add(first.options["padding"], margin)
+        return True
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        """The last layer's outputs, one row for each image."""
+        batch = images.reshape(len(images), *self.given_shape)
+        pixel_scale(batch)  # checks the range of wide integers
+        scores = np.empty((len(batch), self.outputs), self.dtype)
+        for start in range(0, len(batch), self.block):
+            x = batch[start : start + self.block]
+            if not self.takes_raw:
+                x = network_input(x, self.input_shape, 1, self.dtype)
+            for step in self.steps:
+                x = step(x)
+            scores[start : start + self.block] = x.reshape(-1, self.outputs)
+        if (bad := first_not_finite(scores)) is not None:
+            if not np.isfinite(batch[bad]).all():
+                raise not_finite(bad, self.first_layer)
+            raise FloatingPointError(
+                f"the scores of image {bad} are not finite: a weight is NaN, or a layer overflowed"
+            )
+        return scores

@@ -1,0 +1,28 @@
+"""The softmax and its cross-entropy loss."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def softmax(scores: np.ndarray) -> np.ndarray:
+    """Probabilities from (N, classes) scores."""
+    powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+def softmax_loss(scores: np.ndarray, targets: np.ndarray, smoothing: float = 0.0) -> tuple[float, np.ndarray]:
+    """The mean cross-entropy of (N, classes) scores against N class numbers, and its gradient.
+
+    `smoothing` is the share of each target's probability that is spread evenly over all classes.
+    """
+    count, classes = scores.shape
+    # With the classes down the rows, NumPy reduces over them a whole batch at a time.
+    shifted = scores.T.copy()
+    shifted -= shifted.max(axis=0)
+    wanted = np.full_like(shifted, smoothing / classes)
+    wanted[targets, np.arange(count)] = 1 - smoothing + smoothing / classes
+    powers = np.exp(shifted)
+    totals = powers.sum(axis=0)
+    loss = float(np.log(totals).sum() - (wanted * shifted).sum()) / count
+    return loss, np.multiply((powers / totals - wanted).T, 1 / count, order="C")

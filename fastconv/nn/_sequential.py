@@ -1,0 +1,305 @@
+"""A classifier made of a chain of layers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastconv._arrays import FLOAT32, FLOAT64, as_array, integer, is_sequence
+from fastconv._progress import progress_bar
+from fastconv.nn import _training
+from fastconv.nn._fusion import Predictor
+from fastconv.nn._images import as_batch, network_input, pixel_scale
+from fastconv.nn._layer import Layer, Shape, blaming, fraction
+from fastconv.nn._loss import softmax
+from fastconv.nn._optimizers import Optimizer, Schedule, get_optimizer, get_schedule
+from fastconv.nn._summary import LayerSummary, Summary
+
+Seed = int | np.random.Generator | np.random.RandomState | None
+
+
+class Sequential:
+    """Layers applied in order, trained to classify by a softmax over the last one's outputs.
+
+    Parameters
+    ----------
+    layers
+        Each one with no name gets one here, such as "conv2d_1".
+    input_shape
+        (channels, height, width), (height, width) for grey images, or (features,). By default the first
+        training set decides.
+    margin
+        Images may lack this many pixels on every side; black ones are added.
+    random_state
+        Decides the first weights, the order of the images, the shifts and every draw in a layer.
+    dtype
+        float32 or float64.
+
+    Attributes
+    ----------
+    classes_
+        The label of each output. These are 0, 1, 2, ... unless training labels say otherwise.
+    image_shape_
+        (height, width, channels) of the last training images, as they were given.
+    loss_curve_, validation_scores_
+        For each epoch so far, the mean training loss, and the accuracy on `validation` where that was given.
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        input_shape: Iterable[int] | None = None,
+        *,
+        margin: int = 0,
+        random_state: Seed = None,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        self._layers = _named(layers)
+        self.margin = integer(margin, "margin", least=0)
+        self.seed = _seed(random_state)
+        self.dtype = np.dtype(dtype)
+        if self.dtype not in (FLOAT32, FLOAT64):
+            raise TypeError(f"dtype must be float32 or float64, not {self.dtype}")
+        self.loss_curve_: list[float] = []
+        self.validation_scores_: list[float] = []
+        self._shapes: list[Shape] = []  # of the input, then of each layer's output
+        self._predictors: dict[tuple, Predictor] = {}
+        if input_shape is not None:
+            self._build(input_shape)
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self._layers
+
+    @property
+    def input_shape(self) -> Shape:
+        self._check_built()
+        return self._shapes[0]
+
+    def __getitem__(self, key: int | str) -> Layer:
+        """A layer, by position or name."""
+        return (
+            {layer.name: layer for layer in self._layers}[key] if isinstance(key, str) else self._layers[key]
+        )
+
+    def __repr__(self) -> str:
+        return "Sequential([\n" + "".join(f"    {layer!r},\n" for layer in self._layers) + "])"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_predictors": {}}
+
+    def summary(self) -> Summary:
+        """Each layer's output shape and its numbers of parameters, neurons and connections."""
+        self._check_built()
+        rows = []
+        for layer, shape in zip(self._layers, self._shapes[1:], strict=True):
+            connections = layer.count_connections(shape)
+            neurons = math.prod(shape) if connections else 0  # an activation or a reshape adds none
+            rows.append(LayerSummary(str(layer.name), shape, layer.count_parameters(), neurons, connections))
+        return Summary(rows)
+
+    def fit(
+        self,
+        images: ArrayLike,
+        labels: ArrayLike,
+        epochs: int = 20,
+        batch_size: int = 64,
+        *,
+        optimizer: str | Optimizer = "adam",
+        schedule: str | Schedule = "cosine",
+        shift: int = 0,
+        label_smoothing: float = 0.1,
+        validation: tuple[ArrayLike, ArrayLike] | None = None,
+        progress: bool | Callable[[int], object] = False,
+    ) -> Sequential:
+        """Train, starting from the present weights, and return the network.
+
+        Parameters
+        ----------
+        images
+            (N, C, H, W), or (N, H, W) if grey. Integer pixels are scaled to [0, 1]; floats are not.
+        labels
+            N integers or strings.
+        optimizer
+            "adam", "sgd", or an `Adam` or `SGD` with other settings.
+        schedule
+            "cosine" (after a short warm-up), "linear", "step", "constant", or a function from the fraction of
+            training done to a factor on the learning rate.
+        shift
+            Each time an image is shown, it is moved by up to this many pixels along each axis.
+        label_smoothing
+            The share of each target's probability that is spread over all classes.
+        validation
+            Images and labels to score after each epoch.
+        progress
+            True for a bar on the terminal, or a function to call with the number of images just finished.
+        """
+        epochs, batch_size = integer(epochs, "epochs"), integer(batch_size, "batch_size")
+        optimizer, schedule = get_optimizer(optimizer), get_schedule(schedule)
+        smoothing = fraction(label_smoothing, "label_smoothing")
+        images = as_array(images, "images")
+        labels = _as_labels(labels, images)
+        if not self._shapes:
+            self._build(images.shape[1:])
+        batch, shape = self._as_batch(images), self.input_shape
+        if integer(shift, "shift", least=0) and (len(shape) != 3 or shift >= min(shape[1:])):
+            raise ValueError(f"inputs of shape {shape} cannot be shifted by {shift} pixels")
+        if validation is not None:
+            _as_labels(validation[1], self._as_batch(validation[0]))
+        classes, targets = self._encode(labels)
+        rng = np.random.default_rng([self.seed, 1 + len(self.loss_curve_)])
+        batches = _training.Batches(
+            batch, targets, shape, pixel_scale(batch), self.dtype, batch_size, shift, rng
+        )
+        batches.check_finite(self._layers[0])
+        update = optimizer.start([array for layer in self._layers for array in layer.parameters()])
+        trainer = _training.Trainer(self._layers, batches, len(classes), epochs, update, schedule, smoothing)
+        with _reporting(progress, epochs * len(batch)) as advance:
+            self.classes_, self.image_shape_ = classes, (*batch.shape[2:], batch.shape[1])
+            for epoch in range(epochs):
+                self.loss_curve_.append(trainer.run_epoch(epoch, advance))
+                if validation is not None:
+                    self.validation_scores_.append(self.score(*validation))
+        return self
+
+    def decision_function(self, images: ArrayLike) -> np.ndarray:
+        """The (N, classes) scores that enter the softmax."""
+        images = as_array(images, "images")
+        key = (images.shape[1:], images.dtype)
+        predictor = self._predictors.get(key)
+        if predictor is None or predictor.edits != Layer.edits:
+            predictor = Predictor(self._layers, self._shapes, self._as_batch(images), self.dtype)
+            self._predictors[key] = predictor
+        return predictor(images)[:, : len(self.classes_)]
+
+    def predict_proba(self, images: ArrayLike) -> np.ndarray:
+        """The probability of each of `classes_`, for each image."""
+        return softmax(self.decision_function(images))
+
+    def predict(self, images: ArrayLike) -> np.ndarray:
+        """The likeliest label for each image."""
+        return self.classes_[self.decision_function(images).argmax(1)]
+
+    def score(self, images: ArrayLike, labels: ArrayLike) -> float:
+        """The fraction of images that get their label."""
+        predicted = self.predict(images)
+        labels = _as_labels(labels, predicted)
+        if isinstance(labels[0], str) != isinstance(predicted[0], str):
+            raise ValueError(f"labels such as {labels[0]!r} cannot match classes such as {predicted[0]!r}")
+        return float(np.mean(predicted == labels))
+
+    def activations(self, images: ArrayLike) -> dict[str, np.ndarray]:
+        """Every layer's output for these images, by the layer's name."""
+        tape = _training.forward(self._layers, self._input(images))
+        return {str(layer.name): y for layer, (y, _) in zip(self._layers, tape, strict=True)}
+
+    def loss_and_gradients(self, images: ArrayLike, labels: ArrayLike) -> tuple[float, list[np.ndarray]]:
+        """The mean cross-entropy of one batch, and its gradient at each layer's `parameters()` in turn.
+
+        Layers that draw at random make the same draws in every call.
+        """
+        x = self._input(images)
+        classes, targets = self._encode(_as_labels(labels, x))
+        return _training.backpropagate(
+            self._layers, x, targets, len(classes), rng=np.random.default_rng(self.seed)
+        )
+
+    def _build(self, input_shape: Iterable[int]) -> None:
+        lengths = input_shape if is_sequence(input_shape) else [input_shape]
+        shape = tuple(integer(length, "input_shape") for length in lengths)  # type: ignore[union-attr]
+        if not 1 <= len(shape) <= 3:
+            raise ValueError(
+                f"an input must be (channels, height, width), (height, width) or (features,): {shape}"
+            )
+        shapes = [(1, *shape) if len(shape) == 2 else shape]
+        if self.margin and (len(shape) == 1 or 2 * self.margin >= min(shape[-2:])):
+            raise ValueError(f"a margin of {self.margin} does not fit an input of shape {shape}")
+        rng = np.random.default_rng([self.seed, 0])
+        for layer in self._layers:
+            with blaming(layer):
+                shapes.append(layer.build(shapes[-1], rng, self.dtype))
+        self._shapes, self.classes_ = shapes, np.arange(math.prod(shapes[-1]))
+
+    def _check_built(self) -> None:
+        if not self._shapes:
+            raise ValueError("the network has no weights yet: give Sequential an input_shape, or call fit")
+
+    def _as_batch(self, images: ArrayLike) -> np.ndarray:
+        return as_batch(images, self.input_shape, self.margin, str(self._layers[0].name))
+
+    def _input(self, images: ArrayLike) -> np.ndarray:
+        batch = self._as_batch(images)
+        return network_input(batch, self.input_shape, pixel_scale(batch), self.dtype)
+
+    def _encode(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The classes to train with, and each label's position among them."""
+        found, inverse = np.unique(labels, return_inverse=True)
+        positions = {label: i for i, label in enumerate(self.classes_.tolist())}
+        unknown = [label for label in found.tolist() if label not in positions]
+        if not unknown:
+            return self.classes_, np.array([positions[label] for label in found.tolist()])[inverse]
+        if self.loss_curve_:
+            raise ValueError(f"the network was trained on other classes than {unknown[0]!r}: {self.classes_}")
+        last, shape = self._layers[-1], self._shapes[-1]
+        if len(found) > math.prod(shape):
+            raise ValueError(
+                f"layer {last.name} has {math.prod(shape)} outputs, too few for {len(found)} classes"
+            )
+        return found, inverse
+
+
+def _named(layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    layers = tuple(layers)
+    if not layers:
+        raise ValueError("a network needs at least one layer")
+    for position, layer in enumerate(layers):
+        if not isinstance(layer, Layer):
+            raise TypeError(f"layer {position} must be an instance of a Layer, not {layer!r}")
+    taken = Counter(layer.name for layer in layers)
+    for layer in layers:
+        if layer.name is None:
+            names = (f"{type(layer).__name__.lower()}_{number}" for number in range(1, len(layers) + 1))
+            layer.name = next(name for name in names if not taken[name])
+        taken[layer.name] += 1
+    for name, count in Counter(layer.name for layer in layers).items():
+        if count > 1:
+            raise ValueError(f"layer {name} appears {count} times: each needs its own instance and name")
+    return layers
+
+
+def _seed(random_state: Seed) -> int:
+    if random_state is None:
+        random_state = np.random.default_rng()
+    if isinstance(random_state, (np.random.Generator, np.random.RandomState)):
+        return int.from_bytes(random_state.bytes(7), "little")
+    if not isinstance(random_state, (int, np.integer)) or random_state < 0:
+        raise ValueError(f"random_state must be None, a generator or an integer from 0, not {random_state!r}")
+    return operator.index(random_state)
+
+
+def _as_labels(labels: ArrayLike, images: np.ndarray) -> np.ndarray:
+    labels = as_array(labels, "labels")
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1 or labels.shape != images.shape[:1]:
+        raise ValueError(f"labels must have shape {images.shape[:1]}, one for each image, not {labels.shape}")
+    if not len(labels):
+        raise ValueError("there are no images")
+    if (missing := labels != labels).any():
+        raise ValueError(f"label {missing.argmax()} is NaN")
+    return labels
+
+
+def _reporting(
+    progress: bool | Callable[[int], object], total: int
+) -> AbstractContextManager[Callable[[int], object]]:
+    if callable(progress):
+        return nullcontext(progress)
+    return progress_bar("Training", total) if progress else nullcontext(lambda count: None)
