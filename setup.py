@@ -1,6 +1,7 @@
 """Builds the extension: the runtime once, and every kernel once for each instruction set."""
 
 import os
+import shlex
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,8 @@ from setuptools.command.build_ext import build_ext
 # Contraction is spelled out because compilers differ in their default. Fast-math would change the
 # floating-point state of the whole process, and -march=native would make the wheel unportable.
 COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread"]
+# CFLAGS come before ours, so a checked build (see tools/) needs a variable that comes after them.
+EXTRA_FLAGS = shlex.split(os.environ.get("FASTCONV_CXXFLAGS", ""))
 KERNEL_FLAGS = ["-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno", "-fno-wrapv"]
 INSTRUCTION_SETS = {"baseline": []}
 if os.environ.get("ARCHFLAGS", sysconfig.get_platform()).endswith(("x86_64", "amd64")):
@@ -50,8 +53,8 @@ extension = Extension(
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
     language="c++",
-    extra_compile_args=COMMON_FLAGS,
-    extra_link_args=["-pthread"],
+    extra_compile_args=[*COMMON_FLAGS, *EXTRA_FLAGS],
+    extra_link_args=["-pthread", *EXTRA_FLAGS],
 )
 
 setup(

@@ -121,10 +121,14 @@ def contend(name: str, setup: Setup, trial: Trial, budget: float, leader: float 
     return Figure(seconds, error, megabytes)
 
 
-def measure_way(name: str, way: Way, trial: Trial, budget: float) -> Figure:
+def measure_way(name: str, way: Way, trial: Trial, budget: float, threads: int) -> Figure:
+    def run() -> Figure:
+        with held_to(threads):  # OpenMP's limit belongs to the thread that sets it
+            return contend(name, way.setup, trial, budget)
+
     # A thread keeps its scratch between calls, so only a new thread shows it in the peak.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(contend, name, way.setup, trial, budget).result()
+        return thread.submit(run).result()
 
 
 def measure_peers(trial: Trial, budget: float) -> dict[str, Figure]:
@@ -161,7 +165,7 @@ def measure(
     with held_to(threads):
         trial = case.build(threads)
     with held_to(threads):  # again, for the libraries that building the trial loaded
-        ours = {name: measure_way(name, way, trial, 2 * budget) for name, way in trial.ways.items()}
+        ours = {name: measure_way(name, way, trial, 2 * budget, threads) for name, way in trial.ways.items()}
         peers = measure_peers(trial, budget) if saved is None else saved
         floor = best_time(trial.floor, budget / 2) if trial.floor else None
     results = []
