@@ -21,6 +21,21 @@ class RowKernel:
         self, x: object, weight: object, bias: object, out: object, threads: int, fill: object = None
     ) -> bool: ...
 
+class SpectralRowKernel(RowKernel):
+    radices: tuple[tuple[int, ...], ...]
+    def __init__(
+        self,
+        problem: object,
+        cycles: float,
+        scratch_bytes: int,
+        most_threads: int,
+        radices: list[tuple[int, ...]],
+        steps: list[int],
+        folded: bool,
+        keep_spectra: bool,
+        share_tiles: bool,
+    ) -> None: ...
+
 class DirectRowKernel(RowKernel):
     def __init__(
         self,

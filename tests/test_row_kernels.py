@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastconv._rows import Problem, plan_direct
+from fastconv._rows import Problem, plan_direct, plan_spectral
 
 PAD_MODES = {
     "constant": "constant",
@@ -93,6 +93,51 @@ def check(planner, p):
 @given(problems(steps=4))
 def test_direct_sums(isa, p):
     check(plan_direct, p)
+
+
+@settings(max_examples=80)
+@given(problems(steps=1))
+def test_transforms(isa, p):
+    check(plan_spectral, p)
+
+
+@settings(max_examples=80)
+@given(problems(steps=1), st.sampled_from([np.nan, np.inf, -np.inf, 1e18, -1e33]), st.booleans(), st.data())
+def test_a_transform_keeps_wild_values_local(isa, p, value, positive, data):
+    p = p._replace(activation=None)
+    x, weight, bias = operands(p)
+    weight = np.abs(weight) if positive else weight
+    ordinary = np.abs(x).max()
+    wild = np.zeros(x.shape, bool)
+    for _ in range(2):
+        wild[
+            tuple(
+                slice(s := data.draw(st.integers(0, n - 1)), s + data.draw(st.integers(1, n)))
+                for n in x.shape
+            )
+        ] = 1
+    x[wild] = value
+    with np.errstate(invalid="ignore"):
+        expected = reference(p, x, weight, bias)
+    out = run(plan_spectral(p), p, x, weight, bias)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(out[~finite], expected[~finite])
+    peak = np.where(reference(p, wild, np.ones_like(weight), 0 * bias) > 0, abs(value), ordinary)
+    bound = TOLERANCE[x.itemsize] * (np.abs(weight).sum() * peak + np.abs(bias).max())
+    assert (np.abs(out[finite] - expected[finite]) <= bound[finite]).all()
+
+
+@pytest.mark.parametrize(("size", "kernel"), [((700, 640), (500, 450)), ((400_000,), (300_000,))])
+def test_threads_share_a_large_tile(size, kernel):
+    p = Problem(np.dtype("d"), size, kernel, size, tuple(k // 2 for k in kernel))
+    x, weight, _ = operands(p)
+    plan = plan_spectral(p)
+    out = run(plan, p, x, weight, None)
+    np.testing.assert_array_equal(run(plan, p, x, weight, None, threads=2), out)
+    padded = np.pad(x[0, 0], [(k // 2, k) for k in kernel])
+    for at in np.random.default_rng(0).integers(0, size, (10, len(size))):
+        window = padded[tuple(slice(i, i + k) for i, k in zip(at, kernel, strict=True))]
+        assert out[0, 0, *at] == pytest.approx((window * weight[0, 0]).sum(), abs=1e-10)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -36,6 +36,21 @@ struct DirectRows {
   Index tile_rows;
 };
 
+// Strides and dilations are one, and the fill is zero. Nothing is written unless the weights are finite.
+struct SpectralRows {
+  RowProblem problem;
+  Index radices[3][5];  // of the complex tile's depth, height and width, each followed by zeros
+  Index step[3];        // the outputs of one tile
+  bool folded;          // whether a tile is one long line
+  bool keep_spectra;    // whether a filter serves several tiles
+  bool share_tiles;     // whether all threads work on one tile at a time
+  char* tables;         // aligned to 64 bytes
+  Index* table_bytes;
+};
+
 FC_DECLARE_KERNEL(correlate_rows_direct, DirectRows)
+// Reports the size of the tables, and fills them unless they are null. It reads no array.
+FC_DECLARE_KERNEL(prepare_rows_spectral, SpectralRows)
+FC_DECLARE_KERNEL(correlate_rows_spectral, SpectralRows)
 
 }  // namespace fastconv

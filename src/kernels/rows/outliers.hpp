@@ -1,0 +1,167 @@
+// The NaNs, infinities and outliers of one tile. They go through the transform as zeros, and their terms are
+// added to the outputs afterwards. A region of one such value costs far less than its terms.
+#pragma once
+
+#include "kernels/arena.hpp"
+#include "kernels/guard.hpp"
+#include "kernels/rows/sink.hpp"
+
+namespace fastconv {
+namespace {
+
+// One filter's weights for one channel, with running sums along each row.
+template <class T>
+struct Taps {
+  void allocate(Arena& arena, Index rows, Index width) {
+    weights = arena.take<T>(rows * width);
+    sums = arena.take<double>(rows * (width + 1));
+    signs = arena.take<std::int32_t>(rows * (width + 1));
+  }
+
+  void read(const Array& weight, Index filter, Index channel) {
+    const Index height = weight.shape[3], width = weight.shape[4];
+    for (Index row = 0; row < weight.shape[2] * height; ++row) {
+      T* w = weights + row * width;
+      run_reader<T>(weight)(address_of(weight, filter, channel, row / height, row % height, 0),
+                            weight.strides[4], width, w);
+      const Index at = row * (width + 1);
+      sums[at] = 0, signs[at] = 0;
+      for (Index i = 0; i < width; ++i) {
+        sums[at + i + 1] = sums[at + i] + w[i];
+        signs[at + i + 1] = signs[at + i] + (w[i] > 0) - (w[i] < 0);
+      }
+    }
+  }
+
+  T* weights;
+  double* sums;
+  std::int32_t* signs;
+};
+
+template <class T>
+class Outliers {
+ public:
+  // Both shapes are (depth, height, width).
+  void allocate(Arena& arena, const Index* tile, const Index* kernel) {
+    tile_ = tile, kernel_ = kernel, size_ = tile[0] * tile[1] * tile[2];
+    values = arena.take<T>(size_);
+    sees_nan_ = arena.take<std::uint8_t>(size_ + kVectorBytes);
+    marks_ = arena.take<std::uint64_t>(size_ / 64 + 1);
+  }
+
+  // Looks through `values`, and returns whether any stand out.
+  bool find() {
+    limit_ = Guard<T>::outlier_limit(values, size_, 1);
+    has_nans_ = needs_taps = false;
+    if (limit_ == Guard<T>::kNothing) return false;
+    for (Index first = 0; first < size_; first += 64) mark(first, min<Index>(64, size_ - first));
+    if (has_nans_) spread_nans();
+    return true;
+  }
+
+  void replace_with_zeros(T* line, Index count) const {
+    const auto limit = limit_;
+    for (Index i = 0; i < count; ++i) line[i] = Guard<T>::magnitude(line[i]) > limit ? 0 : line[i];
+  }
+
+  // Adds their terms to the `count` outputs from (z, y, x) on.
+  void add_terms(const Taps<T>& taps, Index z, Index y, Index x, Index count, T* outputs) const {
+    if (has_nans_) {
+      const std::uint8_t* sees_nan = sees_nan_ + (z * tile_[1] + y) * tile_[2] + x;
+      for (Index i = 0; i < count; ++i) outputs[i] = sees_nan[i] ? T(__builtin_nan("")) : outputs[i];
+    }
+    if (!needs_taps) return;
+    for (Index dz = 0; dz < min(kernel_[0], tile_[0] - z); ++dz) {
+      for (Index dy = 0; dy < min(kernel_[1], tile_[1] - y); ++dy) {
+        const Index start = ((z + dz) * tile_[1] + y + dy) * tile_[2] + x;
+        const Index end = start + min(count + kernel_[2] - 1, tile_[2] - x);
+        for (Index first = next_mark(start, end), last; first < end; first = next_mark(last, end)) {
+          for (last = first + 1; last < end && values[last] == values[first];) ++last;
+          add_run(taps, dz * kernel_[1] + dy, values[first], first - start, last - start, count, outputs);
+        }
+      }
+    }
+  }
+
+  T* values;        // the tile
+  bool needs_taps;  // whether there is anything but NaNs
+
+ private:
+  void mark(Index first, Index count) {
+    const T* __restrict chunk = values + first;
+    std::uint8_t* __restrict sees_nan = sees_nan_ + first;
+    const auto limit = limit_;
+    int nans = 0, wild = 0;
+    for (Index i = 0; i < count; ++i) {
+      sees_nan[i] = chunk[i] != chunk[i];
+      nans += chunk[i] != chunk[i], wild += Guard<T>::magnitude(chunk[i]) > limit;
+    }
+    std::uint64_t bits = 0;
+    for (Index i = 0; i < count && wild > nans; ++i) {
+      bits |= std::uint64_t(Guard<T>::magnitude(chunk[i]) > limit && !sees_nan[i]) << i;
+    }
+    marks_[first / 64] = bits;
+    has_nans_ |= nans > 0, needs_taps |= bits != 0;
+  }
+
+  Index next_mark(Index from, Index end) const {
+    for (; from < end; from = (from | 63) + 1) {
+      if (const std::uint64_t bits = marks_[from / 64] >> from % 64) return from + __builtin_ctzll(bits);
+    }
+    return end;
+  }
+
+  // Widens each mark to a window by doubling. What runs over the end of a row reaches only outputs that are
+  // discarded, or comes from the zeros before the data.
+  void spread_nans() {
+    using Byte = std::uint8_t;
+    store(sees_nan_ + size_, Vec<Byte>{});
+    for (Index a = 2, pitch = 1; a >= 0; pitch *= tile_[a--]) {
+      for (Index covered = 1; covered < kernel_[a]; covered *= 2) {
+        const Index shift = min(covered, kernel_[a] - covered) * pitch;
+        for (Byte *at = sees_nan_, *end = at + size_ - shift; at < end; at += kVectorBytes) {
+          store(at, load<Byte>(at) | load<Byte>(at + shift));
+        }
+      }
+    }
+  }
+
+  // `value` fills positions [first, last) of an input row, and output i sees position p through tap p - i.
+  void add_run(const Taps<T>& taps, Index row, T value, Index first, Index last, Index count,
+               T* __restrict outputs) const {
+    const Index width = kernel_[2];
+    if (last - first < kLanes<T>) {
+      const T* weights = taps.weights + row * width;
+      for (Index p = first; p < last; ++p) {
+        for (Index i = max<Index>(0, p - width + 1); i < min(count, p + 1); ++i)
+          outputs[i] += value * weights[p - i];
+      }
+      return;
+    }
+    const double* sums = taps.sums + row * (width + 1);
+    const std::int32_t* signs = taps.signs + row * (width + 1);
+    const auto terms = [&, finite = value - value == 0](Index from, Index to) {
+      if (finite) return T(value * (sums[to] - sums[from]));
+      // Infinities add up to a NaN unless their weights have one sign.
+      const Index sign = signs[to] - signs[from];
+      return value * T(sign == to - from ? 1 : sign == from - to ? -1 : 0);
+    };
+    for (Index i = max<Index>(0, first - width + 1); i < min(count, last); ++i) {
+      if (i == first) {
+        const T whole_row = terms(0, width);
+        for (const Index end = min(count - 1, last - width); i < end; ++i) outputs[i] += whole_row;
+      }
+      outputs[i] += terms(max<Index>(0, first - i), min(width, last - i));
+    }
+  }
+
+  const Index *tile_, *kernel_;
+  Index size_;
+  typename Guard<T>::Magnitude limit_;
+  bool has_nans_;
+  std::uint8_t* sees_nan_;  // for each output
+  std::uint64_t* marks_;    // a bit for each value that stands out and is no NaN
+};
+
+}  // namespace
+}  // namespace fastconv
