@@ -43,7 +43,7 @@ def feature_maps(image: ArrayLike, maps: ArrayLike, limit: int = 36) -> Figure:
     if picture.shape[2] != 3:
         picture = picture.mean(axis=2, keepdims=True)
     shown = tiles[:limit, ..., None]
-    figure = Figure(figsize=(10, 7), layout="constrained")
+    figure = Figure(figsize=(10, 7.4), layout="compressed")
     left, right = figure.subplots(1, 2, width_ratios=(1, 2.2))
     _show(left, _unit_peak((picture - picture.min())[None])[0], "gray")
     _show(right, _sheet(_unit_peak(shown - shown.min(axis=(1, 2), keepdims=True)), None, np.nan), "magma")

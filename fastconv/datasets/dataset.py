@@ -36,6 +36,11 @@ class Dataset:
     def is_files(self) -> bool:
         return self.items.ndim == 1
 
+    @property
+    def classes(self) -> np.ndarray:
+        """The distinct labels, sorted."""
+        return np.unique([] if self.labels is None else self.labels)
+
     @cached_property
     def image_shape(self) -> Shape:
         """For files, unless resized: their median size, in colour if any is, and scaled down if large."""
@@ -164,5 +169,5 @@ def checked_labels(
     if class_names and labels.dtype.kind in "iu":
         if labels.min() < 0 or labels.max() >= len(class_names):
             raise FileFormatError(source, f"has labels outside its {len(class_names)} class names")
-        return np.array(class_names)[labels]
+        return np.array(class_names)[labels.astype(np.intp)]
     return labels

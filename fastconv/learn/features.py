@@ -124,6 +124,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         count = max(1, min(self.n_patches, positions))
         patches = sample_patches(images, kernel, count, layout=self.layout, random_state=rng)
         self.white_, gain = _exposure(patches, read_batch(images, slice(0, 1), self.layout).dtype)
+        self.loss_curve_: list[float] = []
         if ready is None:
             patches *= gain / self.white_
             weight, bias = self._learn(patches, (shape[2], *kernel), options["normalize"], rng)
@@ -132,7 +133,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             else:
                 options["normalize"] /= gain**2
         else:
-            (weight, bias), self.loss_curve_ = ready, []
+            weight, bias = ready
         del patches
 
         self.filters_ = weight.astype(np.float32)
@@ -223,7 +224,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             zca = ZCA(self.epsilon).set_output(transform="default").fit(patches)
             for rows in slices(len(patches), 1 << 14):
                 patches[rows] = zca.transform(patches[rows])
-        bias, self.loss_curve_ = np.zeros(self.n_filters), []
+        bias = np.zeros(self.n_filters)
         if self.filters == "autoencoder":
             network = SparseAutoencoder(self.n_filters, max_iter=self.max_iter or 400, random_state=rng)
             network.fit(patches)

@@ -1,0 +1,87 @@
+"""The commands' arguments. Nothing heavy is imported here, so that --help and `info` need no extra."""
+
+import argparse
+
+import fastconv as fc
+
+_DATA_HELP = "a folder per class, or .npy, .npz, .mat, IDX or STL-10 files"
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def fraction(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise ValueError(text)
+    return float(text)
+
+
+def size(text: str) -> tuple[int, int]:
+    height, _, width = text.lower().partition("x")
+    return count(height), count(width or height)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fastconv", description="Learn image features, and classify with them."
+    )
+    parser.add_argument("--version", action="version", version=f"fastconv {fc.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    demo = command("demo", "run the whole pipeline on a bundled sample, offline")
+    train = command("train", "learn a classifier and print its held-out accuracy")
+    predict = command("predict", "print a CSV of name, label and probability")
+    extract = command("extract", "stream pooled features into an .npy file; run it again to resume")
+    command("info", "print the version, instruction set and threads")
+
+    train.add_argument("data", metavar="DATA", help=_DATA_HELP)
+    train.add_argument(
+        "-o", "--output", metavar="MODEL", required=True, help="the model file to write (.npz)"
+    )
+    train.add_argument(
+        "--preset",
+        choices=("fast", "accurate", "ufldl", "lenet5"),
+        help="default: fast, or ufldl with --filters",
+    )
+    train.add_argument("--classes", metavar="A,B", help="use only these classes")
+    train.add_argument("--filters", metavar="MAT", help="use the filters in the exercise's STL10Features.mat")
+    train.add_argument("--labels", metavar="NPY", help="one label for each image in DATA")
+    train.add_argument(
+        "--test", metavar="DATA", help="images to score on (default: DATA's test split, if any)"
+    )
+    train.add_argument(
+        "--holdout",
+        type=fraction,
+        default=0.2,
+        help="share to score on if there is no test split (default: 0.2)",
+    )
+    train.add_argument(
+        "--size", type=size, metavar="H[xW]", help="resize to this (default: about 96 at most)"
+    )
+    train.add_argument("--seed", type=int, default=0, help="default: 0")
+
+    for applying in (predict, extract):
+        applying.add_argument("model", metavar="MODEL", help="a file that `fastconv train` wrote")
+        applying.add_argument(
+            "images", metavar="IMAGES", nargs="+", help="image files, a folder or an array file"
+        )
+        applying.add_argument("--split", choices=("train", "test", "unlabeled"), help="if IMAGES has several")
+    predict.add_argument("-o", "--output", metavar="CSV", help="write here instead of standard output")
+    extract.add_argument("-o", "--output", metavar="NPY", required=True, help="the features file to write")
+    extract.add_argument("--names", metavar="CSV", help="also write the name of each row's image")
+
+    for reporting in (demo, train):
+        reporting.add_argument("--report", metavar="DIR", help="write pictures of what was learned here")
+    for reading in (train, predict, extract):
+        reading.add_argument(
+            "--layout", choices=("NHWC", "NCHW"), help="of .npy and .npz images (default: NHWC)"
+        )
+    for working in (demo, train, predict, extract):
+        working.add_argument("--threads", type=count, metavar="N", help="default: every usable core")
+    return parser

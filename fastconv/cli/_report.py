@@ -1,0 +1,33 @@
+"""The pictures that --report writes."""
+
+import os
+
+import numpy as np
+
+from fastconv import plot
+from fastconv._files import atomic_write
+from fastconv.cli._common import ImageModel
+
+
+def write_report(
+    folder: str, model: ImageModel, image: np.ndarray, truth: np.ndarray | None, predicted: np.ndarray | None
+) -> None:
+    if model.features is not None:
+        weight, maps = model.features.filters_, model.features.feature_maps(image)
+        stages = {"Filters": model.features, "Classifier": model.estimator[-1]}
+    else:
+        network = model.estimator
+        weight = network.layers[0].weight
+        maps = next(iter(network.activations(model.arrange(image[None])).values()))[0]
+        stages = {"Network": network}
+    figures = {"filters": plot.filters(weight), "feature_maps": plot.feature_maps(image, maps)}
+    curves = {
+        name: stage.loss_curve_ for name, stage in stages.items() if len(getattr(stage, "loss_curve_", ()))
+    }
+    if curves:
+        figures["loss"] = plot.loss_curve(curves)
+    if truth is not None and predicted is not None:
+        figures["confusion_matrix"] = plot.confusion_matrix(truth, predicted)
+    for name, figure in figures.items():
+        with atomic_write(os.path.join(folder, f"{name}.png")) as stream:
+            figure.savefig(stream, format="png", dpi=110)
