@@ -194,7 +194,7 @@ class FilterBank:
         if (type(x) is not np.ndarray and streaming.is_stored(x)) or (
             out is not None and streaming.is_stored(out)
         ):
-            return streaming.stream(layer, x, out, threads, progress)
+            return streaming.stream(layer, x, out, workers, progress)
         x = as_array(x, "x")
         key = x.shape, x.dtype, kernels.get_isa()
         if progress is None and (ready := layer.ready.get(key)):

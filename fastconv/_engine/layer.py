@@ -76,6 +76,10 @@ class Layer:
         # For each input that one call to the kernels can finish: its plan, bias and prepared filters.
         self.ready: dict[object, tuple[Plan, np.ndarray | None, np.ndarray]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Prepared filters belong to one instruction set, so the receiver makes its own.
+        return Layer, (self.weight, self.bias, self.options, self.connections, self.reused)
+
     def dtype_for(self, x: np.dtype) -> np.dtype:
         return result_type(x, self.weight.dtype, None if self.bias is None else self.bias.dtype)
 

@@ -1,0 +1,90 @@
+"""What streaming needs to know about arrays that live in files: memmaps, Zarr, HDF5 and Dask."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fastconv._arrays import check_out
+from fastconv._engine.geometry import Shape
+
+
+def is_stored(array: Any) -> bool:
+    """Whether this is an array that is read or written by slicing, and may be larger than memory."""
+    if isinstance(array, np.ndarray):
+        return isinstance(array, np.memmap)
+    in_memory = hasattr(array, "__dlpack__") or hasattr(array, "__array_interface__")
+    sliceable = hasattr(array, "shape") and hasattr(array, "__getitem__")
+    return sliceable and not in_memory and isinstance(getattr(array, "dtype", None), np.dtype)
+
+
+def is_dask(array: Any) -> bool:
+    dask = sys.modules.get("dask.array")
+    return dask is not None and isinstance(array, dask.Array)
+
+
+def images_in_a_chunk(array: Any) -> int:
+    """How many images the store compresses together, and so reads or rewrites together."""
+    chunks = getattr(array, "shards", None) or getattr(array, "chunks", None)
+    return int(np.max(chunks[0], initial=1)) if isinstance(chunks, tuple) else 1
+
+
+def _whole_mapping(array: Any) -> np.memmap | None:
+    """The memmap that this array is a view of, if writes to it reach its file."""
+    while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
+        array = array.base
+    return array if isinstance(array, np.memmap) and array.mode != "c" else None
+
+
+def release_pages(array: Any) -> None:
+    """Stop counting a memmap's pages against this process. The system's file cache keeps their data."""
+    whole = _whole_mapping(array)
+    # Where images are interleaved, as in Fortran order, the next step needs the same pages again.
+    if whole is not None and abs(array.strides[0]) == max(map(abs, array.strides)):
+        with suppress(OSError):  # locked pages stay
+            whole.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
+
+
+def _bytes_in_file(array: np.ndarray, whole: np.memmap) -> range:
+    start = array.ctypes.data - whole.ctypes.data + whole.offset
+    reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
+    return range(
+        start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + array.itemsize
+    )
+
+
+def _overlap_in_a_file(x: Any, out: Any) -> bool:
+    """Two mappings of one file have different addresses, so NumPy takes them to be unrelated."""
+    source, target = _whole_mapping(x), _whole_mapping(out)
+    if source is None or target is None or source is target or not (source.filename and target.filename):
+        return False
+    read, written = _bytes_in_file(x, source), _bytes_in_file(out, target)
+    with suppress(OSError):  # a mapped file may have been deleted
+        same = os.path.samefile(source.filename, target.filename)
+        return same and out.size > 0 and read.start < written.stop and written.start < read.stop
+    return False
+
+
+def _place(array: Any) -> object:
+    """What two handles on one stored array have in common."""
+    if hasattr(array, "store_path"):  # Zarr
+        return str(array.store_path)
+    return array.id if hasattr(array, "file") and hasattr(array, "id") else id(array)  # HDF5, or any other
+
+
+def check_stored_out(out: Any, shape: Shape, dtype: np.dtype, x: Any) -> None:
+    if isinstance(out, np.ndarray) or not is_stored(out):
+        check_out(out, shape, dtype, x if isinstance(x, np.ndarray) else None)
+    elif is_dask(out):
+        raise TypeError("out cannot be a Dask array: leave it out, and store the lazy result")
+    elif tuple(out.shape) != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}")
+    elif out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but the result, of shape {shape}, has dtype {dtype}")
+    if (type(out) is type(x) and _place(out) == _place(x)) or _overlap_in_a_file(x, out):
+        raise ValueError(f"out, of shape {shape}, overlaps an input of shape {tuple(x.shape)}")
