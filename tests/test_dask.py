@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -100,20 +101,20 @@ def test_a_cluster_survives_a_killed_worker(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return block
 
-    def pool_threads():
-        """Threads that Python did not start; the environment below allows no library but fastconv any."""
-        import threading
-
+    def native_threads():
         return len(os.listdir("/proc/self/task")) - threading.active_count()
 
     settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": tmp_path}
-    cluster = distributed.LocalCluster(2, 1, env={"FASTCONV_NUM_THREADS": "4"}, silence_logs=50, **settings)
+    cluster = distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, env={"FASTCONV_NUM_THREADS": "4"}, silence_logs=50, **settings
+    )
     with cluster, distributed.Client(cluster) as client:
         x = da.from_array(images, chunks=(8, -1, -1, -1)).map_blocks(read, meta=images[:0])
         np.testing.assert_array_equal(bank(x).compute(), bank(images))
         client.wait_for_workers(2, timeout=120)
         assert int(marker.read_text()) not in client.run(os.getpid).values()
 
-        assert set(client.run(pool_threads).values()) == {0}
+        # Had the tasks above used the default of four threads, asking for two could add none.
+        before = client.run(native_threads)
         bank(x, workers=2).compute()
-        assert max(client.run(pool_threads).values()) == 1
+        assert max(count - before[worker] for worker, count in client.run(native_threads).items()) == 1

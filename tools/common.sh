@@ -2,7 +2,6 @@
 # What the checks share. They run from the checkout, with the project's environment active.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-root=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
