@@ -7,7 +7,7 @@ def filter_gradient(
     x: object, dy: object, sums: object, plan: object, first_slice: int, threads: int
 ) -> None: ...
 def input_gradient(
-    dy: object, weight: object, dx: object, axes: object, groups: int, channels_per_task: int, threads: int
+    dy: object, weight: object, dx: object, axes: object, groups: int, by_rows: bool, size: int, threads: int
 ) -> None: ...
 def activation_gradient(
     gradient: object, y: object, activation: int, gain: float, slope: float, threads: int
@@ -66,3 +66,9 @@ def reduce_windows(plan: object, x: object, out: object, threads: int) -> None: 
 def select_in_windows(
     plan: object, x: object, given: object, out: object, indices: object, threads: int
 ) -> None: ...
+
+class Chain:
+    def __init__(
+        self, links: list[dict[str, object]], origin: int, plane: int, pitch: int, buffer_size: int, isa: int
+    ) -> None: ...
+    def run(self, x: object, scores: object) -> bool: ...

@@ -1,7 +1,8 @@
 """The gradient of a convolution with respect to its input.
 
 It is a forward convolution of dy with flipped filters whose channel axes are swapped, so it gets the forward
-engine's algorithms. On small maps most of that work is padding, and a kernel of its own takes over.
+engine's algorithms. Two kernels that scatter dy's shares instead take over where they are cheaper: on batches
+of small maps, where most of the forward work would be padding, and with few channels.
 """
 
 from __future__ import annotations
@@ -15,13 +16,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fastconv._engine.blocking import ceil_div
+from fastconv._engine.geometry import Shape
 from fastconv._extension import kernels
 from fastconv._filter_gradient import TASK_PRODUCTS, Axis, even_part
 from fastconv.conv import conv2d
 from fastconv.runtime import INSTRUCTION_SETS
 
-_SUM_TERMS = 128  # the kernel adds this many filters in registers, and may add this many such sums in memory
-_DX_BYTES, _DY_BYTES, _WEIGHT_BYTES = 320 << 10, 4 << 20, 1 << 20  # what a task of the kernel keeps in cache
+_SUM_TERMS = 128  # the kernels add this many filters in registers, and may add this many such sums in memory
+_DX_BYTES, _DY_BYTES, _WEIGHT_BYTES = 320 << 10, 4 << 20, 2 << 20  # what a task of theirs keeps in cache
+_LONGEST_TASK = 50_000_000  # vector multiplications, so that Ctrl-C is noticed
 
 
 class _Phase(NamedTuple):
@@ -84,46 +87,112 @@ def _convolve_phases(
         )
 
 
-@functools.lru_cache(maxsize=256)
-def _plan_image_lanes(
-    dy_shape: tuple[int, ...],
-    dx_shape: tuple[int, ...],
-    axes: tuple[Axis, Axis],
-    groups: int,
-    itemsize: int,
-    isa: int,
-) -> tuple[int, int] | None:
-    """Channels in a task and threads worth using, or None where the forward engine is the better way."""
-    vector_bytes = INSTRUCTION_SETS[isa].vector_bytes
-    lanes = vector_bytes // itemsize
-    images, filters, channels = dy_shape[0], dy_shape[1] // groups, dx_shape[1] // groups
-    pixels, cells, area = math.prod(dy_shape[2:]), math.prod(dx_shape[2:]), axes[0][0] * axes[1][0]
-    padded = math.prod(
+class _Scatter(NamedTuple):
+    cost: float  # in vector multiplications
+    by_rows: bool
+    task_size: int
+    useful_threads: int
+
+
+class _Sizes(NamedTuple):
+    """A problem as the cost estimates see it. Filters and channels are those of one group."""
+
+    images: int
+    groups: int
+    filters: int
+    channels: int
+    outputs: Shape
+    inputs: Shape
+    axes: tuple[Axis, Axis]
+    itemsize: int
+    vector_bytes: int
+
+    @property
+    def lanes(self) -> int:
+        return self.vector_bytes // self.itemsize
+
+    @property
+    def area(self) -> int:
+        return self.axes[0][0] * self.axes[1][0]
+
+
+def _forward_cost(s: _Sizes) -> float:
+    phases = min(s.axes[0][1], s.axes[0][0]) * min(s.axes[1][1], s.axes[1][0])
+    vectors = min(  # with channels, groups or images in the lanes
+        s.images * s.groups * ceil_div(s.channels, s.lanes),
+        s.images * ceil_div(s.groups, s.lanes) * s.channels,
+        ceil_div(s.images, s.lanes) * s.groups * s.channels,
+    )
+    products = s.filters * s.area / (s.axes[0][1] * s.axes[1][1])
+    if s.area >= 4 * phases and min(s.channels, s.filters) >= s.lanes:
+        products /= 2  # Winograd or the FFT
+    preparation = 2 * s.groups * s.filters * s.channels * s.area + 2 * phases * TASK_PRODUCTS
+    return vectors * math.prod(s.inputs) * (products + 12) + preparation
+
+
+def _by_images(s: _Sizes) -> _Scatter | None:
+    pixels, cells = math.prod(s.outputs), math.prod(s.inputs)
+    plane_bytes = s.vector_bytes * math.prod(
         max(before + size, (outputs - 1) * stride + (kernel - 1) * dilation + 1)
-        for (kernel, stride, dilation, before), size, outputs in zip(
-            axes, dx_shape[2:], dy_shape[2:], strict=True
-        )
+        for (kernel, stride, dilation, before), size, outputs in zip(s.axes, s.inputs, s.outputs, strict=True)
     )
     if (
-        padded * vector_bytes > _DX_BYTES
-        or filters * pixels * vector_bytes > _DY_BYTES
-        or filters * channels * area * itemsize > _WEIGHT_BYTES
-        or min(area, pixels) * ceil_div(filters, _SUM_TERMS) > _SUM_TERMS
+        plane_bytes > _DX_BYTES
+        or s.filters * pixels * s.vector_bytes > _DY_BYTES
+        or min(s.area, pixels) * ceil_div(s.filters, _SUM_TERMS) > _SUM_TERMS
     ):
         return None
-    # Costs are in vector multiplications.
-    blocks = ceil_div(images, lanes) * groups
-    cost = blocks * (pixels * channels * area * (filters + 4) + 12 * (filters * pixels + channels * cells))
-    steps = axes[0][1] * axes[1][1]
-    across = groups if channels == 1 else 1
-    vectors = min(images * ceil_div(channels * across, lanes) * groups / across, blocks * channels)
-    transforms = 0.5 if steps == 1 and area > 1 and min(channels, filters) >= lanes else 1
-    forward = vectors * cells * (filters * area / steps * transforms + 12) + steps * 2 * TASK_PRODUCTS
-    if cost > forward + 2 * groups * filters * channels * area:
-        return None
+    blocks = ceil_div(s.images, s.lanes) * s.groups
+    transposed = s.filters * pixels + s.channels * cells
+    cost = blocks * (pixels * s.channels * s.area * (s.filters + 4) + 12 * transposed)
     threads = max(1, cost // TASK_PRODUCTS)
     ranges = ceil_div(min(threads, 4), blocks)
-    return even_part(channels, min(_DX_BYTES // (padded * vector_bytes), ceil_div(channels, ranges))), threads
+    channels = even_part(s.channels, min(_DX_BYTES // plane_bytes, ceil_div(s.channels, ranges)))
+    return _Scatter(cost, False, channels, threads)
+
+
+def _by_rows(s: _Sizes) -> _Scatter | None:
+    (kernel, stride, dilation, _), across = s.axes
+    taps, (height, width), planes = s.channels * s.area, s.outputs, s.images * s.groups
+    patch_width = min(across[0] * width, width * across[1] + across[0] * across[2])
+    row_bytes, halo = s.channels * (patch_width + s.lanes) * s.itemsize, (kernel - 1) * dilation
+    if (
+        s.area > _SUM_TERMS
+        or s.filters > 32 * _SUM_TERMS
+        or 4 * taps * s.vector_bytes > _DX_BYTES
+        or row_bytes > _DY_BYTES
+    ):
+        return None
+    row_cost = (
+        taps * (width * (s.filters + 4) / s.lanes + 8 * ceil_div(width, s.lanes))
+        + 4 * s.filters * width / s.lanes
+    )
+    # Bands are cut to share out the work, but not so thin that their overlap takes over.
+    rows = min(
+        _DX_BYTES // row_bytes,
+        ceil_div(s.inputs[0], ceil_div(8, planes)),
+        int(_LONGEST_TASK * stride / row_cost),
+    )
+    rows = even_part(s.inputs[0], max(rows, 4 * halo))
+    bands = ceil_div(s.inputs[0], rows)
+    multiplied = height + (bands - 1) * min(height, halo / stride) + bands * 2 * s.lanes / width
+    cost = planes * (multiplied * row_cost + 4 * s.channels * math.prod(s.inputs))
+    if rows * row_bytes > 4 * _DY_BYTES or cost > 8 * _LONGEST_TASK * planes * bands:
+        return None
+    return _Scatter(cost, True, rows, max(1, int(cost / TASK_PRODUCTS)))
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_scatter(
+    dy_shape: Shape, dx_shape: Shape, axes: tuple[Axis, Axis], groups: int, itemsize: int, isa: int
+) -> _Scatter | None:
+    """The cheaper scattering kernel, or None where the forward engine is cheaper still."""
+    counts = dy_shape[0], groups, dy_shape[1] // groups, dx_shape[1] // groups
+    sizes = _Sizes(*counts, dy_shape[2:], dx_shape[2:], axes, itemsize, INSTRUCTION_SETS[isa].vector_bytes)
+    if sizes.filters * sizes.channels * sizes.area * itemsize > _WEIGHT_BYTES:
+        return None
+    plans = (_by_images(sizes), _by_rows(sizes))
+    return min((plan for plan in plans if plan and plan.cost < _forward_cost(sizes)), default=None)
 
 
 def input_gradient(
@@ -136,12 +205,13 @@ def input_gradient(
     threads: int,
 ) -> None:
     """Fill dx. The arrays are (N, C, H, W), checked, not empty, and of one float type."""
-    plan = _plan_image_lanes(dy.shape, dx.shape, axes, groups, dy.itemsize, kernels.get_isa())
+    plan = _plan_scatter(dy.shape, dx.shape, axes, groups, dy.itemsize, kernels.get_isa())
     if plan:
         masked = weight if connections is None else np.where(connections[:, :, None, None], weight, 0)
-        result = dx if dx.flags.c_contiguous else np.empty(dx.shape, dx.dtype)
+        result = dx if plan.by_rows or dx.flags.c_contiguous else np.empty(dx.shape, dx.dtype)
+        used = min(threads, plan.useful_threads)
         kernels.input_gradient(
-            _plain(dy), _plain(masked), result, axes, groups, plan[0], min(threads, plan[1])
+            _plain(dy), _plain(masked), result, axes, groups, plan.by_rows, plan.task_size, used
         )
         if result is not dx:
             dx[...] = result

@@ -37,11 +37,13 @@ def assert_close(results, expected):
         np.testing.assert_allclose(result, truth, 0, scale * (2e-5 if result.itemsize == 4 else 1e-13))
 
 
-@pytest.fixture(params=["chosen", "forward"])
+@pytest.fixture(params=["forward", "by images", "by rows"])
 def route(request, monkeypatch):
-    """The input gradient as planned, and always through the forward convolution."""
-    if request.param == "forward":
-        monkeypatch.setattr(_input_gradient, "_plan_image_lanes", lambda *problem: None)
+    """Each way to the input gradient, whatever it costs. Tasks are small, so that there are several."""
+    plan = (
+        None if request.param == "forward" else _input_gradient._Scatter(0, request.param == "by rows", 3, 2)
+    )
+    monkeypatch.setattr(_input_gradient, "_plan_scatter", lambda *problem: plan)
 
 
 @st.composite
@@ -64,7 +66,7 @@ def cases(draw):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(cases(), st.sampled_from([np.float32, np.float64]))
 def test_any_geometry_matches_the_definition(isa, route, case, dtype):
     x_shape, weight_shape, options = case
@@ -84,6 +86,7 @@ def test_any_geometry_matches_the_definition(isa, route, case, dtype):
         ((40, 3, 6, 6), (300, 3, 3, 3)),  # more filters than one sum in registers
         ((300, 50, 1, 1), (30, 50, 1, 1)),  # a dense layer
         ((5, 6, 5, 5), (30, 6, 5, 5)),  # filters as large as the image
+        ((1, 3, 70, 75), (150, 3, 4, 4)),  # few channels, in bands
         ((600, 1, 18, 18), (16, 1, 2, 2)),  # several waves
     ],
 )

@@ -10,7 +10,7 @@ import fastconv as fc
 from fastconv._extension import kernels
 from fastconv.nn._layer import Gradients, Layer
 
-_KERNEL_CODES = {"relu": 1, "sigmoid": 3, "tanh": 4}  # the extension's Activation
+KERNEL_CODES = {None: 0, "relu": 1, "sigmoid": 3, "tanh": 4}  # the extension's Activation
 _VALUES_A_THREAD = 32768
 
 
@@ -30,7 +30,7 @@ class Squash(NamedTuple):
         if not (dy.flags.carray and dy.dtype == y.dtype):
             dy = dy.astype(y.dtype, order="C")
         threads = min(kernels.get_num_threads(), y.size // _VALUES_A_THREAD)
-        code = _KERNEL_CODES[self.kind]
+        code = KERNEL_CODES[self.kind]
         kernels.activation_gradient(dy.ravel(), y.ravel(), code, self.gain, self.slope, threads)
         return dy
 

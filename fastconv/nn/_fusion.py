@@ -1,9 +1,9 @@
-"""Prediction: folds each convolution, its activation and the pooling after it into one filter bank."""
+"""Folds each convolution, its activation and the pooling after it into one filter bank."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,10 @@ import numpy as np
 
 import fastconv as fc
 from fastconv._engine.geometry import parse_options
-from fastconv._pixels import first_not_finite
 from fastconv.nn._activations import SQUASHES, Activation
-from fastconv.nn._images import network_input, not_finite, pixel_scale
 from fastconv.nn._layer import Dropout, Flatten, Layer, Shape, blaming
 from fastconv.nn._linear import Conv2d, Dense, Linear, Subsample
 from fastconv.nn._pooling import AvgPool2d, MaxPool2d
-
-_BLOCK_VALUES = 1 << 21  # images go through in blocks whose largest maps stay in cache
 
 
 @dataclass
@@ -117,55 +113,3 @@ class Fuser:
             return False
         last.options |= {"pool": kind, "pool_size": size, "pool_stride": stride}
         return True
-
-
-class Predictor:
-    """A network's layers as they are now, prepared for images of one shape and type."""
-
-    def __init__(
-        self, layers: Sequence[Layer], shapes: Sequence[Shape], batch: np.ndarray, dtype: np.dtype
-    ) -> None:
-        self.edits, self.first_layer, self.dtype = Layer.edits, layers[0], dtype
-        self.given_shape, self.input_shape, self.outputs = batch.shape[1:], shapes[0], math.prod(shapes[-1])
-        self.block = max(1, _BLOCK_VALUES // max(map(math.prod, shapes)))
-        fuser = Fuser(pixel_scale(batch))
-        for layer, shape, output_shape in zip(layers, shapes, shapes[1:], strict=False):
-            fuser.add(layer, shape, output_shape)
-        if fuser.scale != 1:
-            fuser.stages.append(Unfused(shapes[-1], None, fuser.scale))
-        self.stages = fuser.stages
-        self.takes_raw = self._absorb_input(batch)
-        self.steps = [stage.finish() for stage in self.stages]
-
-    def _absorb_input(self, batch: np.ndarray) -> bool:
-        """Have the first bank convert and frame the images as it reads them, if it can."""
-        first = self.stages[0] if self.stages else None
-        if not isinstance(first, Fused) or (batch.dtype.kind == "f" and batch.itemsize > self.dtype.itemsize):
-            return False
-        if self.given_shape == self.input_shape:
-            return True
-        if first.flat:
-            return False
-        margin = (self.input_shape[1] - self.given_shape[1]) // 2
-        first.shape, first.options["padding"] = self.given_shape, np.add(first.options["padding"], margin)
-        return True
-
-    def __call__(self, images: np.ndarray) -> np.ndarray:
-        """The last layer's outputs, one row for each image."""
-        batch = images.reshape(len(images), *self.given_shape)
-        pixel_scale(batch)  # checks the range of wide integers
-        scores = np.empty((len(batch), self.outputs), self.dtype)
-        for start in range(0, len(batch), self.block):
-            x = batch[start : start + self.block]
-            if not self.takes_raw:
-                x = network_input(x, self.input_shape, 1, self.dtype)
-            for step in self.steps:
-                x = step(x)
-            scores[start : start + self.block] = x.reshape(-1, self.outputs)
-        if (bad := first_not_finite(scores)) is not None:
-            if not np.isfinite(batch[bad]).all():
-                raise not_finite(bad, self.first_layer)
-            raise FloatingPointError(
-                f"the scores of image {bad} are not finite: a weight is NaN, or a layer overflowed"
-            )
-        return scores

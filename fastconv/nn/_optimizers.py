@@ -85,7 +85,7 @@ class Optimizer:
 class SGD(Optimizer):
     """Gradient descent with momentum: velocity = momentum * velocity + gradient."""
 
-    learning_rate: float = 0.05
+    learning_rate: float = 0.01
 
     def _rule(self, steps: int) -> tuple[float, float, float, float, float]:
         return 1.0, self.momentum, 1.0, 0.0, 0.0

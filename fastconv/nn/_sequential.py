@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastconv._arrays import FLOAT32, FLOAT64, as_array, integer, is_sequence
 from fastconv._progress import progress_bar
 from fastconv.nn import _training
-from fastconv.nn._fusion import Predictor
 from fastconv.nn._images import as_batch, network_input, pixel_scale
 from fastconv.nn._layer import Layer, Shape, blaming, fraction
 from fastconv.nn._loss import softmax
 from fastconv.nn._optimizers import Optimizer, Schedule, get_optimizer, get_schedule
+from fastconv.nn._prediction import Predictor
 from fastconv.nn._summary import LayerSummary, Summary
 
 Seed = int | np.random.Generator | np.random.RandomState | None
@@ -177,7 +177,7 @@ class Sequential:
         if predictor is None or predictor.edits != Layer.edits:
             predictor = Predictor(self._layers, self._shapes, self._as_batch(images), self.dtype)
             self._predictors[key] = predictor
-        return predictor(images)[:, : len(self.classes_)]
+        return predictor.scores(images)[:, : len(self.classes_)]
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
         """The probability of each of `classes_`, for each image."""

@@ -17,11 +17,12 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
 
     cdef struct InputGradient:
         Axis vertical, horizontal
-        Index groups, channels_per_task
+        Index groups, task_size
         Array dy, weight, dx
         int threads
 
-    Status c_input_gradient "fastconv::input_gradient" (Isa isa, const InputGradient& job)
+    Status input_gradient_by_images(Isa isa, const InputGradient& job)
+    Status input_gradient_by_rows(Isa isa, const InputGradient& job)
     Status c_filter_gradient "fastconv::filter_gradient" (Isa isa, const FilterGradient& job)
 
 
@@ -30,17 +31,17 @@ cdef int unpack_axis(object given, Axis* axis) except -1:
     return 0
 
 
-def input_gradient(dy, weight, dx, axes, Index groups, Index channels_per_task, int threads):
+def input_gradient(dy, weight, dx, axes, Index groups, bint by_rows, Index task_size, int threads):
     cdef InputGradient job
     cdef Status status
     unpack_axis(axes[0], &job.vertical)
     unpack_axis(axes[1], &job.horizontal)
-    job.groups, job.channels_per_task, job.threads = groups, channels_per_task, threads
+    job.groups, job.task_size, job.threads = groups, task_size, threads
     view(dy, &job.dy)
     view(weight, &job.weight)
     view(dx, &job.dx, True)
     with nogil:
-        status = c_input_gradient(active_isa, job)
+        status = input_gradient_by_rows(active_isa, job) if by_rows else input_gradient_by_images(active_isa, job)
     check(status)
 
 

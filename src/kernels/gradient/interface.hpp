@@ -33,12 +33,14 @@ struct FilterGradient {
 
 struct InputGradient {
   Axis vertical, horizontal;
-  Index groups, channels_per_task;
-  Array dy, weight, dx;  // 4-D, contiguous, and of one float type
+  Index groups;
+  Index task_size;       // in channels by images, in rows of dx by rows
+  Array dy, weight, dx;  // 4-D, aligned, of one float type, and contiguous but for dx by rows
   int threads;
 };
 
 FC_DECLARE_KERNEL(filter_gradient, FilterGradient)
-FC_DECLARE_KERNEL(input_gradient, InputGradient)
+FC_DECLARE_KERNEL(input_gradient_by_images, InputGradient)
+FC_DECLARE_KERNEL(input_gradient_by_rows, InputGradient)
 
 }  // namespace fastconv

@@ -1,6 +1,6 @@
 // Plain loops, which the compiler vectorises for each instruction set.
 #include "kernels/activation.hpp"
-#include "kernels/training/interface.hpp"
+#include "kernels/network/interface.hpp"
 #include "runtime/parallel.hpp"
 
 namespace fastconv {

@@ -10,11 +10,11 @@ namespace fastconv {
 namespace {
 
 template <class T>
-class InputGradientTasks {
+class ImageTasks {
   static constexpr Index L = kLanes<T>, kStaged = 128;
 
  public:
-  explicit InputGradientTasks(const InputGradient& job)
+  explicit ImageTasks(const InputGradient& job)
       : job_(job),
         channels_(job.dx.shape[1] / job.groups),
         filters_(job.dy.shape[1] / job.groups),
@@ -24,7 +24,7 @@ class InputGradientTasks {
         cells_(job.dx.shape[2] * job.dx.shape[3]),
         pitch_(padded(job.horizontal, 3) * L),
         plane_(padded(job.vertical, 2) * pitch_),
-        ranges_(ceil_div(channels_, job.channels_per_task)) {}
+        ranges_(ceil_div(channels_, job.task_size)) {}
 
   Status run() const {
     Arena size;
@@ -47,7 +47,7 @@ class InputGradientTasks {
   }
 
   Buffers carve(Arena& arena) const {
-    const Index channels = job_.channels_per_task;
+    const Index channels = job_.task_size;
     return {arena.take<Index>(filters_),          arena.take<Index>(filters_ * pixels_),
             arena.take<Index>(channels * area_),  arena.take<Index>(pixels_),
             arena.take<Index>(channels * cells_), arena.take<T>(filters_ * pixels_ * L),
@@ -67,7 +67,7 @@ class InputGradientTasks {
 
   void fill_tables(const Buffers& tables) const {
     const Axis &v = job_.vertical, &h = job_.horizontal;
-    const Index channels = job_.channels_per_task, filters = filters_, pixels = pixels_, wide = wide_pixels_;
+    const Index channels = job_.task_size, filters = filters_, pixels = pixels_, wide = wide_pixels_;
     list(tables.taps, 0, channels, v.kernel, v.dilation, h.kernel, h.dilation);
     list(tables.pixels, 0, 1, job_.dy.shape[2], v.stride, job_.dy.shape[3], h.stride);
     list(tables.cells, v.before * pitch_ + h.before * L, channels, job_.dx.shape[2], 1, job_.dx.shape[3], 1);
@@ -88,8 +88,8 @@ class InputGradientTasks {
     const Buffers buffers = carve(arena);
     Vec<T> staged[kStaged];
     const Index block = task / ranges_, group = block % job_.groups, image = block / job_.groups * L;
-    const Index images = min(L, job_.dx.shape[0] - image), channel = task % ranges_ * job_.channels_per_task;
-    const Index channels = min(job_.channels_per_task, channels_ - channel);
+    const Index images = min(L, job_.dx.shape[0] - image), channel = task % ranges_ * job_.task_size;
+    const Index channels = min(job_.task_size, channels_ - channel);
     if (worker.holds < 0) fill_tables(buffers);
     if (std::exchange(worker.holds, block) != block) {
       const Index length = filters_ * pixels_, step = length * job_.groups;
@@ -139,9 +139,9 @@ class InputGradientTasks {
 
 }  // namespace
 
-Status FC_ISA::input_gradient(const InputGradient& job) {
-  if (job.dx.dtype == DType::f32) return InputGradientTasks<float>(job).run();
-  return InputGradientTasks<double>(job).run();
+Status FC_ISA::input_gradient_by_images(const InputGradient& job) {
+  if (job.dx.dtype == DType::f32) return ImageTasks<float>(job).run();
+  return ImageTasks<double>(job).run();
 }
 
 }  // namespace fastconv

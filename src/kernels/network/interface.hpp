@@ -1,0 +1,59 @@
+// What networks need besides convolution and pooling: the elementwise passes of a training step, and a
+// whole small network in one call.
+#pragma once
+
+#include "kernels/geometry.hpp"
+#include "runtime/cpu.hpp"
+
+namespace fastconv {
+
+// The arrays of an elementwise pass are flat, contiguous, and of one length and float type.
+
+// For y = gain * activation(slope * z), turns the gradient at y into that at z, in place.
+struct ActivationGradient {
+  Array gradient, y;
+  Activation activation;
+  double gain, slope;
+  int threads;
+};
+
+// mean = momentum * mean + mean_rate * gradient, and square likewise from the squared gradient;
+// value = keep * value - rate * mean / (sqrt(square) + epsilon), with no division if square is null.
+struct DescentStep {
+  Array value, gradient, mean, square;
+  double rate, keep, momentum, mean_rate, square_momentum, epsilon;
+};
+
+// A layer with one site hides the latency of its sums by making this many vectors of them together.
+constexpr int kDenseColumns = 4;
+
+// One layer. Its sums, [site][block] vectors, are bias + the sum over taps of input[site + tap] * weight.
+// After the activation, each pixel's window of sums is pooled into the next layer's input.
+struct ChainLink {
+  Index zeros;                // input values to clear first, where there is padding
+  const void *weight, *bias;  // [block][tap] vectors, or with one site, [panel][tap][kDenseColumns]
+  Index blocks, filters;
+  const Index *sites, *taps;
+  Index site_count, tap_count;
+  Activation activation;
+  const Index *sources, *targets;  // [pixel][window] in the sums, and [pixel] in the next input
+  Index pixel_count, window_size;
+  bool largest;  // otherwise windows are summed
+  double factor;
+};
+
+struct Chain {
+  const ChainLink* links;
+  Index length;
+  Index origin, plane, pitch;  // where the image goes in the first layer's input
+  Index buffer_size;           // values in any layer's input or sums; a whole number of vectors
+  Array x;                     // (image, channel, 1, row, column), of any type
+  Array scores;                // contiguous (image, output)
+  int* finite;
+};
+
+FC_DECLARE_KERNEL(run_chain, Chain)
+FC_DECLARE_KERNEL(activation_gradient, ActivationGradient)
+FC_DECLARE_KERNEL(descend, DescentStep)
+
+}  // namespace fastconv
