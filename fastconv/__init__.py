@@ -5,6 +5,7 @@ import pkgutil
 # Python started in a checkout finds this folder first, which holds no binary after `pip install .`.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from fastconv import ndimage, signal
 from fastconv.conv import FilterBank, conv1d, conv2d, conv3d, fold_whitening
 from fastconv.gradients import conv2d_backward
 from fastconv.pooling import (
@@ -40,7 +41,9 @@ __all__ = [
     "max_pool2d",
     "max_pool2d_backward",
     "max_pool3d",
+    "ndimage",
     "set_num_threads",
     "show_config",
+    "signal",
     "stochastic_pool2d",
 ]

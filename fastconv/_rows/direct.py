@@ -21,9 +21,7 @@ class Summation(enum.IntEnum):
 
     FASTEST = 0
     NONZERO_IN_ORDER = 1
-    LAST_TAP_FIRST = 2
-    MIRRORED_SUMS = 3
-    MIRRORED_DIFFERENCES = 4
+    ALONG_LINE = 2
 
 
 def _packed_axis(axis: tuple[int, int, int, int], outputs: int) -> tuple[int, int]:
@@ -44,7 +42,7 @@ def _even_part(total: int, most: int, unit: int = 1) -> int:
 def _tile_rows(problem: Problem, summation: Summation, columns: int) -> int:
     """How many output rows share each load."""
     _, stride, dilation, _ = problem.axes[1]
-    if summation > Summation.NONZERO_IN_ORDER or stride % dilation:
+    if summation == Summation.ALONG_LINE or stride % dilation:
         return 1
     return max(1, min(columns // (problem.filters // problem.groups), volume(problem.out_size)[1]))
 

@@ -91,7 +91,7 @@ def _spans(problem: Problem) -> list[_Span]:
 
 
 def _shortlist(span: _Span, scale: int, multiple: int, vector_bytes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The best size in each third of an octave, and its cost. A tile is `scale` times as long as its transform."""
+    """The best size in each third of an octave, and its cost. A tile is `scale` times that size."""
     sizes, costs = _transforms(multiple, vector_bytes)
     chosen = span.worth_trying(scale * sizes, 320)
     sizes, costs = sizes[chosen], costs[chosen]

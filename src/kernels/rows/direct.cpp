@@ -131,7 +131,9 @@ class Direct {
     const Index x = block.start[3] * axis.stride - axis.before, count = block.size[3] + across.halo;
     const Array array = problem_.x;  // a copy, which the stores cannot alias
     for (Index c = 0; c < channels; ++c) {
-      const Source<T> source(array, problem_.boundary, element_or_zero<T>(problem_.fill, c));
+      const Source<T> source(
+          array, problem_.boundary,
+          element_or_zero<T>(problem_.fill, min(block.group * channels + c, problem_.fill.shape[0] - 1)));
       for (Index n = 0; n < block.size[0]; ++n) {
         const char* volume = source.volume(block.start[0] + n, block.group * channels + c);
         for_each_sample(block, 0, [&](Index z_place, Index z) FC_LAMBDA_INLINE {

@@ -9,7 +9,7 @@ namespace fastconv {
 struct RowProblem {
   Array x, out;      // (image, channel, depth, height, width); sums are cast to the type of `out`
   Array weight;      // (filter, channel of its group, depth, height, width)
-  Array bias, fill;  // one for each filter, and for each channel of a group; null means zero
+  Array bias, fill;  // one for each filter, and one for all channels or for each; null means zero
   Axis axes[3];
   Index groups;
   Boundary boundary;
@@ -20,13 +20,7 @@ struct RowProblem {
 };
 
 // All but the first round as scipy.ndimage does: in f64, each product apart, the terms in a fixed order.
-enum class Summation {
-  fastest,
-  nonzero_in_order,
-  last_tap_first,  // this and the rest take a kernel with one long axis
-  mirrored_sums,   // the centre, then (left + right) * weight from the outside in
-  mirrored_differences
-};
+enum class Summation { fastest, nonzero_in_order, along_line };
 
 struct DirectRows {
   RowProblem problem;

@@ -89,7 +89,7 @@ class Program {
         const Index count = min(filters, group_filters - tile * filters);
         finite &= read_filters(group * group_filters + tile * filters, count);
         if (group + tile == 0) {
-          plan_.summation <= Summation::nonzero_in_order ? list_window(layout) : list_line(layout);
+          plan_.summation == Summation::along_line ? list_line(layout) : list_window(layout);
         }
         spread_weights(count, const_cast<T*>(weights(group, tile)));
       }
@@ -157,7 +157,7 @@ class Program {
     const auto list = [&](Index x) {
       offsets[terms_] = offset + across.place(x), sources_[terms_++] = tap + x;
     };
-    if (!sparse()) {
+    if (!skips_zeros_) {
       for (Index x = 0; x < width; ++x) list(x);
       return append(first, last, width);
     }
@@ -174,6 +174,7 @@ class Program {
   void list_window(const PackedLayout& layout) {
     const Index* shape = plan_.problem.weight.shape;
     const PackedAxis& down = layout.axes[1];
+    for (Index i = 0; i < taps_ && sparse(); ++i) skips_zeros_ |= plain_[i] == 0;
     for (Index c = 0; c < shape[1]; ++c) {
       for (Index z = 0; z < shape[2]; ++z) {
         const Index plane = c * layout.channel + layout.axes[0].place(z) * layout.plane;
@@ -189,21 +190,32 @@ class Program {
     }
   }
 
+  // Whether the weights read the same backwards, times `sign`, but for the rounding of their computation.
+  bool mirrors(int sign) const {
+    const auto size = [](double value) { return __builtin_fabs(value); };
+    double peak = 0;
+    for (Index i = 0; i < taps_; ++i) peak = max(peak, size(plain_[i]));
+    for (Index i = 0; i < taps_ / 2; ++i) {
+      if (!(size(plain_[i] - sign * plain_[taps_ - 1 - i]) <= 0x1p-52 * min(1.0, 1024 * peak))) return false;
+    }
+    return taps_ % 2 == 1;
+  }
+
+  // The centre and then pairs from the outside in, or else the last tap and then the others.
   void list_line(const PackedLayout& layout) {
     const Index* shape = plan_.problem.weight.shape;
     const Index pitch = shape[2] > 1 ? layout.plane : shape[3] > 1 ? layout.row : 1;
-    const bool mirrored = plan_.summation != Summation::last_tap_first;
-    const Index lead = mirrored ? taps_ / 2 : taps_ - 1;
+    const Segment::Kind kind = mirrors(1)    ? Segment::mirrored_sums
+                               : mirrors(-1) ? Segment::mirrored_differences
+                                             : Segment::products;
+    const Index lead = kind == Segment::products ? taps_ - 1 : taps_ / 2;
     for (; terms_ <= lead; ++terms_) {
       sources_[terms_] = terms_ == 0 ? lead : terms_ - 1;
       offsets[terms_] = sources_[terms_] * pitch;
     }
     mirror = (taps_ - 1) * pitch;
     append(0, 1, 1);
-    append(0, 1, lead,
-           !mirrored                                     ? Segment::products
-           : plan_.summation == Summation::mirrored_sums ? Segment::mirrored_sums
-                                                         : Segment::mirrored_differences);
+    append(0, 1, lead, kind);
   }
 
   void spread_weights(Index count, T* target) const {
@@ -224,6 +236,7 @@ class Program {
 
   const DirectRows& plan_;
   Index taps_, capacity_, terms_ = 0, in_chunk_ = 0;
+  bool skips_zeros_ = false;
   Index* sources_;  // for each term, the tap that output row 0 would take
   T *weights_, *plain_;
 

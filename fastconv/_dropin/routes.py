@@ -1,0 +1,171 @@
+"""Reduces any job to real ones with at most three window axes."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from fastconv._dropin.job import Job, Route, Span
+from fastconv._dropin.plain import gather, plan_plain, sources
+from fastconv._dropin.volumes import plan_volumes
+from fastconv._rows import Summation
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def _is_compiled(dtype: np.dtype) -> bool:
+    return dtype.kind in "biu" or dtype.char in "efdFD"
+
+
+def _part_type(dtype: np.dtype) -> np.dtype:
+    return np.empty(0, dtype).real.dtype
+
+
+def _parts(array: np.ndarray) -> np.ndarray:
+    """View the real and any imaginary part along a new first axis."""
+    if array.dtype.kind != "c":
+        return array[None]
+    return array[..., None].view(array.real.dtype).transpose(-1, *range(array.ndim))
+
+
+def _real_job(job: Job) -> Job:
+    return job._replace(
+        x_type=_part_type(job.x_type),
+        weight_type=_part_type(job.weight_type),
+        sum_type=_part_type(job.sum_type),
+    )
+
+
+def _plan_half(job: Job) -> Route:
+    x_type, weight_type, sum_type = (_FLOAT32 if t.char == "e" else t for t in job[1:4])  # type: ignore[union-attr]
+    wide = plan(job._replace(x_type=x_type, weight_type=weight_type, sum_type=sum_type))
+
+    def run(
+        x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
+    ) -> bool:
+        sums = np.empty(out.shape, sum_type) if out.dtype.char == "e" else out
+        finite = wide.run(
+            x.astype(x_type, copy=False), weight.astype(weight_type, copy=False), sums, threads, fill
+        )
+        if sums is not out:
+            with np.errstate(all="ignore"):
+                out[...] = sums
+        return finite
+
+    return wide._replace(run=run)
+
+
+def _plan_complex_as_channels(job: Job) -> Route:
+    """The two parts are two channels, and two filters mix them."""
+    channels = 2 if job.x_type.kind == "c" or job.filled else 1
+    mixes = job.weight_type.kind == "c"
+    real = plan_volumes(_real_job(job), channels, filters=2, groups=1 if mixes else 2)
+
+    def run(
+        x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
+    ) -> bool:
+        if not mixes:
+            bank = np.array([[weight], [weight]])
+        elif channels == 1:
+            bank = _parts(weight)[:, None]
+        else:
+            bank = np.array([[weight.real, -weight.imag], [weight.imag, weight.real]])
+        if fill is not None:
+            fill = _parts(fill)[:, 0]
+            x = x if x.dtype.kind == "c" else x.astype(job.sum_type)
+        return real.run(_parts(x), bank, _parts(out), threads, fill)
+
+    return real._replace(run=run)
+
+
+def _plan_complex_by_parts(job: Job) -> Route:
+    """Up to four real correlations, for jobs that need the channel axis or scipy.ndimage's rounding."""
+    real = plan(_real_job(job))
+
+    def run(
+        x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
+    ) -> bool:
+        xs, outs, finite = _parts(x), _parts(out), True
+        for j, weight_part in enumerate(_parts(weight)):
+            for i, x_part in enumerate(xs):
+                adds = j == 1 and len(xs) == 2
+                target = outs[(i + j) % 2]
+                sums = np.empty(target.shape, target.dtype) if adds else target
+                finite &= real.run(
+                    x_part, weight_part, sums, threads, None if fill is None else _parts(fill)[i]
+                )
+                if adds:
+                    with np.errstate(all="ignore"):
+                        (np.subtract if i else np.add)(target, sums, out=target)
+        return finite
+
+    return real._replace(run=run, cycles=4 * real.cycles)
+
+
+def _plan_paired(job: Job) -> Route:
+    """The longest axis with a kernel for each signal becomes the groups."""
+    axis = max((a for a, span in enumerate(job.spans) if span.paired), key=lambda a: job.spans[a].outputs)
+    count = job.spans[axis].outputs
+    rest = (*job.spans[:axis], Span(1, 1, 1), *job.spans[axis + 1 :])
+    grouped = plan_volumes(job._replace(spans=rest), channels=count, filters=count, groups=count)
+
+    def run(
+        x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
+    ) -> bool:
+        x, weight, out = (array[None].swapaxes(0, axis + 1) for array in (x, weight, out))
+        if len(x) < count:
+            x = np.broadcast_to(x, (count, *x.shape[1:]))
+        return grouped.run(x, weight[:, None], out, threads, fill)
+
+    return grouped._replace(run=run)
+
+
+def _plan_stacked(job: Job, windows: list[int]) -> Route:
+    """The taps of all window axes but three become channels, gathered for one output position at a time."""
+    if job.summation == Summation.FASTEST:
+        windows = sorted(windows, key=lambda a: job.spans[a].outputs * job.spans[a].kernel)
+    outer = windows[:-3]
+    order = outer + [a for a in range(len(job.spans)) if a not in outer]
+    spans = [job.spans[a] for a in order]
+    tables = [sources(span, job.boundary) for span in spans[: len(outer)]]
+    channels = prod(job.spans[a].kernel for a in outer)
+    inner = plan_volumes(job._replace(spans=tuple(spans[len(outer) :])), channels)
+
+    def run(
+        x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
+    ) -> bool:
+        x, weight, out = x.transpose(order), weight.transpose(order), out.transpose(order)
+        weight = weight.reshape(1, channels, *weight.shape[len(outer) :])
+        finite = True
+        for at in np.ndindex(out.shape[: len(outer)]):
+            slabs = x
+            for axis, i in enumerate(at):
+                slabs = gather(slabs, axis, tables[axis][i : i + spans[axis].kernel], fill)
+            slabs = slabs.reshape(channels, *x.shape[len(outer) :])
+            finite &= inner.run(slabs, weight, out[at][None], threads, fill)
+        return finite
+
+    return inner._replace(run=run, cycles=inner.cycles * prod(job.spans[a].outputs for a in outer))
+
+
+def _plan_compiled(job: Job) -> Route:
+    if "e" in (job.x_type.char, job.weight_type.char):
+        return _plan_half(job)
+    windows = [a for a, span in enumerate(job.spans) if span.is_window]
+    paired = any(span.paired for span in job.spans)
+    if job.sum_type.kind == "c":
+        by_parts = paired or len(windows) > 3 or job.summation != Summation.FASTEST
+        return _plan_complex_by_parts(job) if by_parts else _plan_complex_as_channels(job)
+    if len(windows) > 3:
+        return _plan_stacked(job, windows)
+    return _plan_paired(job) if paired else plan_volumes(job)
+
+
+def plan(job: Job) -> Route:
+    """With a zero fill and weights that are not finite, a route that transforms may leave `out` unwritten."""
+    plain = plan_plain(job)
+    if not _is_compiled(job.sum_type) or any(0 in span[:3] for span in job.spans):
+        return plain
+    compiled = _plan_compiled(job)
+    return plain if plain.cycles < compiled.cycles and job.summation == Summation.FASTEST else compiled

@@ -1,0 +1,302 @@
+"""Drop-in replacements for the convolutions of `scipy.signal`.
+
+They take SciPy's arguments and return its types. Each also takes `workers`, the number of threads for the
+call: None is the library's setting, and -1 is every usable core.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import timeit
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastconv._dropin.convolution import Convolution, Shape, output_ranges
+from fastconv._dropin.job import Job, operand
+from fastconv._dropin.volumes import rounds_exactly
+from fastconv._extension import kernels
+from fastconv.runtime import thread_count
+
+__all__ = [
+    "choose_conv_method",
+    "convolve",
+    "convolve2d",
+    "correlate",
+    "correlate2d",
+    "fftconvolve",
+    "oaconvolve",
+]
+
+_BOUNDARIES = {
+    "fill": "constant",
+    "pad": "constant",
+    "wrap": "wrap",
+    "circular": "wrap",
+    "symm": "reflect",
+    "symmetric": "reflect",
+}
+
+# Plans depend on the instruction set, so it is the last argument of each planner.
+_cached = functools.lru_cache(maxsize=128)
+
+
+def _result_type(type1: np.dtype, type2: np.dtype, refused: str = "") -> np.dtype:
+    if type1.kind in "biufcO" and type2.kind in "biufcO":
+        dtype = np.result_type(type1, type2).newbyteorder("=")
+        if dtype.char not in refused:
+            return dtype
+    raise ValueError(f"this convolution is not available for arrays of {type1} and {type2}")
+
+
+def _check_ranks(shape1: Shape, shape2: Shape) -> None:
+    if len(shape1) != len(shape2):
+        raise ValueError(f"in1 and in2 should have the same dimensionality, not shapes {shape1} and {shape2}")
+
+
+@_cached
+def _plan_2d(
+    shape1: Shape,
+    shape2: Shape,
+    type1: np.dtype,
+    type2: np.dtype,
+    mode: str,
+    boundary: str,
+    filled: bool,
+    correlate: bool,
+    isa: int,
+) -> Convolution:
+    if not len(shape1) == len(shape2) == 2:
+        name = "correlate2d" if correlate else "convolve2d"
+        raise ValueError(f"{name} inputs must both be 2-D arrays, not of shapes {shape1} and {shape2}")
+    ranges = output_ranges(shape1, shape2, mode, (0, 1), late_centre=correlate)
+    if boundary not in _BOUNDARIES:
+        raise ValueError(
+            f"acceptable boundary flags are {', '.join(map(repr, _BOUNDARIES))}, not {boundary!r}"
+        )
+    job = Job((), type1, type2, _result_type(type1, type2, refused="?eO"))
+    if mode != "valid":
+        job = job._replace(boundary=_BOUNDARIES[boundary], filled=filled)
+    return Convolution(shape1, shape2, job, ranges, correlate=correlate)
+
+
+def _cast_fill(fillvalue: Any, dtype: np.dtype) -> np.ndarray | None:
+    try:
+        # Python numbers are checked for range, where an array would wrap silently.
+        fill = np.array(np.ravel(fillvalue).tolist(), dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"could not cast `fillvalue` directly to the output type, {dtype}") from error
+    if fill.size != 1:
+        raise ValueError(f"`fillvalue` must be scalar or an array with one element, not {fill.size}")
+    return fill if fill[0] != 0 else None
+
+
+def _convolve_2d(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str,
+    boundary: str,
+    fillvalue: Any,
+    correlate: bool,
+    workers: int | None,
+) -> np.ndarray:
+    a, b, fill = operand(in1), operand(in2), None
+    if (type(fillvalue) is not int or fillvalue) and _BOUNDARIES.get(boundary) == "constant":
+        fill = _cast_fill(fillvalue, _result_type(a.dtype, b.dtype))
+    plan = _plan_2d(
+        a.shape, b.shape, a.dtype, b.dtype, mode, boundary, fill is not None, correlate, kernels.get_isa()
+    )
+    return plan(a, b, thread_count(workers), None if mode == "valid" else fill)
+
+
+def convolve2d(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: Any = 0,
+    *,
+    workers: int | None = None,
+) -> np.ndarray:
+    """Convolve two 2-D arrays by direct sums, so that zeros and counts stay exact.
+
+    `mode` is "full", "same" (the shape of `in1`) or "valid". `boundary` extends `in1`: "fill" with
+    `fillvalue`, "wrap" periodically, or "symm" by reflection. The result has `np.result_type(in1, in2)`.
+    """
+    return _convolve_2d(in1, in2, mode, boundary, fillvalue, False, workers)
+
+
+def correlate2d(
+    in1: ArrayLike,
+    in2: ArrayLike,
+    mode: str = "full",
+    boundary: str = "fill",
+    fillvalue: Any = 0,
+    *,
+    workers: int | None = None,
+) -> np.ndarray:
+    """Cross-correlate two 2-D arrays, conjugating `in2`. The arguments are those of `convolve2d`."""
+    return _convolve_2d(in1, in2, mode, boundary, fillvalue, True, workers)
+
+
+@_cached
+def _plan_nd(
+    shape1: Shape,
+    shape2: Shape,
+    type1: np.dtype,
+    type2: np.dtype,
+    mode: str,
+    method: str,
+    correlate: bool,
+    isa: int,
+) -> Convolution:
+    _check_ranks(shape1, shape2)
+    ranges = output_ranges(shape1, shape2, mode, tuple(range(len(shape1))))
+    if 0 in (*shape1, *shape2):
+        raise ValueError(f"in1 and in2 cannot be empty, but their shapes are {shape1} and {shape2}")
+    refused = "" if len(shape1) == 1 else "?eO" if method == "direct" else "O"
+    job = Job((), type1, type2, _result_type(type1, type2, refused), method=method)
+    return Convolution(shape1, shape2, job, ranges, correlate=correlate)
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    if array.dtype.kind not in "fc":
+        return True
+    parts = array.view(array.real.dtype)
+    return bool(np.isfinite(parts.max()) and np.isfinite(parts.min()))
+
+
+def _convolve_nd(
+    in1: ArrayLike, in2: ArrayLike, mode: str, method: str, correlate: bool, workers: int | None
+) -> np.ndarray:
+    a, b = operand(in1), operand(in2)
+    if a.ndim == b.ndim == 0:
+        return a * (b.conj() if correlate and b.dtype.kind == "c" else b)
+    if method not in ("auto", "direct", "fft"):
+        raise ValueError(f"acceptable method flags are 'auto', 'direct', or 'fft', not {method!r}")
+    chosen = "direct" if method == "direct" else "fastest"
+    plan = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, kernels.get_isa())
+    out = plan(a, b, thread_count(workers))
+    if method == "fft" and not _is_finite(out):
+        message = (
+            "Use of fft convolution on input with NaN or inf gives NaN or inf wherever a window holds one"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return out
+
+
+def convolve(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", *, workers: int | None = None
+) -> np.ndarray:
+    """Convolve two arrays with the same number of dimensions.
+
+    `mode` is "full", "same" (the shape of `in1`) or "valid". With `method="direct"`, floats are summed term
+    by term; "auto" and "fft" take the fastest algorithm. Either way integers are exact, and a NaN or an
+    outlier changes only the outputs whose window holds it. The result has `np.result_type(in1, in2)`.
+    """
+    return _convolve_nd(in1, in2, mode, method, False, workers)
+
+
+def correlate(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", *, workers: int | None = None
+) -> np.ndarray:
+    """Cross-correlate two arrays, conjugating `in2`. The arguments are those of `convolve`."""
+    return _convolve_nd(in1, in2, mode, method, True, workers)
+
+
+def _listed_axes(axes: Any) -> Shape | None:
+    if axes is None:
+        return None
+    try:
+        return tuple(map(operator.index, axes if np.iterable(axes) else [axes]))
+    except TypeError:
+        raise ValueError(f"axes must be a scalar or iterable of integers, not {axes!r}") from None
+
+
+@_cached
+def _plan_floats(
+    shape1: Shape, shape2: Shape, type1: np.dtype, type2: np.dtype, mode: str, axes: Shape | None, isa: int
+) -> Convolution:
+    rank = len(shape1)
+    axes = tuple(range(rank)) if axes is None else axes
+    if not axes:
+        raise ValueError("when provided, axes cannot be empty")
+    if not all(-rank <= a < rank for a in axes):
+        raise ValueError(f"axes exceeds dimensionality of input: {axes} for {rank} dimensions")
+    if len({a % rank for a in axes}) < len(axes):
+        raise ValueError(f"all axes must be unique, not {axes}")
+    long_axes = [a for a in range(rank) if shape1[a] > 1 and shape2[a] > 1]
+    convolved = tuple(a for a in long_axes if a in axes or a - rank in axes)
+    paired = tuple(a for a in long_axes if a not in convolved)
+    if any(shape1[a] != shape2[a] for a in paired):
+        raise ValueError(f"incompatible shapes for in1 and in2: {shape1} and {shape2}")
+    floats = [np.dtype("d" if t.kind in "biu" else "f" if t.char == "e" else t) for t in (type1, type2)]
+    job = Job((), type1, type2, _result_type(floats[0], floats[1], refused="O"), method="fastest")
+    return Convolution(shape1, shape2, job, output_ranges(shape1, shape2, mode, convolved), paired)
+
+
+def _convolve_floats(in1: ArrayLike, in2: ArrayLike, mode: str, axes: Any, workers: int | None) -> np.ndarray:
+    a, b = operand(in1), operand(in2)
+    if a.ndim == b.ndim == 0:
+        return a * b
+    _check_ranks(a.shape, b.shape)
+    if a.size == 0 or b.size == 0:
+        return np.array([])
+    a, b = (array.astype(float) if array.dtype.kind == "O" else array for array in (a, b))
+    plan = _plan_floats(a.shape, b.shape, a.dtype, b.dtype, mode, _listed_axes(axes), kernels.get_isa())
+    return plan(a, b, thread_count(workers))
+
+
+def fftconvolve(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None, *, workers: int | None = None
+) -> np.ndarray:
+    """Convolve two arrays along `axes` (all by default) by the fastest algorithm; other axes broadcast.
+
+    Integers and booleans count as float64. A NaN or an outlier reaches only the windows that hold it.
+    """
+    return _convolve_floats(in1, in2, mode, axes, workers)
+
+
+def oaconvolve(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = None, *, workers: int | None = None
+) -> np.ndarray:
+    """The same as `fftconvolve`, which already works in tiles wherever that is faster."""
+    a, b = operand(in1), operand(in2)
+    out = _convolve_floats(a, b, mode, axes, workers)
+    # SciPy's own tests require the product of two single integers to stay an integer.
+    return a * b if a.size == b.size == 1 and a.dtype == b.dtype == np.int64 else out
+
+
+def choose_conv_method(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", measure: bool = False, *, workers: int | None = None
+) -> str | tuple[str, dict[str, float]]:
+    """Return "fft" or "direct": the algorithm that `convolve` takes for these arrays.
+
+    With `measure`, time both instead, and return the faster with a dict of the two times in seconds.
+    """
+    a, b, threads = np.atleast_1d(in1), np.atleast_1d(in2), thread_count(workers)
+
+    def plan(method: str) -> Convolution:
+        return _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, method, False, kernels.get_isa())
+
+    if measure:
+        times = {
+            "fft": _seconds(plan("transform"), a, b, threads),
+            "direct": _seconds(plan("direct"), a, b, threads),
+        }
+        return min(times, key=times.__getitem__), times
+    if not {a.dtype.kind, b.dtype.kind} <= set("biufc") or a.dtype.kind == b.dtype.kind == "b":
+        return "direct"
+    fastest = plan("fastest")
+    exact = fastest.dtype.kind in "fc" or rounds_exactly(*fastest.operands(a, b))
+    return "fft" if fastest.route.transforms and exact else "direct"
+
+
+def _seconds(plan: Convolution, a: np.ndarray, b: np.ndarray, threads: int) -> float:
+    timer = timeit.Timer(lambda: plan(a, b, threads))
+    first = timer.timeit(1)
+    number = max(1, int(1e-3 / first))
+    return first if first > 0.5 else min(timer.repeat(3, number)) / number
