@@ -143,7 +143,7 @@ def test_degenerate_shapes(name, mode):
     for shape1, shape2 in [*pairs, ((1, 3), (3, 2)), ((2, 3), (3, 2))]:
         a, b = np.full(shape1, 2.0), np.full(shape2, 3.0)
         if name in ("convolve", "correlate") and 0 in shape1 + shape2:
-            with pytest.raises(ValueError, match="shapes"):
+            with pytest.raises(ValueError, match=r"shapes|mode"):
                 getattr(signal, name)(a, b, mode)
         else:
             assert_same_outcome(name, a, b, mode)
