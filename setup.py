@@ -15,7 +15,14 @@ from setuptools.command.build_ext import build_ext
 COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-pthread"]
 # CFLAGS come before ours, so a checked build (see tools/) needs a variable that comes after them.
 EXTRA_FLAGS = shlex.split(os.environ.get("FASTCONV_CXXFLAGS", ""))
-KERNEL_FLAGS = ["-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno", "-fno-wrapv"]
+# Packing neighbouring scalars into vectors only stalls the loads that follow; loops are still vectorised.
+KERNEL_FLAGS = [
+    "-fno-tree-slp-vectorize",
+    "-fno-exceptions",
+    "-fno-strict-aliasing",
+    "-fno-math-errno",
+    "-fno-wrapv",
+]
 INSTRUCTION_SETS = {"baseline": []}
 if os.environ.get("ARCHFLAGS", sysconfig.get_platform()).endswith(("x86_64", "amd64")):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]

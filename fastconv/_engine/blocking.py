@@ -90,7 +90,7 @@ def fourier_transforms(registers: int) -> list[Transform]:
         size = math.prod(radices)
         twiddled = 0 if math.lcm(*radices) == size else len(radices) - 1
         per_point = sum(RADICES[radix] + spill[radix] for radix in radices) + twiddled * _TWIDDLE_CYCLES
-        found = Transform(size, radices[::-1], size * per_point + len(radices) * _PASS_CYCLES)
+        found = Transform(size, radices, size * per_point + len(radices) * _PASS_CYCLES)
         if size not in best or found.cycles < best[size].cycles:
             best[size] = found
     return [best[size] for size in sorted(best)]

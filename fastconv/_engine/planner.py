@@ -55,7 +55,7 @@ def _direct(job: Job, lanes: str) -> Schedule:
     columns = _balanced(blocks, job.isa.registers // 8)
     pixel_bytes = geometry.channels * (job.itemsize if lanes == "filters" else job.isa.vector_bytes)
     pixel_cycles = (geometry.taps / 2 + 4) * columns
-    batch = 96 if geometry.taps * columns * job.isa.vector_bytes < costs.L2_BYTES / 2 else 192
+    batch = 120 if geometry.taps * columns * job.isa.vector_bytes < costs.L2_BYTES / 2 else 192
 
     def patch_bytes(extents: list[int]) -> int:
         lengths = (
@@ -82,7 +82,8 @@ def _direct(job: Job, lanes: str) -> Schedule:
     share = min(_PATCH_BYTES // patch_bytes(extents), int(_TASK_CYCLES / 8 / (pixels * pixel_cycles)))
     wave = max(share, min(ceil_div(batch, pixels), _WAVE_BYTES // patch_bytes(extents)), 1)
     width = _balanced(extents[2], batch)
-    strip = width * _balanced(extents[1], batch // width)
+    rows, window = batch // width, axes[1].regions.stride
+    strip = width * (rows - rows % window if 1 < window <= rows else _balanced(extents[1], rows))
     return Schedule("direct", lanes, cuts, columns, min(wave, job.units(lanes, cuts)), strip, batch)
 
 
@@ -101,7 +102,7 @@ def _tiled(job: Job, algorithm: str, down: Tiling, across: Tiling, fused: bool) 
     unit_tiles = cuts[0].extent * ceil_div(down.cut.extent, down.step) * row_tiles
 
     if fused:
-        batch = 1
+        batch = 1 if parts == 2 else 16
     elif panel_bytes > costs.L2_BYTES * 0.7:  # each pass over the filters must serve many tiles
         batch = max(3, min(72, costs.L2_BYTES * 0.6 // middle_bytes))
     else:
@@ -154,6 +155,8 @@ def schedules(job: Job, algorithm: str) -> Iterator[Schedule]:
         for down in _winograd_tilings(job, 1, 1):
             for across in _winograd_tilings(job, 2, 96):
                 yield _tiled(job, algorithm, down, across, fused=False)
+                if job.planes <= 8:
+                    yield _tiled(job, algorithm, down, across, fused=True)
         return
     limits, registers = _limits(job), job.isa.registers
     for down in fourier_tilings(geometry.axes[1], registers, 1, limits.height):

@@ -7,8 +7,8 @@
 namespace fastconv {
 namespace {
 
-// 2^f is (even + odd) / (even - odd) for f in [-1/2, 1/2]: a Pade approximant, good to 6e-9 in float
-// and 9e-16 in double. Sigmoid and tanh divide anyway, so the fraction costs half of a polynomial.
+// 2^f is (even + odd) / (even - odd) for f in [-1/2, 1/2]: a minimax fit good to 4e-7 in float, and a Pade
+// approximant good to 9e-16 in double. Sigmoid and tanh divide anyway, so the fraction costs half of a polynomial.
 template <class V>
 struct PowerParts {
   V even, odd;
@@ -16,41 +16,56 @@ struct PowerParts {
 
 template <class V>
 FC_INLINE PowerParts<V> power_parts(V f) {
-  using T = Element<V>;
-  constexpr double c1 = 0.6931471805599453, c2 = c1 * c1, c3 = c2 * c1, c4 = c2 * c2, c5 = c4 * c1;
   const V square = f * f;
-  if constexpr (sizeof(T) == 4) {
-    return {square * T(c2 / 10) + T(1), (square * T(c3 / 120) + T(c1 / 2)) * f};
+  if constexpr (sizeof(Element<V>) == 4) {
+    return {square * 0.039938978f + 1.0f, f * 0.34657152f};
   } else {
-    return {(square * (c4 / 1008) + c2 / 9) * square + 1.0,
-            ((square * (c5 / 30240) + c3 / 72) * square + c1 / 2) * f};
+    constexpr double c1 = 0.6931471805599453, c2 = c1 * c1, c3 = c2 * c1, c4 = c2 * c2, c5 = c4 * c1;
+    return {(square * (c4 / 1008) + c2 / 9) * square + 1.0, ((square * (c5 / 30240) + c3 / 72) * square + c1 / 2) * f};
+  }
+}
+
+template <class V>
+FC_INLINE V clamp_keeping_nan(V value, Element<V> limit) {
+  return max(broadcast(-limit), min(broadcast(limit), value));
+}
+
+template <class V>
+FC_INLINE V hyperbolic_tangent(V z) {
+  if constexpr (sizeof(Element<V>) == 4) {
+    // A minimax fit, good to 2e-8 up to 9. By 10 it has passed 1.
+    z = clamp_keeping_nan(z, 10);
+    const V s = z * z;
+    const V above = (((s * 1.34197805e-8f + 2.06612302e-5f) * s + 3.49899401e-3f) * s + 0.133839785f) * s + 1.0f;
+    const V below = (((s * 7.80471169e-7f + 3.29103507e-4f) * s + 2.58901984e-2f) * s + 0.467173f) * s + 1.0f;
+    return clamp_keeping_nan(above * z / below, 1);
+  } else {
+    // (2^t - 1) / (2^t + 1), arranged so that nothing cancels near zero.
+    const auto split = split_power_of_two(min(broadcast(64.0), absolute(z) * 2.8853900817779268));
+    const auto [even, odd] = power_parts(split.fraction);
+    const V above = (split.times_power(broadcast(0.5)) - 0.5) * (even + odd) + odd;
+    return with_sign_of(above / (above + (even - odd)), z);
   }
 }
 
 // activate<A> takes its argument times this, which callers fold into the addition of the bias.
 template <Activation A>
 constexpr double kPrescale = A == Activation::sigmoid ? -1.4426950408889634
-                             : A == Activation::tanh  ? 2.8853900817779268
-                                                      : 1;
+                             : 1;
 
 template <Activation A, class V>
 FC_INLINE V activate(V t) {
-  using T = Element<V>;
   if constexpr (A == Activation::relu) {
     return max(V{}, t);
   } else if constexpr (A == Activation::abs) {
     return absolute(t);
   } else if constexpr (A == Activation::sigmoid) {
-    const auto [fraction, power] = split_power_of_two(t);
-    const auto [even, odd] = power_parts(fraction);
+    const auto split = split_power_of_two(t);
+    const auto [even, odd] = power_parts(split.fraction);
     const V below = even - odd;
-    return below / ((even + odd) * power + below);
+    return below / (split.times_power(even + odd) + below);
   } else if constexpr (A == Activation::tanh) {
-    // (2^t - 1) / (2^t + 1), arranged so that nothing cancels near zero.
-    const auto [fraction, power] = split_power_of_two(min(broadcast(T(64)), absolute(t)));
-    const auto [even, odd] = power_parts(fraction);
-    const V above = (power * T(0.5) - T(0.5)) * (even + odd) + odd;
-    return with_sign_of(above / (above + (even - odd)), t);
+    return hyperbolic_tangent(t);
   } else {
     return t;
   }

@@ -41,7 +41,7 @@ class Fft {
   // load(position, x) fills the array x with points input[position], input[position + 1] and so on.
   // Result output[i] goes to target point order[i]. `work` holds `size` points; source and target may be one.
   template <class Load>
-  FC_INLINE void transform_from(Load load, Split<Vec<T>> target, const std::int32_t* order,
+  FC_INLINE void transform_from(const Load& load, Split<Vec<T>> target, const std::int32_t* order,
                                 Complex<T>* work) const {
     visit_radix(radices_[0],
                 [&](auto radix) FC_LAMBDA_INLINE { first_pass<decltype(radix)::value>(load, work); });
@@ -54,7 +54,7 @@ class Fft {
       FC_UNROLL
       for (unsigned j = 0; j < sizeof x / sizeof x[0]; ++j) {
         const Index at = input[position + j] * source.stride;
-        x[j] = {source.re[at], source.im[at]};
+        x[j] = {in_register(source.re[at]), in_register(source.im[at])};
       }
     };
     transform_from(load, target, order, work);
@@ -66,7 +66,8 @@ class Fft {
 
  private:
   template <int R, class Load>
-  FC_NOINLINE void first_pass(const Load load, Complex<T>* work) const {
+  FC_NOINLINE void first_pass(const Load& loader, Complex<T>* work) const {
+    const Load load = loader;  // a copy, which the stores below cannot alias
     const Index count = size / R;
     for (Index b = 0; b < count; ++b) {
       Complex<T> x[R];
@@ -81,7 +82,7 @@ class Fft {
   static FC_INLINE void twiddled_butterfly(const Complex<T>* source, Index stride, const T* twiddles,
                                            Complex<T> (&x)[R]) {
     FC_UNROLL
-    for (int j = 0; j < R; ++j) x[j] = {source[j * stride].re, source[j * stride].im};
+    for (int j = 0; j < R; ++j) x[j] = {in_register(source[j * stride].re), in_register(source[j * stride].im)};
     if (twiddles) {
       FC_UNROLL
       for (int j = 1; j < R; ++j) x[j] = x[j].times(twiddles[2 * j], twiddles[2 * j + 1]);

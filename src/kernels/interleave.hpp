@@ -6,18 +6,25 @@
 namespace fastconv {
 namespace {
 
+// One running pointer; the compiler would otherwise keep one for each lane, and spill them.
+template <class Pointer>
+FC_INLINE Pointer advance(Pointer pointer, Index bytes) {
+  asm("" : "+r"(pointer));
+  return pointer + bytes;
+}
+
 // target[i * target_step][lane] = element i of the contiguous run at source + lane * lane_stride.
-// Lanes from `lanes` on become zero.
+// Lanes from `lanes` on become zero. The next call will read `ahead` bytes further on.
 template <class T>
 FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, Index count, Vec<T>* target,
-                            Index target_step = 1) {
+                            Index target_step = 1, Index ahead = 0) {
   constexpr int L = kLanes<T>;
   const auto square = [&](Index i, Index width, Index lanes) FC_LAMBDA_INLINE {
     Vec<T> rows[L];
     const char* run = source + i * sizeof(T);
     FC_UNROLL
-    for (int lane = 0; lane < L; ++lane, run += lane_stride) {
-      rows[lane] = lane >= lanes ? Vec<T>{} : width == L ? load<T>(run) : load_first<T>(run, width);
+    for (int lane = 0; lane < L; ++lane, run = advance(run, lane_stride)) { rows[lane] = lane >= lanes ? Vec<T>{} : width == L ? load<T>(run) : load_first<T>(run, width);
+ if (lane < lanes) __builtin_prefetch(run + ahead, 0, 2);
     }
     transpose(rows);
     FC_UNROLL
@@ -32,13 +39,16 @@ FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, 
   for (; i < count; i += L) square(i, min<Index>(L, count - i), lanes);
 }
 
-// Stores values[i][lane] at target + lane * lane_stride + i * stride.
+// Stores values[i][lane] at target + lane * lane_stride + i * stride. Stores to so many places defeat the
+// processor's own prefetching, so `ahead` says how many bytes further on the next call will store.
 template <class T>
-FC_NOINLINE void deinterleave(const Vec<T>* values, Index count, Index lanes, char* target, Index lane_stride,
-                              Index stride) {
+FC_NOINLINE void deinterleave(const Vec<T>* values, Index count, Index lanes, char* target, Index lane_stride, Index stride, Index ahead = 0) {
   constexpr int L = kLanes<T>;
   if (lane_stride == sizeof(T)) {
-    for (Index i = 0; i < count; ++i) store_first(target + i * stride, values[i], lanes);
+    for (Index i = 0; i < count; ++i, target += stride) {
+store_first(target, values[i], lanes);
+__builtin_prefetch(target + ahead, 0, 2);
+}
     return;
   }
   if (stride != sizeof(T) || count == 1) {
@@ -54,8 +64,9 @@ FC_NOINLINE void deinterleave(const Vec<T>* values, Index count, Index lanes, ch
     transpose(rows);
     char* run = target + i * sizeof(T);
     FC_UNROLL
-    for (int lane = 0; lane < L; ++lane, run += lane_stride) {
-      if (lane < lanes) width == L ? store(run, rows[lane]) : store_first(run, rows[lane], width);
+    for (int lane = 0; lane < L; ++lane, run = advance(run, lane_stride)) { if (lane >= lanes) break;
+ width == L ? store(run, rows[lane]) : store_first(run, rows[lane], width);
+ __builtin_prefetch(run + ahead, 0, 2);
     }
   };
   Index i = 0;
@@ -80,7 +91,7 @@ void read_lines(const Source<T>& source, const char* line, Index lane_stride, In
   if (source.native && lane_stride == sizeof(T)) {
     for (Index i = 0; i < length; ++i) target[i] = load_first<T>(line + i * stride, lanes);
   } else if (source.native && stride == sizeof(T)) {
-    interleave<T>(line, lane_stride, lanes, length, target);
+    interleave<T>(line, lane_stride, lanes, length, target, 1, max<Index>(2 * source.array.strides[3], 256));
   } else {
     for (Index lane = 0; lane < lanes; ++lane)
       source.read(line + lane * lane_stride, stride, length, staging + lane * length);

@@ -8,9 +8,9 @@ namespace {
 
 enum class Operand { scalar, vector };
 
-template <Operand Kind, class T>
+template <Operand Kind, bool Shared, class T>
 FC_INLINE Vec<T> fetch(const T* address) {
-  if constexpr (Kind == Operand::vector) return load<T>(address);
+  if constexpr (Kind == Operand::vector) return Shared ? in_register(load<T>(address)) : load<T>(address);
   return broadcast(*address);
 }
 
@@ -26,10 +26,10 @@ FC_INLINE const T* accumulate(Vec<T> (&sums)[Rows][Columns], const T* const (&da
     const Index offset = offsets[k];
     Vec<T> w[Columns];
     FC_UNROLL
-    for (int c = First; c < Last; ++c) w[c] = fetch<Weight>(weights + c * kWeightStep);
+    for (int c = First; c < Last; ++c) w[c] = fetch<Weight, (Rows > 1)>(weights + c * kWeightStep);
     FC_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Vec<T> x = fetch<Data>(data[r] + offset);
+      const Vec<T> x = fetch<Data, (Last - First > 1)>(data[r] + offset);
       FC_UNROLL
       for (int c = First; c < Last; ++c) sums[r][c] += Fused ? x * w[c] : unfused(x * w[c]);
     }

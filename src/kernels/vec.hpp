@@ -57,6 +57,22 @@ template <class T>
 FC_INLINE constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
+#if defined(__x86_64__)
+// The instructions mean just that, but given a constant GCC compares and blends instead.
+#if defined(__AVX512F__)
+#define FC_EXTREME(name, suffix, a, b) _mm512_maskz_##name##_##suffix(-1, a, b)
+#elif defined(__AVX2__)
+#define FC_EXTREME(name, suffix, a, b) _mm256_##name##_##suffix(a, b)
+#else
+#define FC_EXTREME(name, suffix, a, b) _mm_##name##_##suffix(a, b)
+#endif
+FC_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return FC_EXTREME(min, ps, a, b); }
+FC_INLINE Vec<float> max(Vec<float> a, Vec<float> b) { return FC_EXTREME(max, ps, a, b); }
+FC_INLINE Vec<double> min(Vec<double> a, Vec<double> b) { return FC_EXTREME(min, pd, a, b); }
+FC_INLINE Vec<double> max(Vec<double> a, Vec<double> b) { return FC_EXTREME(max, pd, a, b); }
+#undef FC_EXTREME
+#endif
+
 FC_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 FC_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
@@ -93,6 +109,15 @@ FC_INLINE V unfused(V product) {
   asm("" : "+m"(product));
 #endif
   return product;
+}
+
+// Stops the compiler from loading a value again for each use, which would leave the loop short of loads.
+template <class V>
+FC_INLINE V in_register(V value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+  return value;
 }
 
 // Loads and stores take any alignment.
@@ -298,11 +323,20 @@ FC_INLINE Vec<T> load_first_widened(const void* source, Index count) {
   return load_widened<T, Stored>(&narrow);
 }
 
-// Writes 2^t as 2^fraction * power, with the fraction in [-1/2, 1/2] and the power exact. The power
-// overflows to infinity; it underflows to zero or the smallest normal number. A NaN gives a NaN fraction.
+// 2^t as 2^fraction, with the fraction in [-1/2, 1/2], and a whole power of two. The power overflows to
+// infinity; it underflows to zero or the smallest normal number. A NaN gives a NaN fraction.
 template <class V>
 struct SplitPower {
-  V fraction, power;
+  V fraction, whole;
+
+  FC_INLINE V times_power(V value) const {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(Element<V>) == 4) return _mm512_maskz_scalef_ps(-1, value, whole);
+    if constexpr (sizeof(Element<V>) == 8) return _mm512_maskz_scalef_pd(-1, value, whole);
+#else
+    return value * whole;
+#endif
+  }
 };
 
 template <class V>
@@ -312,10 +346,10 @@ FC_INLINE SplitPower<V> split_power_of_two(V t) {
   constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
   if constexpr (sizeof(T) == 4) {
     const V fraction = _mm512_reduce_ps(t, kNearest);
-    return {fraction, _mm512_maskz_scalef_ps(-1, broadcast(T(1)), t - fraction)};
+    return {fraction, t - fraction};
   } else {
     const V fraction = _mm512_reduce_pd(t, kNearest);
-    return {fraction, _mm512_maskz_scalef_pd(-1, broadcast(T(1)), t - fraction)};
+    return {fraction, t - fraction};
   }
 #else
   using Word = std::make_unsigned_t<Bits<T>>;

@@ -41,6 +41,12 @@ struct PatchAxis {
   const Index runs, source_step, pixel_step, tap_step, length;
 };
 
+constexpr Index kChannelsAhead = 8;
+
+FC_INLINE void prefetch_run(const char* start, Index bytes) {
+  for (Index i = 0; i < min<Index>(bytes + 63, 1024); i += 64) __builtin_prefetch(start + i, 0, 2);
+}
+
 template <class T>
 class DirectStage {
   using V = Vec<T>;
@@ -131,6 +137,8 @@ class DirectStage {
     const Index first_channel = set * plan_.channels * (by_group ? L : 1), step = axes_[2].source_step;
     for (Index c = 0; c < (channels_last_ ? 1 : plan_.channels); ++c, patch += channel_step_) {
       const char* volume = source_.volume(unit.image, first_channel + c);
+      // The runs of one channel are too short for the processor to see where the next channel's lie.
+      const Index ahead = scalar_data_ && c + kChannelsAhead < plan_.channels ? kChannelsAhead * strides[1] : 0;
       axes_[0].for_each_position(unit.start[0], unit.extent[0], [&](Index patch_z, Index z) {
         axes_[1].for_each_position(unit.start[1], unit.extent[1], [&](Index patch_y, Index y) {
           const char* line = source_.line(volume, z, y);
@@ -140,6 +148,7 @@ class DirectStage {
               read_pixels(line, x, step, count, target);
             } else if (scalar_data_) {
               source_.read_line(line, x, step, count, target);
+ if (ahead && line) prefetch_run(line + ahead + x * strides[4], count * step * strides[4]);
             } else {
               read_lines(source_, line, lane_stride, lanes, x, step, count, reinterpret_cast<V*>(target),
                          staging_);

@@ -82,6 +82,11 @@ FC_NOINLINE void reduce_rows(const Sums<T>& sums, Index x, Index width, const Af
   for (Index i = 0; i < count; ++i) {
     const Index start = max(ranges[i].start, x), length = min(ranges[i].stop, x + width) - start;
     const Vec<T>* row = sums.values + (start - x);
+    if (rows == 2 && length == 2) {  // the commonest window, and too small for loops
+      const Vec<T> left = combine<IsMax>(at(row), at(row + pitch)), right = combine<IsMax>(at(row + 1), at(row + pitch + 1));
+      totals[i] = combine<IsMax>(totals[i], combine<IsMax>(left, right));
+      continue;
+    }
     Vec<T> total = totals[i];
     Index y = 0;
     for (; y + 2 <= rows; y += 2, row += 2 * pitch) {
@@ -268,9 +273,10 @@ class Epilogue {
     const bool by_image = plan_.lanes == Lanes::images;
     const Index lanes = by_image ? unit.images : filters_[column].count;
     const Index lane_stride = by_image ? strides[0] : filters_[column].step * strides[1];
-    if (strides[3] == width * strides[4]) width *= rows, rows = 1;
+    const Index ahead = call_.out.shape[3] > 1 ? rows * strides[3] : width * strides[4];
+ if (strides[3] == width * strides[4]) width *= rows, rows = 1;
     for (Index y = 0; y < rows; ++y) {
-      deinterleave<T>(values + y * width, width, lanes, target + y * strides[3], lane_stride, strides[4]);
+      deinterleave<T>(values + y * width, width, lanes, target + y * strides[3], lane_stride, strides[4], ahead);
     }
   }
 

@@ -82,32 +82,35 @@ class Fourier {
         const V* point = products + position * point_step;
         FC_UNROLL
         for (unsigned j = 0; j < sizeof x / sizeof x[0]; ++j, point += point_step)
-          x[j] = {point[0], point[1]};
+          x[j] = {in_register(point[0]), in_register(point[1])};
       };
       inverse_column(load, u, middle);
     }
   }
 
-  // The same for one tile, making the products on the way: the multipliers work while the adders do the
-  // butterflies. Both operands are [channel][point][part], with channels the given steps apart.
-  void multiply_and_invert_column(const T* data, Index data_step, const V* weights, Index weight_step,
-                                  Index channels, Index u, V* middle) const {
-    const auto load = [=](Index position, auto& x) FC_LAMBDA_INLINE {
+  // The same for every column, making the products on the way: the multipliers work while the adders do
+  // the butterflies. A column of the filters stays in L1 for all the tiles.
+  void multiply_and_invert_columns(const FusedProduct<T>& product, V* middles) const {
+    for (Index u = 0; u < columns_; ++u) {
+      const V* weights = product.weights + 2 * u * down_.size;
+      for (Index tile = 0; tile < product.tiles; ++tile) {
+        const T* data = product.sites[tile] + 2 * u * down_.size;
+        const auto load = [data, weights, channels = product.planes, data_step = product.data_step, weight_step = product.weight_step](Index position, auto& x) FC_LAMBDA_INLINE {
       constexpr int R = sizeof x / sizeof x[0];
       const T* d = data + 2 * position;
       const V* w = weights + 2 * position;
       FC_UNROLL
       for (int j = 0; j < R; ++j)
-        x[j] = Complex<T>{w[2 * j], w[2 * j + 1]}.times_conjugate(d[2 * j], d[2 * j + 1]);
-      for (Index c = 1; c < channels; ++c) {
+        x[j] = Complex<T>{in_register(w[2 * j]), in_register(w[2 * j + 1])}.times_conjugate(d[2 * j], d[2 * j + 1]);
+      // The processor prefetches for a load that walks evenly, so each plane needs loads of its own.
+        FC_UNROLL
+        for (Index c = 1; c < kMostFusedPlanes; ++c) {
+          if (c == channels) break;
         d += data_step, w += weight_step;
         FC_UNROLL
         for (int j = 0; j < R; ++j)
-          x[j].add_times_conjugate({w[2 * j], w[2 * j + 1]}, d[2 * j], d[2 * j + 1]);
-      }
-    };
-    inverse_column(load, u, middle);
-  }
+          x[j].add_times_conjugate({in_register(w[2 * j]), in_register(w[2 * j + 1])}, d[2 * j], d[2 * j + 1]); } };
+ inverse_column(load, u, middles + tile * middle_size()); } } }
 
   // Rows y and y + 1 of `count` tiles, `tile_step` middles apart, side by side and `step` outputs each.
   // Each tile also writes what wraps around, which the next one overwrites.
@@ -134,7 +137,7 @@ class Fourier {
   };
 
   template <class Load>
-  FC_INLINE void inverse_column(Load load, Index u, V* middle) const {
+  FC_INLINE void inverse_column(const Load& load, Index u, V* middle) const {
     V* column = middle + u * column_size_;
     // A last row with no partner would otherwise be paired with whatever the scratch held.
     if (rows_ > down_.size) column[2 * down_.size] = column[2 * down_.size + 1] = V{};

@@ -25,13 +25,13 @@ class TiledStage {
         points_(points(plan_)),
         slot_size_(round_up(most_strips_ * planes_.count, L)),
         part_step_(odd_lines(plan_.strip * slot_size_ / L)),
-        plane_step_(odd_lines(ceil_div(2 * points_, L)) * L),
+        plane_step_(odd_lines(ceil_div(kParts * points_, L)) * L),
         product_step_(odd_lines(round_up(plan_.batch, 2) * plan_.columns * kParts)),
         row_pitch_(odd_lines(strip_inputs_)) {
     const bool fused = plan_.fused_product;
     inputs_ =
         arena.take<T>(fused ? plan_.strip * slot_size_ * plane_step_ : points_ * kParts * part_step_ * L);
-    spectrum_ = arena.take<V>(fused ? 2 * points_ : 0);
+    spectrum_ = arena.take<V>(fused ? kParts * points_ : 0);
     own_spectra_ = arena.take<V>(plan_.keep_spectra ? 0 : spectra_size(plan_));
     products_ = arena.take<V>(fused ? 0 : plan_.tile[0] * product_step_);
     spill_ = arena.take<V>(planes_.count > kChunk * kSheaf ? plan_.tile[0] * product_step_ : 0);
@@ -49,13 +49,13 @@ class TiledStage {
 
   // Filter spectra are [point][plane][column][part], or [plane][point][part] for the fused product.
   static Index spectra_size(const LayerPlan& plan) {
-    return plan.fused_product ? plane_count(plan) * odd_lines(2 * points(plan))
+    return plan.fused_product ? plane_count(plan) * odd_lines(kParts * points(plan))
                               : points(plan) * odd_lines(plane_count(plan) * plan.columns * kParts);
   }
 
   void transform_filters(const Panel& panel, const V* packed, V* spectra) {
     const Index size = spectra_size(plan_);
-    const Index point_step = plan_.fused_product ? 2 : size / points_;
+    const Index point_step = plan_.fused_product ? kParts : size / points_;
     const Index plane_step = plan_.fused_product ? size / planes_.count : panel.columns * kParts;
     for (Index plane = 0; plane < planes_.count; ++plane) {
       for (Index column = 0; column < panel.columns; ++column) {
@@ -80,8 +80,8 @@ class TiledStage {
         const V* input = planes_.buffer + tile * steps_[1];
         const Index slot = tile * slot_size_ + first;
         if (plan_.fused_product) {
-          transform_.forward(input, planes_.pitch, rows, spectrum_, 2, 1);
-          deinterleave<T>(spectrum_, 2 * points_, lanes,
+          transform_.forward(input, planes_.pitch, rows, spectrum_, kParts, 1);
+          deinterleave<T>(spectrum_, kParts * points_, lanes,
                           reinterpret_cast<char*>(inputs_ + slot * plane_step_), plane_step_ * sizeof(T),
                           sizeof(T));
         } else {
@@ -107,10 +107,11 @@ class TiledStage {
         if (kParts == 2 && !plan_.fused_product) *site++ = inputs_ + slot + part_step_ * L;
       }
     }
-    if constexpr (kParts == 2) {
-      if (plan_.fused_product) return compute_fused(site - sites_);
+    if (plan_.fused_product) {
+      transform_.multiply_and_invert_columns({sites_, site - sites_, planes_.count, plane_step_, spectra_, odd_lines(kParts * points_)}, middles_);
+    } else {
+      compute_by_matrix((site - sites_) / kParts);
     }
-    compute_by_matrix((site - sites_) / kParts);
   }
 
   Sums<T> sums(const Strip& strip, Index first_tile, Index column, Index y) const {
@@ -126,18 +127,6 @@ class TiledStage {
     return plan.tile[axis] - phase_kernel(plan.axes[axis + 1]) + 1;
   }
   static Index points(const LayerPlan& plan) { return plan.tile[0] * Transform::columns(plan); }
-
-  // A column of the filters' spectra stays in L1 for the whole batch.
-  void compute_fused(Index tiles) {
-    const Index column_size = 2 * plan_.tile[0], weight_step = spectra_size(plan_) / planes_.count;
-    for (Index u = 0; u < Transform::columns(plan_); ++u) {
-      for (Index tile = 0; tile < tiles; ++tile) {
-        transform_.multiply_and_invert_column(sites_[tile] + u * column_size, plane_step_,
-                                              spectra_ + u * column_size, weight_step, planes_.count, u,
-                                              middles_ + tile * transform_.middle_size());
-      }
-    }
-  }
 
   void compute_by_matrix(Index tiles) {
     const Index height = plan_.tile[0], width = columns_ * kParts, rows = round_up(tiles * kParts, 2);

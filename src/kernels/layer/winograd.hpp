@@ -77,12 +77,14 @@ struct Lines {
 enum class Pass { input, filter, output };
 
 template <Pass Which, int N, int M, class V>
-FC_NOINLINE void winograd_lines(Lines<const V> source, Lines<V> target, Index count) {
+FC_NOINLINE void winograd_lines(const Lines<const V>& from, const Lines<V>& to, Index count) {
+ Lines<const V> source = from;
+ Lines<V> target = to;
   for (; count > 0; --count, source.data += source.next, target.data += target.next) {
     V x[N];
     FC_UNROLL
     for (int j = 0; j < N; ++j)
-      x[j] = Which == Pass::filter && j > N - M ? V{} : source.data[j * source.step];
+      x[j] = Which == Pass::filter && j > N - M ? V{} : in_register(source.data[j * source.step]);
     if constexpr (Which == Pass::input) winograd_input(x);
     if constexpr (Which == Pass::filter) winograd_filter(x, x[N - M]);
     if constexpr (Which == Pass::output) winograd_output<M>(x);
@@ -91,9 +93,46 @@ FC_NOINLINE void winograd_lines(Lines<const V> source, Lines<V> target, Index co
   }
 }
 
+// The output pass down every column of `Tiles` tiles, on products that never leave the registers.
+template <int N, int M, int Tiles, class T>
+FC_INLINE void winograd_fused_tiles(const FusedProduct<T>& product, const T* const* sites, Index columns, Vec<T>* middles, Index middle_size) {
+  const Index planes = product.planes, data_step = product.data_step, weight_step = product.weight_step;
+  const Vec<T>* const weights = product.weights;
+  const T* data[Tiles];
+  FC_UNROLL
+  for (int t = 0; t < Tiles; ++t) data[t] = sites[t];
+  for (Index first = 0; first < columns * N; first += N, middles += M) {
+    Vec<T> x[Tiles][N];
+    const auto plane = [&](Index at, const Vec<T>* w, bool add) FC_LAMBDA_INLINE {
+      FC_UNROLL
+      for (int j = 0; j < N; ++j) {
+        const Vec<T> weight = in_register(w[j]);
+        FC_UNROLL
+        for (int t = 0; t < Tiles; ++t) x[t][j] = add ? x[t][j] + weight * data[t][at + j] : weight * data[t][at + j];
+      }
+    };
+    plane(first, weights + first, false);
+    for (Index c = 1; c < planes; ++c) plane(first + c * data_step, weights + first + c * weight_step, true);
+    FC_UNROLL
+    for (int t = 0; t < Tiles; ++t) {
+      winograd_output<M>(x[t]);
+      FC_UNROLL
+      for (int j = 0; j < M; ++j) middles[t * middle_size + j] = x[t][j];
+    }
+  }
+}
+
+template <int N, int M, class T>
+FC_NOINLINE void winograd_fused(const FusedProduct<T>& product, Index columns, Vec<T>* middles, Index middle_size) {
+  constexpr int kTiles = kRegisters / 8;
+  Index i = 0;
+  for (; i + kTiles <= product.tiles; i += kTiles) winograd_fused_tiles<N, M, kTiles>(product, product.sites + i, columns, middles + i * middle_size, middle_size);
+  for (; i < product.tiles; ++i) winograd_fused_tiles<N, M, 1>(product, product.sites + i, columns, middles + i * middle_size, middle_size);
+}
+
 template <class V>
 struct WinogradAxis {
-  using Function = void (*)(Lines<const V>, Lines<V>, Index);
+  using Function = void (*)(const Lines<const V>&, const Lines<V>&, Index);
 
   WinogradAxis(Index size, Index outputs) : size(size), outputs(outputs) {
     switch (size * 10 + outputs) {
@@ -125,10 +164,12 @@ struct WinogradAxis {
     input = winograd_lines<Pass::input, N, N, V>;
     filter = winograd_lines<Pass::filter, N, M, V>;
     output = winograd_lines<Pass::output, N, M, V>;
+ fused = winograd_fused<N, M, Element<V>>;
   }
 
   const Index size, outputs;
   Function input, filter, output;
+ decltype(&winograd_fused<1, 1, Element<V>>) fused;
 };
 
 // The same interface as Fourier. A tile's middle is [column][row].
@@ -162,6 +203,10 @@ class Winograd {
 
   void inverse_columns(const V* products, Index point_step, Index count, Index u, V* middle) const {
     down_.output({products, point_step, 1}, {middle + u * down_.outputs, 1, middle_size()}, count);
+  }
+
+  void multiply_and_invert_columns(const FusedProduct<T>& product, V* middles) const {
+    down_.fused(product, across_.size, middles, middle_size());
   }
 
   void inverse_rows(const V* middle, Index tile_step, Index count, Index, V* target, Index pitch,

@@ -44,6 +44,18 @@ struct Sums {
   Index rows, pitch;
 };
 
+constexpr Index kMostFusedPlanes = 8;
+
+// The products of some tiles with one block of filters, summed over few planes, for a transform to make
+// as it needs them. Both operands are [plane][point][part], with planes the given steps apart.
+template <class T>
+struct FusedProduct {
+  const T* const* sites;
+  Index tiles, planes, data_step;
+  const Vec<T>* weights;
+  Index weight_step;
+};
+
 // A set is what shares its input: one group or, if groups lie in the lanes, one vector of groups.
 struct Panel {
   Index set, first_block, columns;
