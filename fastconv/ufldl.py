@@ -6,29 +6,22 @@ A patch is a vector that runs down the rows, then across the columns, then throu
 from __future__ import annotations
 
 import os
-from typing import Any
+
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-import fastconv
 from fastconv._arrays import as_array, integer
+from fastconv._matfile import read_mat
 from fastconv.conv import FilterBank, conv2d, fold_whitening
+from fastconv.pooling import avg_pool2d, max_pool2d
 
 
 def load_features(path: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Read `W, b, zca_white, mean_patch` from the linear-decoder exercise's STL10Features.mat."""
-    try:
-        from scipy.io import loadmat
-    except ImportError as error:
-        raise ImportError('reading .mat files needs SciPy: pip install "fastconv[learn]"') from error
-    with open(path, "rb") as file:
-        try:
-            saved = loadmat(file)
-        except Exception as error:  # SciPy reports a damaged file with many types
-            raise ValueError(f"{path} is not a readable MATLAB file: {error}") from error
+    saved = read_mat(path)
     names = ("optTheta", "ZCAWhite", "meanPatch")
-    if missing := [name for name in names if np.asarray(saved.get(name)).dtype.kind not in "fiu"]:
+    if missing := [name for name in names if name not in saved]:
         raise ValueError(f"{path} holds no numeric {' or '.join(missing)}")
     theta, zca_white, mean_patch = (np.asarray(saved[name], np.float64) for name in names)
     theta, mean_patch = theta.ravel(), mean_patch.ravel()
@@ -88,7 +81,7 @@ def cnn_pool(pool_dim: int, maps: ArrayLike, method: str = "mean") -> np.ndarray
     maps = as_array(maps, "maps")
     if maps.ndim != 4:
         raise ValueError(f"maps must have shape (features, images, rows, columns), not {maps.shape}")
-    pool: Any = fastconv.avg_pool2d if method == "mean" else fastconv.max_pool2d
+    pool = avg_pool2d if method == "mean" else max_pool2d
     return pool(maps.swapaxes(0, 1), pool_dim).swapaxes(0, 1)
 
 

@@ -70,10 +70,11 @@ def run_any_schedule(x, weight, bias, options, algorithm, rng):
 
     def choose(job, name):
         found = list(planner.schedules(job, name))
-        return found[rng.integers(len(found))], 1e9
+        return found[rng.integers(len(found))], 1e9 if rng.random() < 0.1 else 1.0
 
     with (
         mock.patch.object(planner, "choose", choose),
+        mock.patch.object(plan, "_CYCLES_WORTH_A_THREAD", 0.1),
         mock.patch.object(layer, "make_plan", plan.make_plan.__wrapped__),
     ):
         bank = fc.FilterBank(weight, bias, algorithm=algorithm, **options)

@@ -157,3 +157,15 @@ def least_for(job: Job, algorithm: str) -> float:
     )
     each = 6 + 1.1 * job.planes if algorithm == "fft" else 2 + 0.6 * job.planes
     return CYCLES["setup"] + geometry.images * geometry.groups * job.blocks("filters") * outputs * each
+
+
+def row_cycles(job: Job, algorithm: str, own_estimate: float) -> float:
+    return own_estimate
+
+
+def least_for_row_fft(job: Job) -> float:
+    geometry = job.geometry
+    outputs = geometry.images * geometry.groups * math.prod(axis.outputs for axis in geometry.axes)
+    return 30_000 + outputs / job.lanes * (
+        20 * (geometry.channels + geometry.filters) + 2 * geometry.channels * geometry.filters
+    )

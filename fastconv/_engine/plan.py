@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fastconv import runtime
+from fastconv import _rows, runtime
 from fastconv._arrays import FLOAT32, check_result_size
-from fastconv._engine import planner
+from fastconv._engine import costs, planner
 from fastconv._engine.geometry import POOLS, Geometry, Options, Shape, describe
 from fastconv._engine.schedule import Job, Schedule
 from fastconv._extension import kernels
@@ -46,28 +48,83 @@ class Explanation:
 
 
 class Plan:
-    """One schedule, bound to the kernels. `run` also takes any other number of images."""
+    """How one input shape runs. `run` also takes any other number of images."""
+
+    run: Callable[..., None]  # (x, out, weight, bias, prepared, scale, threads), with weight or prepared
+    pieces: tuple[int, ...] = (1,)  # the outputs that each pooling region gives, for each spatial axis
+    tile: tuple[int, ...] = (1, 1)
+    lanes: str
+    filter_bytes: int
+    scratch_bytes: int
+    filters_key: object  # plans with equal keys can share their prepared filters
+
+    def __init__(self, job: Job, options: Options, dtype: np.dtype, algorithm: str, cycles: float) -> None:
+        self.geometry, self.out_shape, self.isa = job.geometry, job.geometry.out_shape, job.isa
+        self.options, self.dtype, self.algorithm, self.cycles = options, dtype, algorithm, cycles
+        self.useful_threads = min(runtime.MAX_THREADS, 1 + int(cycles / _CYCLES_WORTH_A_THREAD))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether one call to `run` makes the result, from the input as it is."""
+        return max(self.pieces) == 1 and self.options.normalize is None
+
+    def prepare(self, weight: np.ndarray, threads: int) -> np.ndarray:
+        """The filters in the form that `run` takes as `prepared`."""
+        return weight
+
+    def explain(self) -> Explanation:
+        return Explanation(
+            self.algorithm,
+            self.tile,
+            self.isa.name,
+            self.lanes,
+            self.scratch_bytes,
+            self.filter_bytes,
+            self.out_shape,
+        )
+
+
+class RowPlan(Plan):
+    """The kernels with pixels in their lanes, which the drop-ins stand on. They do not pool."""
+
+    lanes = "pixels"
+
+    def __init__(
+        self, job: Job, options: Options, dtype: np.dtype, algorithm: str, kernel: _rows.Plan
+    ) -> None:
+        super().__init__(job, options, dtype, algorithm, costs.row_cycles(job, algorithm, kernel.cycles))
+        geometry = job.geometry
+        self.filter_bytes = geometry.groups * geometry.filters * geometry.taps * dtype.itemsize
+        self.scratch_bytes, self.filters_key = kernel.scratch_bytes, dtype
+        if algorithm == "fft":
+            self.tile = tuple(map(math.prod, kernel.radices[1:]))  # type: ignore[attr-defined]
+
+        def run(
+            x: np.ndarray, out: np.ndarray, weight: Any, bias: Any, prepared: Any, _: None, threads: int
+        ) -> None:
+            arguments = x, prepared if weight is None else weight, bias, out, threads
+            # A transform refuses weights near the ends of the float range.
+            if not kernel(*arguments) and algorithm == "fft":
+                _rows.plan_direct(_row_problem(job, options, dtype))(*arguments)
+
+        self.run = run
+
+
+class LayerPlan(Plan):
+    """The fused layer's kernels, under one schedule."""
 
     def __init__(
         self, job: Job, options: Options, dtype: np.dtype, schedule: Schedule, cycles: float
     ) -> None:
-        geometry = self.geometry = job.geometry
-        self.options, self.dtype, self.schedule, self.cycles = options, dtype, schedule, cycles
-        self.isa, self.out_shape, self.algorithm = job.isa, geometry.out_shape, schedule.algorithm
-        self.useful_threads = min(runtime.MAX_THREADS, 1 + int(cycles / _CYCLES_WORTH_A_THREAD))
-        spatial = len(options.stride)
+        super().__init__(job, options, dtype, schedule.algorithm, cycles)
+        spatial, isa = len(options.stride), runtime.INSTRUCTION_SETS.index(job.isa)
+        self.schedule, self.lanes, self.tile = schedule, schedule.lanes, schedule.tile or (1, 1)
         self.pieces = tuple(cut.pieces for cut in schedule.cuts[3 - spatial :])
-        # Whether one call to `run` makes the result, from the input as it is.
-        self.is_plain = max(self.pieces) == 1 and options.normalize is None
-        isa = runtime.INSTRUCTION_SETS.index(job.isa)
-        kernel = kernels.Layer(self._fields(geometry), isa, spatial, options.channels_last)
+        kernel = kernels.Layer(self._fields(job.geometry), isa, spatial, options.channels_last)
         self.run = kernel.run
         self.filter_bytes, self.scratch_bytes = kernel.sizes()
-        # Plans with equal keys can share their prepared filters.
-        self.filters_key = (
-            *(isa, dtype, schedule.lanes, schedule.columns),
-            schedule.keep_spectra and (schedule.algorithm, schedule.tile, schedule.fused_product),
-        )
+        spectra = schedule.keep_spectra and (schedule.algorithm, schedule.tile, schedule.fused_product)
+        self.filters_key = isa, dtype, schedule.lanes, schedule.columns, spectra
 
     def _fields(self, geometry: Geometry) -> dict[str, object]:
         schedule, options = self.schedule, self.options
@@ -93,23 +150,44 @@ class Plan:
             "wave": schedule.wave,
             "strip": schedule.strip,
             "batch": schedule.batch,
-            "tile": schedule.tile or (1, 1),
+            "tile": self.tile,
             "radices": [(*factors, 0, 0, 0, 0, 0)[:5] for factors in radices],
         }
 
     def prepare(self, weight: np.ndarray, threads: int) -> np.ndarray:
-        """Pack and transform the filters, for `run` to use many times."""
+
         alignment = 64
         memory = np.empty(self.filter_bytes + alignment, np.uint8)
         prepared = memory[-memory.ctypes.data % alignment :]
         self.run(None, None, weight, None, prepared, None, threads)
         return prepared
 
-    def explain(self) -> Explanation:
-        tile, lanes = self.schedule.tile or (1, 1), self.schedule.lanes
-        return Explanation(
-            self.algorithm, tile, self.isa.name, lanes, self.scratch_bytes, self.filter_bytes, self.out_shape
-        )
+
+def _row_problem(job: Job, options: Options, dtype: np.dtype) -> _rows.Problem:
+    geometry = job.geometry
+    size, kernel, stride, dilation, before, outputs, _ = zip(
+        *geometry.axes[-len(options.stride) :], strict=True
+    )
+    return _rows.Problem(
+        *(dtype, size, kernel, outputs, before, stride, dilation),
+        images=geometry.images,
+        channels=geometry.channels * geometry.groups,
+        filters=geometry.filters * geometry.groups,
+        groups=geometry.groups,
+        activation=options.activation,
+        channels_last=options.channels_last,
+    )
+
+
+def row_plans(job: Job, options: Options, dtype: np.dtype, cycles_to_beat: float) -> Iterator[Plan]:
+    if job.pooled or job.scaled or options.activation == "split_relu" or not job.geometry.images:
+        return
+    problem = _row_problem(job, options, dtype)
+    if options.algorithm in ("auto", "direct"):
+        yield RowPlan(job, options, dtype, "direct", _rows.plan_direct(problem))
+    worth_asking = options.algorithm in ("auto", "fft") and cycles_to_beat > costs.least_for_row_fft(job)
+    if worth_asking and (kernel := _rows.plan_spectral(problem)):
+        yield RowPlan(job, options, dtype, "fft", kernel)
 
 
 def make_job(
@@ -144,7 +222,9 @@ def make_plan(
 ) -> Plan:
     job = make_job(x_shape, weight_shape, dtype, options, isa, reused)
     chosen = planner.choose(job, options.algorithm)
-    if chosen is None:
+    plans: list[Plan] = [LayerPlan(job, options, dtype, *chosen)] if chosen else []
+    plans += row_plans(job, options, dtype, chosen[1] if chosen else math.inf)
+    if not plans:
         needs = (
             "spans at most 5 samples for each step"
             if options.algorithm == "winograd"
@@ -155,4 +235,4 @@ def make_plan(
             f"{options.stride} and dilation {options.dilation}: it needs a kernel that {needs}, and no "
             "axis that is both strided and dilated"
         )
-    return Plan(job, options, dtype, *chosen)
+    return min(plans, key=lambda plan: plan.cycles)

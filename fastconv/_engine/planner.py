@@ -68,10 +68,10 @@ def _direct(job: Job, lanes: str) -> Schedule:
     extents = [min(axis.outputs, most) for axis, most in zip(axes, (8, 256, 2048), strict=True)]
     while (pixels := math.prod(extents)) > 1:
         cycles = pixels * pixel_cycles
-        roomy = patch_bytes(extents) > _PATCH_BYTES or cycles > _TASK_CYCLES or pixels > 4096
-        if not (roomy and pixels > 2 * batch) and cycles < _LONGEST_TASK_CYCLES:
+        roomy = (size := patch_bytes(extents)) > _PATCH_BYTES or cycles > _TASK_CYCLES or pixels > 4096
+        if not (roomy and pixels > 2 * batch) and cycles < _LONGEST_TASK_CYCLES and size < _WAVE_BYTES:
             break
-        thin = extents[1] < 2 * axes[1].kernel and extents[2] > 128
+        thin = extents[1] < 2 * axes[1].kernel and extents[2] > (128 if size < _WAVE_BYTES else extents[1])
         axis = 0 if extents[0] > 1 else 2 if thin or extents[1] == 1 else 1
         extents[axis] = ceil_div(extents[axis], 2)
     cuts = tuple(

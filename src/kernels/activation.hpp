@@ -8,7 +8,8 @@ namespace fastconv {
 namespace {
 
 // 2^f is (even + odd) / (even - odd) for f in [-1/2, 1/2]: a minimax fit good to 4e-7 in float, and a Pade
-// approximant good to 9e-16 in double. Sigmoid and tanh divide anyway, so the fraction costs half of a polynomial.
+// approximant good to 9e-16 in double. Sigmoid and tanh divide anyway, so the fraction costs half of a
+// polynomial.
 template <class V>
 struct PowerParts {
   V even, odd;
@@ -21,7 +22,8 @@ FC_INLINE PowerParts<V> power_parts(V f) {
     return {square * 0.039938978f + 1.0f, f * 0.34657152f};
   } else {
     constexpr double c1 = 0.6931471805599453, c2 = c1 * c1, c3 = c2 * c1, c4 = c2 * c2, c5 = c4 * c1;
-    return {(square * (c4 / 1008) + c2 / 9) * square + 1.0, ((square * (c5 / 30240) + c3 / 72) * square + c1 / 2) * f};
+    return {(square * (c4 / 1008) + c2 / 9) * square + 1.0,
+            ((square * (c5 / 30240) + c3 / 72) * square + c1 / 2) * f};
   }
 }
 
@@ -36,7 +38,8 @@ FC_INLINE V hyperbolic_tangent(V z) {
     // A minimax fit, good to 2e-8 up to 9. By 10 it has passed 1.
     z = clamp_keeping_nan(z, 10);
     const V s = z * z;
-    const V above = (((s * 1.34197805e-8f + 2.06612302e-5f) * s + 3.49899401e-3f) * s + 0.133839785f) * s + 1.0f;
+    const V above =
+        (((s * 1.34197805e-8f + 2.06612302e-5f) * s + 3.49899401e-3f) * s + 0.133839785f) * s + 1.0f;
     const V below = (((s * 7.80471169e-7f + 3.29103507e-4f) * s + 2.58901984e-2f) * s + 0.467173f) * s + 1.0f;
     return clamp_keeping_nan(above * z / below, 1);
   } else {
@@ -50,8 +53,7 @@ FC_INLINE V hyperbolic_tangent(V z) {
 
 // activate<A> takes its argument times this, which callers fold into the addition of the bias.
 template <Activation A>
-constexpr double kPrescale = A == Activation::sigmoid ? -1.4426950408889634
-                             : 1;
+constexpr double kPrescale = A == Activation::sigmoid ? -1.4426950408889634 : 1;
 
 template <Activation A, class V>
 FC_INLINE V activate(V t) {

@@ -95,13 +95,17 @@ void read_run(const char* __restrict source, Index stride, Index count, T* __res
   if constexpr (std::is_same_v<T, Stored> && !Swapped) {
     if (stride == kSize) return copy_run<T>(source, count, target);
     if (stride == 2 * kSize) {
-      for (; i < count; i += L) {
-        const Index span = min(2 * L, 2 * (count - i) - 1);
+      for (; i + L < count; i += L) {
+        const char* pair = source + i * stride;
+        store(target + i, shuffle<EvenLanes>(load<T>(pair), load<T>(pair + kVectorBytes)));
+      }
+      if (i < count) {
+        const Index span = 2 * (count - i) - 1;
         const char* pair = source + i * stride;
         const Vec<T> high = span > L ? load_first<T>(pair + kVectorBytes, span - L) : Vec<T>{};
-        store_first(target + i, shuffle<EvenLanes>(load_first<T>(pair, min(span, L)), high),
-                    min(L, count - i));
+        store_first(target + i, shuffle<EvenLanes>(load_first<T>(pair, min(span, L)), high), count - i);
       }
+      return;
     }
   } else if (stride == kSize) {
     for (; i < count; ++i) target[i] = T(read_element<Stored, Swapped>(source + i * kSize));

@@ -82,7 +82,8 @@ class Fft {
   static FC_INLINE void twiddled_butterfly(const Complex<T>* source, Index stride, const T* twiddles,
                                            Complex<T> (&x)[R]) {
     FC_UNROLL
-    for (int j = 0; j < R; ++j) x[j] = {in_register(source[j * stride].re), in_register(source[j * stride].im)};
+    for (int j = 0; j < R; ++j)
+      x[j] = {in_register(source[j * stride].re), in_register(source[j * stride].im)};
     if (twiddles) {
       FC_UNROLL
       for (int j = 1; j < R; ++j) x[j] = x[j].times(twiddles[2 * j], twiddles[2 * j + 1]);

@@ -23,8 +23,9 @@ FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, 
     Vec<T> rows[L];
     const char* run = source + i * sizeof(T);
     FC_UNROLL
-    for (int lane = 0; lane < L; ++lane, run = advance(run, lane_stride)) { rows[lane] = lane >= lanes ? Vec<T>{} : width == L ? load<T>(run) : load_first<T>(run, width);
- if (lane < lanes) __builtin_prefetch(run + ahead, 0, 2);
+    for (int lane = 0; lane < L; ++lane, run = advance(run, lane_stride)) {
+      rows[lane] = lane >= lanes ? Vec<T>{} : width == L ? load<T>(run) : load_first<T>(run, width);
+      if (lane < lanes) __builtin_prefetch(run + ahead, 0, 2);
     }
     transpose(rows);
     FC_UNROLL
@@ -42,13 +43,14 @@ FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, 
 // Stores values[i][lane] at target + lane * lane_stride + i * stride. Stores to so many places defeat the
 // processor's own prefetching, so `ahead` says how many bytes further on the next call will store.
 template <class T>
-FC_NOINLINE void deinterleave(const Vec<T>* values, Index count, Index lanes, char* target, Index lane_stride, Index stride, Index ahead = 0) {
+FC_NOINLINE void deinterleave(const Vec<T>* values, Index count, Index lanes, char* target, Index lane_stride,
+                              Index stride, Index ahead = 0) {
   constexpr int L = kLanes<T>;
   if (lane_stride == sizeof(T)) {
     for (Index i = 0; i < count; ++i, target += stride) {
-store_first(target, values[i], lanes);
-__builtin_prefetch(target + ahead, 0, 2);
-}
+      store_first(target, values[i], lanes);
+      __builtin_prefetch(target + ahead, 0, 2);
+    }
     return;
   }
   if (stride != sizeof(T) || count == 1) {
@@ -64,9 +66,10 @@ __builtin_prefetch(target + ahead, 0, 2);
     transpose(rows);
     char* run = target + i * sizeof(T);
     FC_UNROLL
-    for (int lane = 0; lane < L; ++lane, run = advance(run, lane_stride)) { if (lane >= lanes) break;
- width == L ? store(run, rows[lane]) : store_first(run, rows[lane], width);
- __builtin_prefetch(run + ahead, 0, 2);
+    for (int lane = 0; lane < L; ++lane, run = advance(run, lane_stride)) {
+      if (lane >= lanes) break;
+      width == L ? store(run, rows[lane]) : store_first(run, rows[lane], width);
+      __builtin_prefetch(run + ahead, 0, 2);
     }
   };
   Index i = 0;

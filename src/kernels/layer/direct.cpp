@@ -43,10 +43,6 @@ struct PatchAxis {
 
 constexpr Index kChannelsAhead = 8;
 
-FC_INLINE void prefetch_run(const char* start, Index bytes) {
-  for (Index i = 0; i < min<Index>(bytes + 63, 1024); i += 64) __builtin_prefetch(start + i, 0, 2);
-}
-
 template <class T>
 class DirectStage {
   using V = Vec<T>;
@@ -63,6 +59,17 @@ class DirectStage {
         channels_last_(scalar_data_ && plan_.channels >= 8 && call.x.strides[1] == call.x.itemsize),
         depth_(FilterLayout<T>(plan_).taps),
         rows_(round_up(plan_.batch, 2)) {
+    const Index* shape = call.x.shape;
+    whole_rows_ = scalar_data_ && !channels_last_ && axes_[2].length == shape[4] &&
+                  call.x.strides[3] == shape[4] * call.x.strides[4];
+    for (int axis = 0; axis < 3; ++axis) {
+      const Axis& a = plan_.axes[axis];
+      const Regions& r = plan_.regions[axis];
+      const Index outputs = call.x.data ? region(r, call.out.shape[2 + axis] - 1).stop : 0;
+      whole_rows_ &= a.stride == 1 && a.before == 0 && !axes_[axis].by_tap &&
+                     axes_[axis].run_length(outputs) <= shape[2 + axis];
+      if (axis == 2) whole_rows_ &= outputs == r.extent && call.out.shape[4] <= r.span;
+    }
     steps_[2] = channels_last_ ? plan_.channels : scalar_data_ ? 1 : L;
     steps_[1] = steps_[2] * axes_[2].length;
     steps_[0] = steps_[1] * axes_[1].length;
@@ -137,9 +144,17 @@ class DirectStage {
     const Index first_channel = set * plan_.channels * (by_group ? L : 1), step = axes_[2].source_step;
     for (Index c = 0; c < (channels_last_ ? 1 : plan_.channels); ++c, patch += channel_step_) {
       const char* volume = source_.volume(unit.image, first_channel + c);
-      // The runs of one channel are too short for the processor to see where the next channel's lie.
-      const Index ahead = scalar_data_ && c + kChannelsAhead < plan_.channels ? kChannelsAhead * strides[1] : 0;
+
+      const Index ahead =
+          scalar_data_ && c + kChannelsAhead < plan_.channels ? kChannelsAhead * strides[1] : 0;
       axes_[0].for_each_position(unit.start[0], unit.extent[0], [&](Index patch_z, Index z) {
+        if (whole_rows_) {
+          const char* line = source_.line(volume, z, unit.start[1]);
+          const Index count = axes_[1].run_length(unit.extent[1]) * axes_[2].length;
+          source_.read(line, strides[4], count, patch + patch_z * steps_[0]);
+          if (ahead) source_.prefetch(line + ahead, 0, count);
+          return;
+        }
         axes_[1].for_each_position(unit.start[1], unit.extent[1], [&](Index patch_y, Index y) {
           const char* line = source_.line(volume, z, y);
           axes_[2].for_each_run(unit.start[2], unit.extent[2], [&](Index patch_x, Index x, Index count) {
@@ -148,7 +163,7 @@ class DirectStage {
               read_pixels(line, x, step, count, target);
             } else if (scalar_data_) {
               source_.read_line(line, x, step, count, target);
- if (ahead && line) prefetch_run(line + ahead + x * strides[4], count * step * strides[4]);
+              if (ahead && line) source_.prefetch(line + ahead, x, count * step);
             } else {
               read_lines(source_, line, lane_stride, lanes, x, step, count, reinterpret_cast<V*>(target),
                          staging_);
@@ -177,6 +192,7 @@ class DirectStage {
   const PatchAxis axes_[3];
   const bool scalar_data_, channels_last_;
   const Index depth_, rows_;
+  bool whole_rows_;  // a patch's rows need no padding and follow one another in the input
   Index steps_[3], channel_step_, patch_size_;  // in values
   T *patches_, *staging_;
   const T** sites_;

@@ -83,7 +83,8 @@ FC_NOINLINE void reduce_rows(const Sums<T>& sums, Index x, Index width, const Af
     const Index start = max(ranges[i].start, x), length = min(ranges[i].stop, x + width) - start;
     const Vec<T>* row = sums.values + (start - x);
     if (rows == 2 && length == 2) {  // the commonest window, and too small for loops
-      const Vec<T> left = combine<IsMax>(at(row), at(row + pitch)), right = combine<IsMax>(at(row + 1), at(row + pitch + 1));
+      const Vec<T> left = combine<IsMax>(at(row), at(row + pitch)),
+                   right = combine<IsMax>(at(row + 1), at(row + pitch + 1));
       totals[i] = combine<IsMax>(totals[i], combine<IsMax>(left, right));
       continue;
     }
@@ -274,9 +275,10 @@ class Epilogue {
     const Index lanes = by_image ? unit.images : filters_[column].count;
     const Index lane_stride = by_image ? strides[0] : filters_[column].step * strides[1];
     const Index ahead = call_.out.shape[3] > 1 ? rows * strides[3] : width * strides[4];
- if (strides[3] == width * strides[4]) width *= rows, rows = 1;
+    if (strides[3] == width * strides[4]) width *= rows, rows = 1;
     for (Index y = 0; y < rows; ++y) {
-      deinterleave<T>(values + y * width, width, lanes, target + y * strides[3], lane_stride, strides[4], ahead);
+      deinterleave<T>(values + y * width, width, lanes, target + y * strides[3], lane_stride, strides[4],
+                      ahead);
     }
   }
 

@@ -95,22 +95,30 @@ class Fourier {
       const V* weights = product.weights + 2 * u * down_.size;
       for (Index tile = 0; tile < product.tiles; ++tile) {
         const T* data = product.sites[tile] + 2 * u * down_.size;
-        const auto load = [data, weights, channels = product.planes, data_step = product.data_step, weight_step = product.weight_step](Index position, auto& x) FC_LAMBDA_INLINE {
-      constexpr int R = sizeof x / sizeof x[0];
-      const T* d = data + 2 * position;
-      const V* w = weights + 2 * position;
-      FC_UNROLL
-      for (int j = 0; j < R; ++j)
-        x[j] = Complex<T>{in_register(w[2 * j]), in_register(w[2 * j + 1])}.times_conjugate(d[2 * j], d[2 * j + 1]);
-      // The processor prefetches for a load that walks evenly, so each plane needs loads of its own.
-        FC_UNROLL
-        for (Index c = 1; c < kMostFusedPlanes; ++c) {
-          if (c == channels) break;
-        d += data_step, w += weight_step;
-        FC_UNROLL
-        for (int j = 0; j < R; ++j)
-          x[j].add_times_conjugate({in_register(w[2 * j]), in_register(w[2 * j + 1])}, d[2 * j], d[2 * j + 1]); } };
- inverse_column(load, u, middles + tile * middle_size()); } } }
+        const auto load = [data, weights, channels = product.planes, data_step = product.data_step,
+                           weight_step = product.weight_step](Index position, auto& x) FC_LAMBDA_INLINE {
+          constexpr int R = sizeof x / sizeof x[0];
+          const T* d = data + 2 * position;
+          const V* w = weights + 2 * position;
+          FC_UNROLL
+          for (int j = 0; j < R; ++j)
+            x[j] = Complex<T>{in_register(w[2 * j]), in_register(w[2 * j + 1])}.times_conjugate(d[2 * j],
+                                                                                                d[2 * j + 1]);
+          // The processor prefetches for a load that walks evenly, so each plane needs loads of its own.
+          FC_UNROLL
+          for (Index c = 1; c < kMostFusedPlanes; ++c) {
+            if (c == channels) break;
+            d += data_step, w += weight_step;
+            FC_UNROLL
+            for (int j = 0; j < R; ++j)
+              x[j].add_times_conjugate({in_register(w[2 * j]), in_register(w[2 * j + 1])}, d[2 * j],
+                                       d[2 * j + 1]);
+          }
+        };
+        inverse_column(load, u, middles + tile * middle_size());
+      }
+    }
+  }
 
   // Rows y and y + 1 of `count` tiles, `tile_step` middles apart, side by side and `step` outputs each.
   // Each tile also writes what wraps around, which the next one overwrites.

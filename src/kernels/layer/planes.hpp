@@ -83,6 +83,8 @@ class Planes {
           const Index own = y < places[lane].rows ? places[lane].width : 0;
           source_.read_line(line(places[lane], y), places[lane].x, plan_.axes[2].stride, own,
                             staging_ + lane * width);
+          if (y + 2 < rows)
+            source_.prefetch(line(places[lane], y + 2), places[lane].x, own * plan_.axes[2].stride);
           if (own < width) fill_run(staging_ + lane * width + own, width - own, T(0));
         }
         interleave<T>(reinterpret_cast<const char*>(staging_), width * sizeof(T), lanes, width, row);

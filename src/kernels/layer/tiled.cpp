@@ -108,7 +108,9 @@ class TiledStage {
       }
     }
     if (plan_.fused_product) {
-      transform_.multiply_and_invert_columns({sites_, site - sites_, planes_.count, plane_step_, spectra_, odd_lines(kParts * points_)}, middles_);
+      transform_.multiply_and_invert_columns(
+          {sites_, site - sites_, planes_.count, plane_step_, spectra_, odd_lines(kParts * points_)},
+          middles_);
     } else {
       compute_by_matrix((site - sites_) / kParts);
     }

@@ -78,8 +78,8 @@ enum class Pass { input, filter, output };
 
 template <Pass Which, int N, int M, class V>
 FC_NOINLINE void winograd_lines(const Lines<const V>& from, const Lines<V>& to, Index count) {
- Lines<const V> source = from;
- Lines<V> target = to;
+  Lines<const V> source = from;
+  Lines<V> target = to;
   for (; count > 0; --count, source.data += source.next, target.data += target.next) {
     V x[N];
     FC_UNROLL
@@ -95,7 +95,8 @@ FC_NOINLINE void winograd_lines(const Lines<const V>& from, const Lines<V>& to, 
 
 // The output pass down every column of `Tiles` tiles, on products that never leave the registers.
 template <int N, int M, int Tiles, class T>
-FC_INLINE void winograd_fused_tiles(const FusedProduct<T>& product, const T* const* sites, Index columns, Vec<T>* middles, Index middle_size) {
+FC_INLINE void winograd_fused_tiles(const FusedProduct<T>& product, const T* const* sites, Index columns,
+                                    Vec<T>* middles, Index middle_size) {
   const Index planes = product.planes, data_step = product.data_step, weight_step = product.weight_step;
   const Vec<T>* const weights = product.weights;
   const T* data[Tiles];
@@ -108,7 +109,8 @@ FC_INLINE void winograd_fused_tiles(const FusedProduct<T>& product, const T* con
       for (int j = 0; j < N; ++j) {
         const Vec<T> weight = in_register(w[j]);
         FC_UNROLL
-        for (int t = 0; t < Tiles; ++t) x[t][j] = add ? x[t][j] + weight * data[t][at + j] : weight * data[t][at + j];
+        for (int t = 0; t < Tiles; ++t)
+          x[t][j] = add ? x[t][j] + weight * data[t][at + j] : weight * data[t][at + j];
       }
     };
     plane(first, weights + first, false);
@@ -123,11 +125,16 @@ FC_INLINE void winograd_fused_tiles(const FusedProduct<T>& product, const T* con
 }
 
 template <int N, int M, class T>
-FC_NOINLINE void winograd_fused(const FusedProduct<T>& product, Index columns, Vec<T>* middles, Index middle_size) {
+FC_NOINLINE void winograd_fused(const FusedProduct<T>& product, Index columns, Vec<T>* middles,
+                                Index middle_size) {
   constexpr int kTiles = kRegisters / 8;
   Index i = 0;
-  for (; i + kTiles <= product.tiles; i += kTiles) winograd_fused_tiles<N, M, kTiles>(product, product.sites + i, columns, middles + i * middle_size, middle_size);
-  for (; i < product.tiles; ++i) winograd_fused_tiles<N, M, 1>(product, product.sites + i, columns, middles + i * middle_size, middle_size);
+  for (; i + kTiles <= product.tiles; i += kTiles)
+    winograd_fused_tiles<N, M, kTiles>(product, product.sites + i, columns, middles + i * middle_size,
+                                       middle_size);
+  for (; i < product.tiles; ++i)
+    winograd_fused_tiles<N, M, 1>(product, product.sites + i, columns, middles + i * middle_size,
+                                  middle_size);
 }
 
 template <class V>
@@ -164,12 +171,12 @@ struct WinogradAxis {
     input = winograd_lines<Pass::input, N, N, V>;
     filter = winograd_lines<Pass::filter, N, M, V>;
     output = winograd_lines<Pass::output, N, M, V>;
- fused = winograd_fused<N, M, Element<V>>;
+    fused = winograd_fused<N, M, Element<V>>;
   }
 
   const Index size, outputs;
   Function input, filter, output;
- decltype(&winograd_fused<1, 1, Element<V>>) fused;
+  decltype(&winograd_fused<1, 1, Element<V>>) fused;
 };
 
 // The same interface as Fourier. A tile's middle is [column][row].
