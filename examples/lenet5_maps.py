@@ -13,14 +13,14 @@ def draw(net: nn.Sequential, image: np.ndarray) -> Figure:
     outputs = {name: y[0] for name, y in net.activations(image[None]).items()}
     rows = {"input": image.reshape(1, *image.shape[:2]), **dict(list(outputs.items())[:-1])}
     figure = Figure(figsize=(12, 9), layout="constrained")
-    heights = [max(1, y[0].size ** 0.25) for y in rows.values()]
+    heights = [max(2, y[0].size ** 0.25) for y in rows.values()]
     *panels, answer = figure.subfigures(len(rows) + 1, height_ratios=[*heights, 4])
     for panel, (name, y) in zip(panels, rows.items(), strict=True):
         panel.suptitle(f"{name}: {' x '.join(map(str, y.shape))}", x=0.005, ha="left")
         maps, limit = y if y[0].size > 1 else y.reshape(1, 1, -1), float(np.abs(y).max())
         colours = {"cmap": "gray"} if name == "input" else {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
         for axes, values in zip(panel.subplots(1, len(maps), squeeze=False)[0], maps, strict=True):
-            axes.imshow(values, **colours)
+            axes.imshow(values, aspect="equal" if y[0].size > 1 else "auto", **colours)
             axes.set(xticks=[], yticks=[])
     answer.suptitle("probability of each class", x=0.005, ha="left")
     answer.subplots().bar(net.classes_.astype(str), net.predict_proba(image[None])[0])

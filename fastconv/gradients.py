@@ -29,7 +29,8 @@ def _check(shapes: tuple[Shape, ...], dtypes: tuple[np.dtype, ...], layout: str,
     dy_shape, x_shape, weight_shape = shapes
     for dtype, name in zip(dtypes, ("dy", "x", "weight"), strict=True):
         check_real(dtype, name)
-    options = parse_options(weight_shape, 2, *geometry, layout=layout)
+    stride, padding, dilation, groups = geometry
+    options = parse_options(weight_shape, 2, stride, padding, dilation, groups, layout=layout)
     forward = describe(x_shape, weight_shape, options)
     if dy_shape != forward.out_shape:
         raise ValueError(

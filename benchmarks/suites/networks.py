@@ -46,6 +46,33 @@ def backward_cases(seed: int) -> Iterator[Case]:
             yield Case(name, partial(backward_trial, bare), str(bare), target, flops=2 * bare.flops)
 
 
+def torch_pool_backward(kind: str, dy: np.ndarray, x: np.ndarray, size: int, stride: int, last: bool) -> Call:
+    """Unlike fastconv, torch is given the positions of the maxima, which its forward pass keeps."""
+    import torch
+
+    layout = torch.channels_last if last else torch.contiguous_format
+    dy, x = (torch.from_numpy(array).contiguous(memory_format=layout) for array in (dy, x))
+    y = getattr(torch.nn.functional, f"{kind}_pool2d")(x.requires_grad_(), size, stride)
+    return lambda: torch.autograd.grad(y, x, dy, retain_graph=True)[0].numpy()
+
+
+def pool_trial(kind: str, shape: tuple[int, ...], size: int, stride: int, threads: int) -> Trial:
+    x = np.random.default_rng(0).random(shape, np.float32)
+    arguments = fc.avg_pool2d(x, size, stride), x, size, stride
+    ways = {"backward": Way(ready(getattr(fc, f"{kind}_pool2d_backward"), *arguments))}
+    if not installed("torch"):
+        return Trial(ways)
+    peers = [("torch", partial(torch_pool_backward, kind, *arguments, last)) for last in (True, False)]
+    return Trial(ways, peers, error_against(peers[0][1]()()))
+
+
+def pool_cases(seed: int) -> Iterator[Case]:
+    for shape, size, stride in ((64, 6, 28, 28), 2, 2), ((8, 64, 112, 112), 2, 2), ((8, 64, 112, 112), 3, 2):
+        for kind in ("max", "avg"):
+            name = f"{'x'.join(map(str, shape))}, {kind} {size}, stride {stride}"
+            yield Case(name, partial(pool_trial, kind, shape, size, stride))
+
+
 def digits(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Noise, since time does not depend on what images show. Everyone gets them padded and scaled."""
     rng = np.random.default_rng(0)
@@ -134,5 +161,6 @@ def lenet_cases(seed: int) -> Iterator[Case]:
 
 SUITES = [
     Suite("gradients", "Gradients of well-known layers", backward_cases, threads=(2,)),
+    Suite("unpooling", "Gradients of pooling", pool_cases, threads=(2,)),
     Suite("lenet", "The modern LeNet-5", lenet_cases, threads=(2,)),
 ]

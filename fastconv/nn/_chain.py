@@ -49,38 +49,55 @@ def _padded(axis: Axis) -> int:
     )
 
 
-def _side_by_side(weight: np.ndarray, geometry: Geometry, copies: int) -> np.ndarray:
-    """Filters that read every channel and make `copies` neighbouring outputs at once, to fill the lanes."""
-    across, (filters, channels, height, width) = geometry.axes[2], weight.shape
-    shift, groups = across.stride, geometry.groups
-    wide = np.zeros(
-        (copies, groups, filters // groups, groups, channels, height, width + (copies - 1) * shift)
-    )
-    for copy, group in np.ndindex(copies, groups):
-        own = weight.reshape(groups, -1, channels, height, width)[group]
-        wide[copy, group, :, group, ..., copy * shift : copy * shift + width] = own
-    return wide.reshape(copies * filters, groups * channels, height, -1)
+def _copies(axis: Axis, most: int) -> int:
+    """How many neighbouring outputs one wider filter should make at once."""
+    overlap = axis.dilation == 1 and axis.stride < axis.kernel
+    return max(n for n in range(1, max(1, most * overlap) + 1) if axis.outputs % n == 0)
 
 
-def _link(stage: Fused, weight: np.ndarray, geometry: Geometry, steps: Shape, lanes: int) -> dict[str, Any]:
+def _widened(weight: np.ndarray, geometry: Geometry, rows: int, columns: int) -> np.ndarray:
+    """(rows, columns * filters, height, width, channel) filters that make a block of neighbouring outputs."""
+    (_, down, across), groups = geometry.axes, geometry.groups
+    grouped = np.moveaxis(weight, 1, -1).reshape(groups, -1, down.kernel, across.kernel, geometry.channels)
+    height, width = down.kernel + (rows - 1) * down.stride, across.kernel + (columns - 1) * across.stride
+    wide = np.zeros((rows, columns, groups, geometry.filters, height, width, groups, geometry.channels))
+    for row, column, group in np.ndindex(rows, columns, groups):
+        y, x = row * down.stride, column * across.stride
+        wide[row, column, group, :, y : y + down.kernel, x : x + across.kernel, group] = grouped[group]
+    return wide.reshape(rows, columns * len(weight), height, width, -1)
+
+
+def _link(
+    stage: Fused, weight: np.ndarray, geometry: Geometry, steps: Shape, lanes: int, dtype: np.dtype
+) -> dict[str, Any]:
     """The tables of one layer whose input has these (channel, row, column) steps."""
     _, down, across = geometry.axes
     filters = len(weight)
-    can_share = across.dilation == 1 and across.stride < across.kernel
-    copies = max(1, min(lanes // filters, across.outputs)) if can_share else 1
-    while across.outputs % copies:
-        copies -= 1
-    weight = _side_by_side(weight, geometry, copies)
-    tap_steps = (steps[0], steps[1] * down.dilation, steps[2] * across.dilation)
+    # Few filters fill the lanes with outputs side by side, and the tile's second column with the row below.
+    stacked, abreast = _copies(down, 2 if filters <= lanes else 1), _copies(across, lanes // filters)
+    weight = _widened(weight, geometry, stacked, abreast)
     sites = _grid(
-        (down.outputs, steps[1] * down.stride), (across.outputs // copies, steps[2] * across.stride * copies)
+        (down.outputs // stacked, steps[1] * down.stride * stacked),
+        (across.outputs // abreast, steps[2] * across.stride * abreast),
     )
+    taps = _grid(
+        *zip(weight.shape[2:], (steps[1] * down.dilation, steps[2] * across.dilation, steps[0]), strict=True)
+    )
+    panel = lanes * (_DENSE_COLUMNS if len(sites) == 1 else 2)
 
-    panel = lanes * (_DENSE_COLUMNS if len(sites) == 1 else 1)
-    spare = -len(weight) % panel
-    matrix = np.pad(weight.reshape(len(weight), -1), ((0, spare), (0, 0)))
+    def in_vectors(values: np.ndarray) -> np.ndarray:
+        values = np.pad(values, ((0, 0), (0, -values.shape[1] % lanes), (0, 0))).reshape(-1, values.shape[2])
+        return np.pad(values, ((0, -len(values) % panel), (0, 0)))
+
+    matrix = in_vectors(weight.reshape(stacked, -1, len(taps)))
     # Where each output pixel's filters start among the sums, and those of each pooling window.
-    starts = _grid((len(sites), len(matrix)), (copies, filters))
+    row_sites = across.outputs // abreast
+    starts = _grid(
+        (down.outputs // stacked, row_sites * len(matrix)),
+        (stacked, lanes),
+        (row_sites, len(matrix)),
+        (abreast, filters),
+    )
     rows, columns, width = down.regions, across.regions, across.outputs
     windows = _grid(
         (rows.number, rows.stride * width),
@@ -90,12 +107,13 @@ def _link(stage: Fused, weight: np.ndarray, geometry: Geometry, steps: Shape, la
     )
     pool, window_size = stage.options.get("pool"), rows.size * columns.size
     return {
-        "weight": _aligned(matrix.reshape(-1, panel, matrix.shape[1]).swapaxes(1, 2), stage.weight.dtype),
-        "bias": np.pad(np.tile(stage.bias, copies), (0, spare)),
+        "weight": _aligned(matrix.reshape(-1, panel, len(taps)).swapaxes(1, 2), dtype),
+        "bias": _aligned(in_vectors(np.tile(stage.bias.reshape(filters, 1), (stacked, abreast, 1))), dtype),
         "blocks": len(matrix) // lanes,
         "filters": filters,
         "sites": sites,
-        "taps": _grid(*zip(weight.shape[1:], tap_steps, strict=True)),
+        "taps": taps,
+        "own_taps": (stacked - 1) * down.stride * math.prod(weight.shape[3:]),
         "activation": KERNEL_CODES[stage.options.get("activation")],
         "sources": starts[windows].reshape(-1, window_size),
         "largest": pool == "max",
@@ -103,10 +121,10 @@ def _link(stage: Fused, weight: np.ndarray, geometry: Geometry, steps: Shape, la
     }
 
 
-def make_chain(stages: Sequence[Fused], shape: Shape) -> kernels.Chain | None:
+def make_chain(stages: Sequence[Fused], shape: Shape, outputs: int, dtype: np.dtype) -> kernels.Chain | None:
     """The stages as one call that takes (N, *shape) images, or None if the network is too large to gain."""
     isa = kernels.get_isa()
-    lanes = INSTRUCTION_SETS[isa].vector_bytes // stages[0].weight.itemsize
+    lanes = INSTRUCTION_SETS[isa].vector_bytes // dtype.itemsize
     links: list[dict[str, Any]] = []
     products = weights = buffer_size = 0
     for stage in stages:
@@ -128,10 +146,15 @@ def make_chain(stages: Sequence[Fused], shape: Shape) -> kernels.Chain | None:
             links[-1]["targets"] = origin + _grid(*zip(shape[1:], steps[1:], strict=True))
         else:
             input_layout = origin, *steps[:2]
-        link = _link(stage, weight, geometry, steps, lanes) | {"zeros": size * (size > math.prod(shape))}
+        link = _link(stage, weight, geometry, steps, lanes, dtype)
+        link["zeros"] = size if size > math.prod(shape) else 0
         links.append(link)
         shape = geometry.out_shape
         buffer_size = max(buffer_size, size, math.prod(shape), len(link["sites"]) * link["blocks"] * lanes)
+    if math.prod(shape) != outputs:
+        raise ValueError(
+            f"the layers give {math.prod(shape)} outputs, not {outputs}: one was changed after building"
+        )
     links[-1]["targets"] = _grid((math.prod(shape[1:]), shape[0]))
     # Pooling loads whole vectors, so it may read one past the sums.
     return kernels.Chain(links, *input_layout, (buffer_size // lanes + 2) * lanes, isa)

@@ -85,7 +85,7 @@ class Optimizer:
 class SGD(Optimizer):
     """Gradient descent with momentum: velocity = momentum * velocity + gradient."""
 
-    learning_rate: float = 0.01
+    learning_rate: float = 0.02
 
     def _rule(self, steps: int) -> tuple[float, float, float, float, float]:
         return 1.0, self.momentum, 1.0, 0.0, 0.0
@@ -95,8 +95,8 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam, with weight decay apart from the gradient (AdamW). Its betas are the two momenta."""
 
-    learning_rate: float = 0.004
-    weight_decay: float = 0.05
+    learning_rate: float = 0.01
+    weight_decay: float = 0.15
     square_momentum: float = 0.999
     epsilon: float = 1e-8
 

@@ -55,7 +55,7 @@ class Predictor:
         fused = [stage for stage in self.stages if isinstance(stage, Fused)]
         if len(fused) < len(self.stages) or not self.chain_reads_images:
             return None
-        return make_chain(fused, self.chain_shape[1:])
+        return make_chain(fused, self.chain_shape[1:], self.outputs, self.dtype)
 
     def scores(self, images: np.ndarray) -> np.ndarray:
         """The last layer's outputs, one row for each image."""

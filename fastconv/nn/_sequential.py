@@ -177,7 +177,8 @@ class Sequential:
         if predictor is None or predictor.edits != Layer.edits:
             predictor = Predictor(self._layers, self._shapes, self._as_batch(images), self.dtype)
             self._predictors[key] = predictor
-        return predictor.scores(images)[:, : len(self.classes_)]
+        scores, classes = predictor.scores(images), len(self.classes_)
+        return scores if classes == predictor.outputs else scores[:, :classes]
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
         """The probability of each of `classes_`, for each image."""

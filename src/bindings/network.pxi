@@ -16,7 +16,7 @@ cdef extern from "kernels/network/interface.hpp" namespace "fastconv" nogil:
         const Index* taps
         const Index* sources
         const Index* targets
-        Index zeros, blocks, filters, site_count, tap_count, pixel_count, window_size
+        Index zeros, blocks, filters, site_count, tap_count, own_taps, pixel_count, window_size
         Activation activation
         bint largest
         double factor
@@ -80,6 +80,7 @@ cdef class Chain:
             link.blocks, link.filters, link.zeros = given["blocks"], given["filters"], given["zeros"]
             link.sites, link.site_count = <Index*>address(given["sites"]), len(given["sites"])
             link.taps, link.tap_count = <Index*>address(given["taps"]), len(given["taps"])
+            link.own_taps = given["own_taps"]
             link.sources, link.targets = <Index*>address(given["sources"]), <Index*>address(given["targets"])
             link.pixel_count, link.window_size = given["sources"].shape
             link.activation = <Activation><int>given["activation"]

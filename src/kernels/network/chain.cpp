@@ -1,32 +1,48 @@
 // A whole small network on one image at a time, with filters in lanes and nothing planned or packed per call.
 #include "kernels/activation.hpp"
-#include "kernels/gradient/taps.hpp"
 #include "kernels/network/interface.hpp"
 #include "kernels/source.hpp"
+#include "kernels/tile.hpp"
 #include "runtime/scratch.hpp"
 
 namespace fastconv {
 namespace {
 
 template <class T>
-FC_NOINLINE void multiply(const ChainLink& link, const T* x, Vec<T>* sums) {
-  constexpr Index L = kLanes<T>;
+FC_NOINLINE void multiply_dense(const ChainLink& link, const T* x, Vec<T>* sums) {
   const T* weight = static_cast<const T*>(link.weight);
-  const Index blocks = link.blocks;
-  if (link.site_count > 1) {
-    for (Index block = 0; block < blocks; ++block, weight += link.tap_count * L) {
-      multiply_taps<Operand::scalar, 1>(
-          x, [sites = link.sites](Index i) { return sites[i]; }, 0, link.site_count, link.taps,
-          link.tap_count, weight,
-          [=](Index site, int, Vec<T> sum) FC_LAMBDA_INLINE { sums[site * blocks + block] = sum; });
-    }
-    return;
-  }
-  for (Index block = 0; block < blocks; block += kDenseColumns) {
+  for (Index block = 0; block < link.blocks; block += kDenseColumns) {
     Vec<T> tile[1][kDenseColumns] = {};
     weight = accumulate<Operand::scalar, Operand::vector>(tile, {x}, link.taps, link.tap_count, weight);
     FC_UNROLL
     for (int c = 0; c < kDenseColumns; ++c) sums[block + c] = tile[0][c];
+  }
+}
+
+template <class T>
+FC_NOINLINE void multiply_sites(const ChainLink link, const T* x, Vec<T>* sums) {
+  constexpr int kRows = kRegisters == 32 ? 10 : 6;
+  constexpr Operand kData = Operand::scalar, kWeight = Operand::vector;
+  const Index shared = link.tap_count - 2 * link.own_taps;
+  for (Index block = 0; block < link.blocks; block += 2) {
+    for (Index site = 0; site < link.site_count; site += kRows) {
+      const T *rows[kRows], *weight = static_cast<const T*>(link.weight) + block * link.tap_count * kLanes<T>;
+      Vec<T> tile[kRows][2];
+      FC_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        rows[r] = x + link.sites[min(site + r, link.site_count - 1)];
+        tile[r][0] = tile[r][1] = Vec<T>{};
+      }
+      const Index own = link.own_taps;
+      weight = accumulate<kData, kWeight, kRows, 2, 0, 1>(tile, rows, link.taps, own, weight);
+      weight = accumulate<kData, kWeight>(tile, rows, link.taps + own, shared, weight);
+      accumulate<kData, kWeight, kRows, 2, 1, 2>(tile, rows, link.taps + own + shared, own, weight);
+      Vec<T>* target = sums + site * link.blocks + block;
+      FC_UNROLL
+      for (int r = 0; r < kRows; ++r, target += link.blocks) {
+        if (site + r < link.site_count) target[0] = tile[r][0], target[1] = tile[r][1];
+      }
+    }
   }
 }
 
@@ -72,7 +88,7 @@ Status run_chain_as(const Chain& chain) {
       }
     }
     for (const ChainLink *link = chain.links, *end = link + chain.length; link < end; ++link) {
-      multiply(*link, values, sums);
+      link->site_count > 1 ? multiply_sites(*link, values, sums) : multiply_dense(*link, values, sums);
       visit_activation(link->activation, [&](auto kind) { squash<decltype(kind)::value, T>(*link, sums); });
       if (link + 1 < end && link[1].zeros) fill_run(values, link[1].zeros, T(0));
       if (link->largest) {

@@ -31,10 +31,11 @@ constexpr int kDenseColumns = 4;
 // After the activation, each pixel's window of sums is pooled into the next layer's input.
 struct ChainLink {
   Index zeros;                // input values to clear first, where there is padding
-  const void *weight, *bias;  // [block][tap] vectors, or with one site, [panel][tap][kDenseColumns]
+  const void *weight, *bias;  // [panel][tap][column] vectors, with two columns or kDenseColumns
   Index blocks, filters;
   const Index *sites, *taps;
   Index site_count, tap_count;
+  Index own_taps;  // of two columns, the second skips this many first taps, and the first as many last ones
   Activation activation;
   const Index *sources, *targets;  // [pixel][window] in the sums, and [pixel] in the next input
   Index pixel_count, window_size;
