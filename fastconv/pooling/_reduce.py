@@ -12,18 +12,21 @@ import numpy as np
 
 from fastconv._extension import kernels
 from fastconv.pooling._windows import Shape, Window
-from fastconv.runtime import thread_count
+from fastconv.runtime import INSTRUCTION_SETS, thread_count
 
 # In the order of the extension's DType and PoolReduction.
 _TYPES = ("b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8")
 _REDUCTIONS = ("sum", "max", "min")
 _CONSTANT, _COUNTED_POSITIONS, _VALUES_NOT_NAN = range(3)
+_NOT_DIRECT, _ACROSS = range(2)
 
 MAX_AXES = 9  # the kernel takes 12, and arranging them may add 3
 TILE_BYTES = 8192  # of accumulators: with the lines that feed them and the results, they stay in L1
-TASK_BYTES = 1 << 17  # of input: a few microseconds, which is worth another thread's attention
-LONG_WINDOW_BYTES = 1 << 15
+TASK_BYTES = 1 << 18  # of input: a few microseconds, which is worth another thread's attention
+UNSTORED_TILE_BYTES = 1 << 16  # of a tile whose first pass stores nothing
 PIECE_BYTES = 512
+AHEAD_BYTES = 8192  # in flight from memory
+CACHED_BYTES = 1 << 19  # what L2 can be trusted to hold
 MAX_CHAIN = 32  # of additions, for sums not to drift
 
 
@@ -110,7 +113,8 @@ def _merged(outer: _Axis, inner: _Axis, innermost: bool) -> _Axis | None:
 def _merge(axes: list[_Axis]) -> list[_Axis]:
     merged: list[_Axis] = []
     for axis in reversed(axes):
-        both = _merged(axis, merged[0], len(merged) == 1) if merged else None
+        wide_pixels = len(merged) == 2 and not merged[1].window.pools and merged[1].window.size >= 16
+        both = _merged(axis, merged[0], len(merged) == 1 or wide_pixels) if merged else None
         merged[: both is not None] = [both or axis]
     return merged
 
@@ -123,7 +127,7 @@ def _keeps_channels(axes: list[_Axis], accumulator_size: int) -> bool:
     if axes[-2].input_step != channels * axes[-1].input_step:
         return False
     pixel = channels * accumulator_size
-    if pixel < 64 or columns.outputs * pixel < TILE_BYTES // 4:
+    if pixel < 64:
         return True
     return columns.kernel > 3 * columns.stride and pixel <= 4 * TILE_BYTES
 
@@ -138,7 +142,7 @@ def _arrange(axes: list[_Axis], accumulator_size: int) -> list[_Axis]:
         channels = _UNIT
     columns = axes.pop()
     rows = axes.pop() if axes else _UNIT
-    planes = axes.pop() if axes and not axes[-1].window.pools else _UNIT
+    planes = axes.pop() if axes else _UNIT
     return [*axes, planes, rows, columns, channels]
 
 
@@ -153,22 +157,56 @@ class _Tiling(NamedTuple):
     tiles_per_task: int
 
 
-def _tile(windows: list[Window], accumulator_size: int) -> _Tiling:
+def _direct_pass(
+    windows: list[Window], dtype: np.dtype, operation: Operation, vector_bytes: int
+) -> tuple[int, int]:
+    """The kernel's DirectPass for lines that are dense and native, and the windows in each of its steps."""
+    *others, columns, channels = windows
+    taps = math.prod(window.kernel for window in others)
+    plain = not operation.skip_nan and operation.fill is None and dtype == operation.result
+    if not plain or taps > 2 * MAX_CHAIN or _shared_rows(others[-1]) > 1:
+        return _NOT_DIRECT, 0
+    floats = dtype.kind == "f" and operation.reduction != "min"
+    if not columns.pools:
+        return _ACROSS if floats or dtype.itemsize <= 2 else _NOT_DIRECT, 0
+    if not floats or vector_bytes <= 16:
+        return _NOT_DIRECT, 0
+    pixels = vector_bytes // dtype.itemsize // channels.size
+    # Costs are vector operations for each window. The two passes pay for storing and loading their scratch.
+    vectors_read = -(-columns.size * channels.size * dtype.itemsize // vector_bytes)
+    best = 3 * (taps + columns.kernel + 8) * vectors_read / columns.outputs, _NOT_DIRECT, 0
+    for vectors in (1, 2):
+        room = vectors * vector_bytes // dtype.itemsize // channels.size - columns.span
+        count = min(room // columns.stride + 1, pixels, columns.outputs)
+        if count > 0:
+            permutation = 1 if vectors == 1 or vector_bytes == 64 else 3
+            step = 2 * vectors * (taps + 1) + (permutation + 2) * columns.kernel + 4
+            best = min(
+                best, (step * -(-columns.outputs // count) / columns.outputs, _ACROSS + vectors, count)
+            )
+    return best[1:]
+
+
+def _shared_rows(rows: Window) -> int:
+    shares = rows.dilation == 1 and rows.kernel > 6 * rows.stride and rows.outputs > 2
+    return min(rows.kernel // rows.stride, rows.outputs, MAX_CHAIN) if shares else 1
+
+
+def _tile(windows: list[Window], accumulator_size: int, direct: bool, in_place: bool) -> _Tiling:
     *outer, planes, rows, columns, channels = windows
     pixel = channels.size * accumulator_size
-    shares = rows.dilation == 1 and rows.kernel > 6 * rows.stride and rows.outputs > 2
-    shared_rows = min(rows.kernel // rows.stride, rows.outputs, MAX_CHAIN) if shares else 1
-    lines_read = math.prod(min(w.kernel, w.size) for w in (*outer, rows)) // shared_rows + 1
+    shared_rows = _shared_rows(rows)
+    lines_read = math.prod(min(w.kernel, w.size) for w in (*outer, planes, rows)) // shared_rows + 1
     # A tile of very tall windows is narrower, to be done before Ctrl-C would seem slow.
     budget = max(min(TILE_BYTES, (1 << 28) // lines_read), 256)
-    if shares:
+    if shared_rows > 1:
         budget = max(2 * budget, 1024 * shared_rows)
-    if columns.kernel == 1 and rows.kernel == 1:
-        budget = max(budget, TILE_BYTES)
+    if direct or in_place:
+        budget = UNSTORED_TILE_BYTES
 
     few = columns.kernel <= 4 * columns.stride or columns.outputs <= 4
     stacked = few and columns.dilation == 1 and columns.kernel >= 64
-    piece = max(PIECE_BYTES // pixel, 1) if stacked and columns.kernel * pixel > LONG_WINDOW_BYTES else 0
+    piece = max(PIECE_BYTES // pixel, 1) if stacked and columns.kernel * pixel > budget * 4 else 0
     if piece:
         width, pitch, lines_read = 1, 2 * piece, lines_read * -(-columns.kernel // (2 * piece))
     else:
@@ -183,6 +221,26 @@ def _tile(windows: list[Window], accumulator_size: int) -> _Tiling:
     work = depth * height * pitch * pixel * lines_read
     tiles = [1] * len(outer) + [depth, height, width, channels.size]
     return _Tiling(tiles, shared_rows, piece, max(TASK_BYTES // work, 1))
+
+
+def _read_ahead(axes: list[_Axis], tiling: _Tiling) -> tuple[int, int]:
+    """The kernel's ReadAhead."""
+    *others, rows, columns, channels = axes
+    if math.prod(axis.window.size for axis in axes) * channels.input_step < CACHED_BYTES:
+        return 0, 1
+    window, step = rows.window, rows.input_step
+    long_rows = step > 1024 and step == columns.window.size * columns.input_step
+    if (
+        long_rows
+        and window.span == window.kernel >= window.stride > 1
+        and window.kernel * step <= CACHED_BYTES
+    ):
+        if not tiling.piece and tiling.shared_rows == 1:
+            return max(window.kernel * step, AHEAD_BYTES), window.stride
+    streams = math.prod(
+        min(a.window.kernel, a.window.stride) for a in (*others, rows) if abs(a.input_step) > 1024
+    )
+    return max(AHEAD_BYTES // streams, 1024), 1
 
 
 def _accumulator(dtype: np.dtype, operation: Operation, area: int) -> np.dtype:
@@ -210,6 +268,7 @@ def plan_reduction(
     dtype: np.dtype,
     operation: Operation,
     out_strides: Shape | None,
+    isa: int,
 ) -> Plan:
     """`strides` are the input's. Without `out_strides`, the result gets the input's memory order."""
     shape = tuple(window.outputs for window in windows)
@@ -235,10 +294,25 @@ def plan_reduction(
     if columns.window.outputs == 1:
         columns = replace(columns, output_step=channels.window.size * output_size)
     arranged = [*rest, columns, channels]
-    tiling = _tile([axis.window for axis in arranged], accumulator.itemsize)
+    windows = [axis.window for axis in arranged]
+    dense = dtype.isnative and channels.input_step == dtype.itemsize
+    direct = (
+        _direct_pass(windows, dtype, operation, INSTRUCTION_SETS[isa].vector_bytes)
+        if dense
+        else (_NOT_DIRECT, 0)
+    )
+    one_line = all(window.size == 1 for window in windows[:-2]) and columns.window.kernel > 4
+    in_place = (
+        dense
+        and one_line
+        and dtype == accumulator
+        and operation.reduction != "min"
+        and not operation.skip_nan
+    )
+    tiling = _tile(windows, accumulator.itemsize, direct[0] != _NOT_DIRECT, in_place)
     counted = _VALUES_NOT_NAN if operation.skip_nan else _COUNTED_POSITIONS
     header = struct.pack(
-        "7qdq8s4q",
+        "7qdq8s8q",
         _REDUCTIONS.index(operation.reduction),
         operation.skip_nan,
         type_code(dtype),
@@ -251,6 +325,8 @@ def plan_reduction(
         operation.fill or b"",
         tiling.shared_rows,
         tiling.piece,
+        *direct,
+        *_read_ahead(arranged, tiling),
         tiling.tiles_per_task,
         len(arranged),
     )

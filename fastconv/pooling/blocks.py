@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._arrays import FLOAT32, FLOAT64, MAX_EXTENT, as_array, check_result_size, is_sequence
+from fastconv._extension import kernels
 from fastconv.pooling._reduce import MAX_AXES, Operation, Plan, is_compiled, plan_reduction
 from fastconv.pooling._windows import PLANS_KEPT, Shape, Sizes, Window
 from fastconv.runtime import thread_count
@@ -76,6 +77,7 @@ def block_reduce(
             None if asked is None else np.dtype(asked),
             edge,
             None if fill is None else fill.tobytes(),
+            kernels.get_isa(),
         )
         if plan is not None:
             return plan.run(image, None, workers)
@@ -143,6 +145,7 @@ def _plan(
     asked: np.dtype | None,
     edge: str,
     fill: bytes | None,
+    isa: int,
 ) -> Plan | None:
     """None leaves the case to NumPy."""
     if edge == "partial":
@@ -170,7 +173,7 @@ def _plan(
     if fill is not None and reduction == "sum" and divisor is not None and not any(fill):
         fill = None  # zeros add nothing
     return plan_reduction(
-        windows, strides, dtype, Operation(reduction, result, divisor, skip_nan, fill), None
+        windows, strides, dtype, Operation(reduction, result, divisor, skip_nan, fill), None, isa
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._arrays import FLOAT32, as_array, check_out, check_real, check_result_size, float_type
+from fastconv._extension import kernels
 from fastconv.pooling._reduce import Operation, Plan, plan_reduction
 from fastconv.pooling._select import LARGEST, plan_selection
 from fastconv.pooling._windows import PLANS_KEPT, Shape, Sizes, checked_divisor, locate, options
@@ -29,6 +30,7 @@ def _plan(
     key: tuple[Any, ...],
     mean: tuple[bool, int | None] | None,
     out_strides: Shape | None,
+    isa: int,
 ) -> Plan:
     """`mean` is count_include_pad and divisor_override, or None for the maximum."""
     check_real(dtype, "x")
@@ -38,7 +40,7 @@ def _plan(
     else:
         operation = Operation("sum", float_type(dtype), mean[1] or geometry.divisor)
     check_result_size(geometry.shape, operation.result)
-    return plan_reduction(geometry.windows, strides, dtype, operation, out_strides)
+    return plan_reduction(geometry.windows, strides, dtype, operation, out_strides, isa)
 
 
 def _pool(
@@ -49,10 +51,10 @@ def _pool(
     workers: int | None,
 ) -> np.ndarray:
     x = _readable(x)
-    plan = _plan(x.shape, x.strides, x.dtype, key, mean, None)
+    plan = _plan(x.shape, x.strides, x.dtype, key, mean, None, kernels.get_isa())
     if out is not None:
         check_out(out, plan.shape, plan.dtype, x)
-        plan = _plan(x.shape, x.strides, x.dtype, key, mean, out.strides)
+        plan = _plan(x.shape, x.strides, x.dtype, key, mean, out.strides, kernels.get_isa())
     return plan.run(x, out, workers)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._arrays import FLOAT64, as_array, check_real, float_type
+from fastconv._extension import kernels
 from fastconv.pooling._reduce import Operation, Plan, plan_reduction
 from fastconv.pooling._select import LARGEST_GRADIENT, MEAN_GRADIENT, plan_selection
 from fastconv.pooling._windows import (
@@ -99,7 +100,9 @@ def avg_pool2d_backward(
     if spaced_shape != dy.shape:
         shares.fill(0)
     np.divide(dy, divisors, out=shares[starts], dtype=plan.dtype)
-    summation = _plan_sums(plan.geometry, shares.shape, shares.strides, plan.dtype, dx.strides)
+    summation = _plan_sums(
+        plan.geometry, shares.shape, shares.strides, plan.dtype, dx.strides, kernels.get_isa()
+    )
     return summation.run(shares, dx, workers).astype(dtype, copy=False)
 
 
@@ -124,9 +127,11 @@ def _spacing(
 
 
 @lru_cache(PLANS_KEPT)
-def _plan_sums(geometry: Geometry, shape: Shape, strides: Shape, dtype: np.dtype, out_strides: Shape) -> Plan:
+def _plan_sums(
+    geometry: Geometry, shape: Shape, strides: Shape, dtype: np.dtype, out_strides: Shape, isa: int
+) -> Plan:
     windows = [
         Window(size, w.size, w.kernel, before=w.kernel - 1 - w.before)
         for size, w in zip(shape, geometry.windows, strict=True)
     ]
-    return plan_reduction(windows, strides, dtype, Operation("sum", dtype), out_strides)
+    return plan_reduction(windows, strides, dtype, Operation("sum", dtype), out_strides, isa)

@@ -78,6 +78,16 @@ FC_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b
 
 template <class T>
 FC_INLINE T max_keeping_nan(T a, T b) {
+  // GCC would spend two comparisons and a blend.
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, Vec<float>>)
+    return _mm512_mask_max_ps(a, _mm512_cmpord_ps_mask(a, a), a, b);
+  if constexpr (std::is_same_v<T, Vec<double>>)
+    return _mm512_mask_max_pd(a, _mm512_cmpord_pd_mask(a, a), a, b);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, Vec<float>>) return _mm256_or_ps(_mm256_max_ps(a, b), (T)(a != a));
+  if constexpr (std::is_same_v<T, Vec<double>>) return _mm256_or_pd(_mm256_max_pd(a, b), (T)(a != a));
+#endif
   return a != a ? a : max(a, b);
 }
 
@@ -250,6 +260,13 @@ FC_INLINE Vec<T> lane_numbers() {
   return numbers;
 }
 
+template <class V>
+FC_INLINE bool any_bits(V value) {
+  std::int64_t any = 0;
+  for (int i = 0; i < kLanes<std::int64_t>; ++i) any |= ((Vec<std::int64_t>)value)[i];
+  return any != 0;
+}
+
 // A shuffle that is chosen at run time, for lanes of 32 or 64 bits.
 template <class T>
 class Permutation {
@@ -258,6 +275,24 @@ class Permutation {
     for (Index i = 0; i < kWords; ++i) words_[lane * kWords + i] = from * kWords + i;
   }
 
+  // Packs `count` pixels of `channels` lanes, which lie `stride` pixels apart. Later lanes repeat the first.
+  static FC_INLINE Permutation of_pixels(Index count, Index stride, Index channels) {
+    const int words = channels * kWords;
+    const Vec<int> word = lane_numbers<int>();
+    const auto pixel = __builtin_convertvector((lane_numbers<float>() + 0.5f) / float(words), Vec<int>);
+    Permutation result;
+    result.words_ = pixel < int(count) ? word + pixel * int((stride - 1) * words) : word % int(kWords);
+    return result;
+  }
+
+  // Adding this to a permutation makes it take each value from `lanes` further on.
+  static FC_INLINE Permutation shift(Index lanes) {
+    Permutation result;
+    result.words_ += int(lanes * kWords);
+    return result;
+  }
+  FC_INLINE void operator+=(const Permutation& other) { words_ += other.words_; }
+
   template <class V>
   FC_INLINE V operator()(V value) const {
 #if defined(__AVX512F__)
@@ -265,14 +300,66 @@ class Permutation {
 #elif defined(__AVX2__)
     return (V)_mm256_permutevar8x32_epi32((__m256i)value, (__m256i)words_);
 #else
-    const auto words = (Vec<int>)value;
-    return (V)Vec<int>{words[words_[0]], words[words_[1]], words[words_[2]], words[words_[3]]};
+    const Vec<int> words = (Vec<int>)value, from = words_ & 3;
+    return (V)Vec<int>{words[from[0]], words[from[1]], words[from[2]], words[from[3]]};
+#endif
+  }
+
+  // From the lanes of a, followed by those of b.
+  template <class V>
+  FC_INLINE V operator()(V a, V b) const {
+#if defined(__AVX512F__)
+    return (V)_mm512_permutex2var_epi32((__m512i)a, (__m512i)words_, (__m512i)b);
+#else
+    return (V)(words_ < kLanes<int> ? (*this)((Vec<int>)a) : (*this)((Vec<int>)b));
 #endif
   }
 
  private:
   static constexpr Index kWords = sizeof(T) / 4;
   Vec<int> words_{};
+};
+
+// The lanes, of 32 or 64 bits, whose unsigned position is below a limit.
+template <class T>
+class LaneMask {
+  using Positions = Vec<std::make_unsigned_t<Bits<T>>>;
+
+ public:
+  // load() gives 0 in the other lanes, and does not touch their memory.
+#if defined(__AVX512F__)
+  FC_INLINE LaneMask(Positions positions, Positions limit)
+      : mask_(sizeof(T) == 4 ? _mm512_cmplt_epu32_mask((__m512i)positions, (__m512i)limit)
+                             : _mm512_cmplt_epu64_mask((__m512i)positions, (__m512i)limit)) {}
+  FC_INLINE Vec<T> load(const void* source) const {
+    return (Vec<T>)(sizeof(T) == 4 ? _mm512_maskz_loadu_epi32(mask_, source)
+                                   : _mm512_maskz_loadu_epi64(mask_, source));
+  }
+  FC_INLINE Vec<T> select(Vec<T> inside, Vec<T> outside) const {
+    return (Vec<T>)(sizeof(T) == 4 ? _mm512_mask_blend_epi32(mask_, (__m512i)outside, (__m512i)inside)
+                                   : _mm512_mask_blend_epi64(mask_, (__m512i)outside, (__m512i)inside));
+  }
+
+ private:
+  const std::conditional_t<sizeof(T) == 4, __mmask16, __mmask8> mask_;
+#else
+  FC_INLINE LaneMask(Positions positions, Positions limit) : mask_((Vec<Bits<T>>)(positions < limit)) {}
+  FC_INLINE Vec<T> load(const void* source) const {
+#if defined(__AVX2__)
+    return (Vec<T>)_mm256_maskload_epi32(static_cast<const int*>(source), (__m256i)mask_);
+#else
+    T lanes[kLanes<T>] = {};
+    for (int i = 0; i < kLanes<T>; ++i) {
+      if (mask_[i]) __builtin_memcpy(lanes + i, static_cast<const char*>(source) + i * sizeof(T), sizeof(T));
+    }
+    return fastconv::load<T>(lanes);
+#endif
+  }
+  FC_INLINE Vec<T> select(Vec<T> inside, Vec<T> outside) const { return mask_ < 0 ? inside : outside; }
+
+ private:
+  const Vec<Bits<T>> mask_;
+#endif
 };
 
 // Loads as many values of type Stored as a vector of T has lanes, and converts them. T is at least as wide.

@@ -8,6 +8,7 @@ namespace fastconv {
 namespace {
 
 constexpr Index kOverrun = 3 * kVectorBytes;
+constexpr Index kRunAhead = 4096;  // runs may be read straight from the input
 
 // `count` windows over pixels of `channels` elements; kernel, stride and dilation are in pixels.
 struct Windows {
@@ -47,10 +48,7 @@ void reduce_and_pick(const char* source, char* target, const Windows& given) {
   using T = typename Op::T;
   const auto [count, kernel, stride, dilation, channels] = given;
   const Index at_once = (kLanes<T> - channels) / (stride * channels) + 1, pixel = channels * sizeof(T);
-  Permutation<T> wanted;
-  for (Index i = 0; i < at_once; ++i) {
-    for (Index c = 0; c < channels; ++c) wanted.set(i * channels + c, i * stride * channels + c);
-  }
+  const auto wanted = Permutation<T>::of_pixels(at_once, stride, channels);
   for (Index left = count; left > 0; left -= at_once) {
     Vec<T> total = load<T>(source);
     for (Index t = 1; t < kernel; ++t) total = Op::combine(total, load<T>(source + t * dilation * pixel));
@@ -58,6 +56,12 @@ void reduce_and_pick(const char* source, char* target, const Windows& given) {
     source += at_once * stride * pixel;
     target += at_once * pixel;
   }
+}
+
+template <class T>
+FC_INLINE Vec<T> load_run(const char* source) {
+  __builtin_prefetch(source + kRunAhead);
+  return load<T>(source);
 }
 
 // Reduces whole vectors to one, by halves so that a sum does not drift.
@@ -71,7 +75,8 @@ Vec<typename Op::T> reduce_vectors(const char* source, Index count) {
   Vec<T> totals[4] = {Op::identity(), Op::identity(), Op::identity(), Op::identity()};
   for (; count >= 4; count -= 4) {
     FC_UNROLL
-    for (int i = 0; i < 4; ++i, source += kVectorBytes) totals[i] = Op::combine(totals[i], load<T>(source));
+    for (int i = 0; i < 4; ++i, source += kVectorBytes)
+      totals[i] = Op::combine(totals[i], load_run<T>(source));
   }
   for (; count > 0; --count, source += kVectorBytes) totals[0] = Op::combine(totals[0], load<T>(source));
   return Op::combine(Op::combine(totals[0], totals[1]), Op::combine(totals[2], totals[3]));
@@ -88,11 +93,12 @@ void reduce_runs(const char* source, char* target, const Windows& windows) {
   Vec<T> totals[L] = {};
   for (Index left = windows.count; left > 0; left -= L, target += kVectorBytes) {
     for (Index i = 0, count = min<Index>(left, L); i < count; ++i, source += step) {
-      Vec<T> total = in_last ? load<T>(source + whole * kVectorBytes) : Op::identity();
+      Vec<T> total = in_last ? load_run<T>(source + whole * kVectorBytes) : Op::identity();
       if (whole > 12) {
         total = Op::combine(reduce_vectors<Op>(source, whole), total);
       } else {
-        for (Index v = whole - 1; v >= 0; --v) total = Op::combine(load<T>(source + v * kVectorBytes), total);
+        for (Index v = whole - 1; v >= 0; --v)
+          total = Op::combine(load_run<T>(source + v * kVectorBytes), total);
       }
       totals[i] = total;
     }

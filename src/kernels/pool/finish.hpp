@@ -11,11 +11,11 @@ struct Finish {
   Extent extent;
   Index flip;
   // An output is divided by `divisor`, or if there are `factors` (of the output's type), by its own one of
-  // those times its row's.
+  // those times its line's.
   double divisor;
   Grid factors;
-  const double* row_factors;
-  double scale;  // that the values had when they were loaded
+  const double* line_factors;  // as (plane, row)
+  double scale;                // that the values had when they were loaded
 };
 
 // Returns whether every sum was finite.
@@ -77,7 +77,8 @@ template <class Out>
 FC_INLINE Vec<Out> divide(const Finish& finish, Vec<Out> sums, Index p, Index r, Index x) {
   if (!finish.factors.data) return sums / Out(finish.divisor);
   const Vec<Out> factors = load<Out>(finish.factors.line(p, r) + x * sizeof(Out));
-  return sums / (finish.row_factors ? factors * Out(finish.row_factors[r]) : factors);
+  return sums /
+         (finish.line_factors ? factors * Out(finish.line_factors[p * finish.extent.rows + r]) : factors);
 }
 
 template <class Out, class T>
@@ -92,9 +93,7 @@ bool finish_sums(const Finish& given) {
     }
     return divide<Out>(finish, sums, p, r, x);
   });
-  Word any = 0;
-  for (int i = 0; i < kLanes<Out>; ++i) any |= not_finite[i];
-  return any == 0;
+  return !any_bits(not_finite);
 }
 
 // Replaces the outputs that are not finite, from sums of values that were scaled down so as not to overflow.

@@ -6,38 +6,42 @@
 namespace fastconv {
 namespace {
 
-constexpr int kMaxTaps = 32;  // a longer chain of additions would drift
+constexpr int kMaxTaps = 64;  // a longer chain of additions would drift
 
-// Each line of the target becomes the reduction of the lines at `offsets` from the source's. With no taps it
-// becomes the identity. Nothing outside the lines is touched.
+// Each line of the target becomes the reduction of the lines at the taps' offsets from the source's.
+// Nothing outside the lines is touched.
 struct Fold {
   Grid source, target;
   Extent extent;
-  const Index* offsets;
-  int taps;
+  const Tap* taps;
+  Index tap_count;
   Adjustment adjustment;
+  ReadAhead ahead;
 };
 
 using FoldFunction = void (*)(const Fold&);
 
-template <class Op, class Loader, int Vectors, class Load>
+template <class Op, class Loader, int Vectors, class Load, class Finish>
 FC_INLINE void fold_vectors(const Fold& fold, const char* source, char* target, const Index (&at)[Vectors],
-                            Load load_lanes, Index lanes) {
+                            Load load_lanes, Index lanes, Finish& finish) {
   using T = typename Op::T;
+  constexpr Index kSize = sizeof(typename Loader::Stored);
   const auto tap = [&](int t, int i) FC_LAMBDA_INLINE {
-    const char* address = source + fold.offsets[t] + at[i] * Index(sizeof(typename Loader::Stored));
-    return Loader::adjust(load_lanes(address), fold.adjustment);
+    if (fold.ahead.distance && i * kLanes<T> * kSize % 64 == 0) {
+      __builtin_prefetch(source + fold.ahead.distance + at[i] * kSize * fold.ahead.rate + fold.taps[t].ahead);
+    }
+    return Loader::adjust(load_lanes(source + at[i] * kSize + fold.taps[t].offset), fold.adjustment);
   };
   Vec<T> total[Vectors];
   FC_UNROLL
   for (int i = 0; i < Vectors; ++i) total[i] = tap(0, i);
-  for (int t = 1; t < fold.taps; ++t) {
+  for (int t = 1; t < fold.tap_count; ++t) {
     FC_UNROLL
     for (int i = 0; i < Vectors; ++i) total[i] = Op::combine(total[i], tap(t, i));
   }
-  if constexpr (Vectors == 1) return store_first(target, total[0], lanes);
+  if constexpr (Vectors == 1) return store_first(target, finish(total[0], 0), lanes);
   FC_UNROLL
-  for (int i = 0; i < Vectors; ++i) store(target + at[i] * sizeof(T), total[i]);
+  for (int i = 0; i < Vectors; ++i) store(target + at[i] * sizeof(T), finish(total[i], at[i]));
 }
 
 template <class Body>
@@ -51,8 +55,9 @@ FC_INLINE void for_each_line(const Fold& fold, Body body) {
   }
 }
 
-template <class Op, class Loader>
-void fold_lines(const Fold& given) {
+// Stores finish(total, x) for the vector at element x of a line.
+template <class Op, class Loader, class Finish>
+FC_INLINE void fold_lines_through(const Fold& given, Finish& finish) {
   using T = typename Op::T;
   using Stored = typename Loader::Stored;
   constexpr Index L = kLanes<T>;
@@ -62,7 +67,7 @@ void fold_lines(const Fold& given) {
     const auto first = [&](const char* at)
                            FC_LAMBDA_INLINE { return load_first_widened<T, Stored>(at, width); };
     return for_each_line(fold, [&](const char* source, char* target) FC_LAMBDA_INLINE {
-      fold_vectors<Op, Loader>(fold, source, target, {0}, first, width);
+      fold_vectors<Op, Loader>(fold, source, target, {0}, first, width, finish);
     });
   }
   const auto whole = [](const char* at) FC_LAMBDA_INLINE { return load_widened<T, Stored>(at); };
@@ -70,12 +75,22 @@ void fold_lines(const Fold& given) {
     // The last vector steps back to end with the line, and so needs no mask.
     const Index last = width - L;
     Index x = 0;
-    for (; x + 2 * L < width; x += 4 * L) {
-      fold_vectors<Op, Loader>(fold, source, target, {x, x + L, min(x + 2 * L, last), min(x + 3 * L, last)},
-                               whole, L);
+    for (; x + 4 * L <= width; x += 4 * L) {
+      fold_vectors<Op, Loader>(fold, source, target, {x, x + L, x + 2 * L, x + 3 * L}, whole, L, finish);
     }
-    if (x < width) fold_vectors<Op, Loader>(fold, source, target, {min(x, last), last}, whole, L);
+    if (x + 2 * L < width) {
+      fold_vectors<Op, Loader>(fold, source, target, {x, x + L, min(x + 2 * L, last), last}, whole, L,
+                               finish);
+    } else if (x < width) {
+      fold_vectors<Op, Loader>(fold, source, target, {min(x, last), last}, whole, L, finish);
+    }
   });
+}
+
+template <class Op, class Loader>
+void fold_lines(const Fold& fold) {
+  const auto unchanged = [](Vec<typename Op::T> total, Index) FC_LAMBDA_INLINE { return total; };
+  fold_lines_through<Op, Loader>(fold, unchanged);
 }
 
 template <class Op>
@@ -92,16 +107,17 @@ template <class T>
 void fold_converted(const Fold& fold, RunReader<T> read, Index step, FoldFunction fold_native) {
   constexpr Index kRoom = 16384 / sizeof(T);
   alignas(64) T converted[kRoom];
-  const Index stretch = kRoom / fold.taps / kLanes<T> * kLanes<T>;
-  Index offsets[kMaxTaps];
-  for (int t = 0; t < fold.taps; ++t) offsets[t] = t * stretch * sizeof(T);
-  Fold part{{reinterpret_cast<char*>(converted), 0, 0}, {}, {1, 1, 0}, offsets, fold.taps, fold.adjustment};
+  const Index stretch = kRoom / fold.tap_count / kLanes<T> * kLanes<T>;
+  Tap taps[kMaxTaps];
+  for (int t = 0; t < fold.tap_count; ++t) taps[t].offset = t * stretch * sizeof(T);
+  Fold part{
+      {reinterpret_cast<char*>(converted), 0, 0}, {}, {1, 1, 0}, taps, fold.tap_count, fold.adjustment, {}};
   for_each_line(fold, [&](const char* source, char* target) {
     for (Index x = 0; x < fold.extent.width; x += stretch) {
       part.extent.width = min(stretch, fold.extent.width - x);
       part.target.data = target + x * sizeof(T);
-      for (int t = 0; t < fold.taps; ++t) {
-        read(source + fold.offsets[t] + x * step, step, part.extent.width, converted + t * stretch);
+      for (int t = 0; t < fold.tap_count; ++t) {
+        read(source + fold.taps[t].offset + x * step, step, part.extent.width, converted + t * stretch);
       }
       fold_native(part);
     }

@@ -17,7 +17,10 @@ struct PoolAxis {
 enum class PoolReduction : Index { sum, max, min };
 enum class Divisor : Index { constant, counted_positions, values_not_nan };
 
-// Axes come in memory order. The last four are planes (not pooled), rows, columns and channels (not pooled,
+// For small windows: whether one pass does it all, and how much of a line each step of it loads.
+enum class DirectPass : Index { none, across, one_vector, two_vectors };
+
+// Axes come in memory order. The last four are planes, rows, columns and channels (not pooled,
 // and packed inside the columns). A tile spans those four and one output of each axis before them.
 struct ReducePlan {
   static constexpr int kMaxAxes = 12;
@@ -30,6 +33,9 @@ struct ReducePlan {
   char fill[8];
   Index shared_rows;  // if above 1, this many overlapping rows of windows share their common part
   Index piece;        // if not 0, a window's columns are stacked in pieces of this many
+  DirectPass direct;
+  Index windows_per_step;            // of the direct pass
+  Index ahead_distance, ahead_rate;  // see ReadAhead
   Index tiles_per_task;
   Index rank;
   PoolAxis axes[kMaxAxes];

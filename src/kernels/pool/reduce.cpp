@@ -29,7 +29,7 @@ class TileWorker {
         reducer_(plan_, steps, arena),
         factors_(arena.take<char>(2 * reducer_.buffer_bytes())),
         packed_(arena.take<char>(2 * reducer_.buffer_bytes())),
-        row_factors_(arena.take<double>(rows_.tile)) {}
+        line_factors_(arena.take<double>(planes_.tile * rows_.tile)) {}
 
   void run(Index first_tile, Index count) {
     for (Index a = plan_.rank - 1; a >= 0; --a) {
@@ -50,18 +50,20 @@ class TileWorker {
   void run_tile() {
     const Index* inner = corner_ + plan_.rank - 4;
     Tile tile;
-    tile.input = arguments_.input + inner[0] * planes_.input_step;
-    tile.planes = min(planes_.tile, planes_.outputs - inner[0]);
+    tile.input = arguments_.input;
+    tile.first_plane = inner[0], tile.planes = min(planes_.tile, planes_.outputs - inner[0]);
     tile.first_row = inner[1], tile.rows = min(rows_.tile, rows_.outputs - inner[1]);
     tile.first_column = inner[2], tile.columns = min(columns_.tile, columns_.outputs - inner[2]);
+    const Index line_offset = tile.first_column * columns_.stride * columns_.input_step;
+    tile.ahead = {plan_.ahead_distance + (plan_.ahead_rate - 1) * line_offset, plan_.ahead_rate};
     char* output = arguments_.output;
     for (Index a = 0; a < plan_.rank; ++a) output += corner_[a] * plan_.axes[a].output_step;
+    Taps outer[ReducePlan::kMaxAxes - 3];
     for (Index a = 0; a < plan_.rank - 4; ++a) {
       const PoolAxis& axis = plan_.axes[a];
-      const Index start = corner_[a] * axis.stride - axis.before;
-      const auto [first, last] = inside(start, axis.dilation, axis.kernel, axis.size);
-      tile.input += (start + first * axis.dilation) * axis.input_step;
-      tile.outer = tile.outer.times(last - first, axis.dilation * axis.input_step);
+      const Run run = run_from(axis, corner_[a], corner_[a] + 1);
+      tile.input += run.start * axis.input_step;
+      tile.outer = outer[a + 1] = outer[a].times(run.taps, axis.dilation * axis.input_step);
     }
 
     const Index size = steps_.output_size, width = tile.columns * channels_.size;
@@ -75,12 +77,40 @@ class TileWorker {
     finish.scale = steps_.scaled_values.adjustment.scale;
     if (plan_.divisor_kind == Divisor::counted_positions) count_positions(tile, finish);
     if (plan_.divisor_kind == Divisor::values_not_nan) count_values(tile, finish);
-    finish.source = reduce(tile, steps_.values);
-    if (!steps_.finish(flattened(finish))) {
+    if (!steps_.direct) finish.source = reduce(tile, steps_.values);
+    if (!(steps_.direct ? reduce_directly(tile, finish) : steps_.finish(flattened(finish)))) {
       finish.source = reduce(tile, steps_.scaled_values);
       steps_.repair(flattened(finish));
     }
     if (scattered) scatter(tile, target);
+  }
+
+  bool reduce_directly(const Tile& tile, const Finish& finish) const {
+    const Index start = tile.first_column * columns_.stride - columns_.before, channels = channels_.size;
+    Tap listed[kMaxTaps];
+    Direct direct;
+    direct.factors = finish.factors.data;
+    direct.windows = {plan_.windows_per_step, columns_.kernel, columns_.stride, columns_.dilation, channels};
+    direct.first_valid = max<Index>(-start, 0) * channels;
+    direct.last_valid = min(span(columns_, tile.columns), columns_.size - start) * channels;
+    bool finite = true;
+    for_each_part(tile, planes_, rows_, tile.first_row, tile.rows,
+                  [&](const Grid& source, const Taps& taps, const Run& deep, const Run& down) {
+                    const Index p = deep.output - tile.first_plane, r = down.output - tile.first_row;
+                    const Extent extent{deep.count, down.count, finish.extent.width};
+                    if (taps.total() == 0) return steps_.clear(finish.target.from(p, r), extent);
+                    taps.list(0, taps.total(), listed);
+                    direct.fold = {source.at(start * columns_.input_step),
+                                   finish.target.from(p, r),
+                                   extent,
+                                   listed,
+                                   taps.total(),
+                                   {steps_.direct_flip, 0, 0},
+                                   tile.ahead};
+                    direct.divisor = direct.factors ? line_factors_[p * tile.rows + r] : plan_.divisor;
+                    finite &= steps_.direct(direct);
+                  });
+    return finite;
   }
 
   // Joins lines that follow each other without a gap, in the source and in the target.
@@ -90,7 +120,7 @@ class TileWorker {
       return finish.source.*step == elements * steps_.size &&
              finish.target.*step == elements * steps_.output_size;
     };
-    if (finish.row_factors || (rows > 1 && !spaced(&Grid::row, width))) return finish;
+    if (finish.line_factors || (rows > 1 && !spaced(&Grid::row, width))) return finish;
     width *= rows, rows = 1;
     if (spaced(&Grid::plane, width)) width *= planes, planes = 1;
     return finish;
@@ -105,19 +135,22 @@ class TileWorker {
   // Only the last block along an axis can reach past the array.
   void absorb_fill(const Tile& tile, const Loading& loading, const Grid& results) const {
     char fill[8];
-    const Index offset = 0, pixel = channels_.size * steps_.size;
-    reducer_.fold(loading, {{const_cast<char*>(plan_.fill), 0, 0}, {fill, 0, 0}, {1, 1, 1}, &offset, 1, {}});
+    const Tap tap{};
+    const Index pixel = channels_.size * steps_.size;
+    reducer_.fold(loading, {{const_cast<char*>(plan_.fill), 0, 0}, {fill, 0, 0}, {1, 1, 1}, &tap, 1, {}, {}});
     double area = 1, outer = 1;
     for (Index a = 0; a < plan_.rank; ++a) area *= plan_.axes[a].kernel;
     for (Index a = 0; a < plan_.rank - 4; ++a) outer *= present(plan_.axes[a], corner_[a]);
     const Index others = tile.columns - 1;
     const double last_columns = present(columns_, tile.first_column + others);
-    for (Index r = 0; r < tile.rows; ++r) {
-      const double lines = outer * present(rows_, tile.first_row + r);
-      const double missing = area - lines * columns_.kernel, last_missing = area - lines * last_columns;
-      for (Index p = 0; p < tile.planes && last_missing > 0; ++p) {
-        if (missing > 0) steps_.absorb(results.line(p, r), others * channels_.size, fill, missing);
-        steps_.absorb(results.line(p, r) + others * pixel, channels_.size, fill, last_missing);
+    for (Index p = 0; p < tile.planes; ++p) {
+      for (Index r = 0; r < tile.rows; ++r) {
+        const double lines =
+            outer * present(planes_, tile.first_plane + p) * present(rows_, tile.first_row + r);
+        const double missing = area - lines * columns_.kernel, last_missing = area - lines * last_columns;
+        char* line = results.line(p, r);
+        if (missing > 0) steps_.absorb(line, others * channels_.size, fill, missing);
+        if (last_missing > 0) steps_.absorb(line + others * pixel, channels_.size, fill, last_missing);
       }
     }
   }
@@ -137,9 +170,13 @@ class TileWorker {
     }
     double outer = 1;
     for (Index a = 0; a < plan_.rank - 4; ++a) outer *= counted(plan_.axes[a], corner_[a]);
-    for (Index r = 0; r < tile.rows; ++r) row_factors_[r] = outer * counted(rows_, tile.first_row + r);
+    for (Index r = 0; r < tile.rows; ++r) line_factors_[r] = outer * counted(rows_, tile.first_row + r);
+    for (Index p = tile.planes - 1; p >= 0; --p) {
+      const double depth = counted(planes_, tile.first_plane + p);
+      for (Index r = 0; r < tile.rows; ++r) line_factors_[p * tile.rows + r] = depth * line_factors_[r];
+    }
     finish.factors = {factors_, 0, 0};
-    finish.row_factors = row_factors_;
+    finish.line_factors = line_factors_;
   }
 
   void count_values(const Tile& tile, Finish& finish) {
@@ -170,7 +207,7 @@ class TileWorker {
   const PoolAxis &planes_, &rows_, &columns_, &channels_;
   SeparableReducer reducer_;
   char *const factors_, *const packed_;
-  double* const row_factors_;
+  double* const line_factors_;
   Index corner_[ReducePlan::kMaxAxes];  // the tile's first output along each axis
   Index counted_column_ = -1;
 };

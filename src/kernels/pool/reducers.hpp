@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/convert.hpp"
+#include "kernels/pool/taps.hpp"
 
 namespace fastconv {
 namespace {
@@ -37,7 +38,7 @@ struct Max {
 
 template <class V>
 FC_INLINE V flip_bits(V value, Index bits) {
-  using Word = Bits<Element<V>>;
+  using Word = std::conditional_t<std::is_integral_v<Element<V>>, Element<V>, Bits<Element<V>>>;
   return (V)((Vec<Word>)value ^ Word(bits));
 }
 
@@ -95,18 +96,6 @@ struct Counted {
   static FC_INLINE Vec<T> adjust(Vec<T> value, const Adjustment&) {
     return value == value ? broadcast(T(1)) : Vec<T>{};
   }
-};
-
-// A stack of planes of rows, with steps in bytes.
-struct Grid {
-  char* data;
-  Index plane, row;
-  FC_INLINE Grid at(Index bytes) const { return {data + bytes, plane, row}; }
-  FC_INLINE char* line(Index p, Index r) const { return data + p * plane + r * row; }
-};
-
-struct Extent {
-  Index planes, rows, width;
 };
 
 }  // namespace

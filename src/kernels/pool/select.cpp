@@ -4,26 +4,11 @@
 // A vector covers a stretch of an input row, and each lane works on the window that would start there. One
 // permutation then picks the lanes at which windows really start, so any stride and channel count is one
 // code.
-#include "kernels/pool/interface.hpp"
-#include "kernels/source.hpp"
+#include "kernels/pool/taps.hpp"
 #include "runtime/parallel.hpp"
 
 namespace fastconv {
 namespace {
-
-// Consecutive outputs along an axis whose windows are cut by the edges in the same way.
-struct Run {
-  Index output, count;
-  Index start, taps;  // the first window's first position inside the array, and how many it has there
-};
-
-FC_INLINE Run run_from(const PoolAxis& axis, Index output, Index limit) {
-  const Index start = output * axis.stride - axis.before, reach = (axis.kernel - 1) * axis.dilation;
-  const auto [first, last] = inside(start, axis.dilation, axis.kernel, axis.size);
-  const bool whole = last - first == axis.kernel;
-  const Index count = whole ? inside(start + reach, axis.stride, limit - output, axis.size).last : 1;
-  return {output, count, start + first * axis.dilation, last - first};
-}
 
 // A position is a pixel's number within its plane.
 struct Window {

@@ -4,52 +4,9 @@
 
 #include "kernels/arena.hpp"
 #include "kernels/pool/steps.hpp"
-#include "kernels/source.hpp"
 
 namespace fastconv {
 namespace {
-
-// The offsets of a window's lines, as nested loops.
-struct Taps {
-  int rank = 0;
-  Index total = 1;
-  Index counts[ReducePlan::kMaxAxes], steps[ReducePlan::kMaxAxes];
-
-  Taps times(Index count, Index step) const {
-    Taps more = *this;
-    more.total *= count;
-    if (count > 1) more.counts[rank] = count, more.steps[rank] = step, ++more.rank;
-    return more;
-  }
-
-  void list(Index first, int count, Index* offsets) const {
-    Index digits[ReducePlan::kMaxAxes], offset = 0;
-    for (int a = rank - 1; a >= 0; --a) {
-      digits[a] = first ? first % counts[a] : 0;
-      first = first ? first / counts[a] : 0;
-      offset += digits[a] * steps[a];
-    }
-    for (int t = 0; t < count; ++t) {
-      offsets[t] = offset;
-      for (int a = rank - 1; a >= 0; --a) {
-        offset += steps[a];
-        if (++digits[a] < counts[a]) break;
-        offset -= counts[a] * steps[a];
-        digits[a] = 0;
-      }
-    }
-  }
-};
-
-struct Tile {
-  char* input;  // at row 0 and column 0 of the first plane, and the first tap of each outer axis
-  Taps outer;
-  Index planes, first_row, rows, first_column, columns;
-};
-
-FC_INLINE Index span(const PoolAxis& axis, Index outputs) {
-  return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
-}
 
 class SeparableReducer {
  public:
@@ -83,21 +40,24 @@ class SeparableReducer {
     const Index end = start + span(columns_, tile.columns);
     const Index first = max<Index>(start, 0), last = min(end, columns_.size);
     Grid lines{lines_, tile.rows * pixels * pixel_, pixels * pixel_};
-    char* source = tile.input + first * columns_.input_step;
+    Tile part = tile;
+    part.input += first * columns_.input_step;
     if (plan_.piece || first > start || last < end) {
       steps_.clear(lines, {1, 1, line_count * pixels * channels_});
     }
     if (plan_.piece) {
       const Index piece = plan_.piece, pieces = (last - first) / piece, step = piece * columns_.input_step;
-      fold_rows(tile, loading, source, tile.outer.times(pieces, step), lines, piece);
-      fold_rows(tile, loading, source + pieces * step, tile.outer, lines.at(piece * pixel_),
-                (last - first) % piece);
+      part.outer = tile.outer.times(pieces, step);
+      fold_rows(part, loading, lines, piece);
+      part.outer = tile.outer, part.input += pieces * step;
+      fold_rows(part, loading, lines.at(piece * pixel_), (last - first) % piece);
       return {along(lines_, {line_count, pixels, pixels, 1, channels_}), tile.rows * pixel_, pixel_};
     }
     if (first == start && reads_in_place(tile, loading) && (columns_.size - end) * pixel_ >= kOverrun) {
-      lines.data = source + tile.first_row * rows_.stride * rows_.input_step;
+      lines.data = part.input + tile.first_plane * planes_.stride * planes_.input_step +
+                   tile.first_row * rows_.stride * rows_.input_step;
     } else {
-      fold_rows(tile, loading, source, tile.outer, lines.at((first - start) * pixel_), last - first);
+      fold_rows(part, loading, lines.at((first - start) * pixel_), last - first);
     }
     const Index outputs = pixels / columns_.stride, count = (line_count - 1) * outputs + tile.columns;
     char* results =
@@ -122,21 +82,21 @@ class SeparableReducer {
 
   // A single line of accumulators needs no first pass.
   bool reads_in_place(const Tile& tile, const Loading& loading) const {
-    return loading.fold == steps_.accumulators.fold && !loading.convert_and_fold && tile.outer.total == 1 &&
-           tile.planes * tile.rows * rows_.kernel == 1 && columns_.kernel > 1;
+    return loading.fold == steps_.accumulators.fold && !loading.convert_and_fold && tile.outer.total() == 1 &&
+           tile.planes * tile.rows == 1 && planes_.kernel == 1 && rows_.kernel == 1 && columns_.kernel > 1;
   }
 
   // Folds taps [first, first + count). Many are split into a tree of partial results, so that sums do not
   // drift.
   void fold_taps(const Loading& loading, const Grid& source, const Grid& target, const Extent& extent,
-                 const Taps& taps, Index first, Index count, char* partials) const {
+                 const Taps& taps, Index first, Index count, char* partials, const ReadAhead& ahead) const {
     if (count == 0) return steps_.clear(target, extent);
-    Index offsets[kMaxTaps];
+    Tap listed[kMaxTaps];
     // The processor prefetches only so many distant streams at once.
-    const Index at_once = extent.width * steps_.size > 512 ? kFanIn : kMaxTaps;
+    const Index at_once = extent.width * steps_.size > 512 ? kFanIn : kMaxTaps / 2;
     if (count <= at_once) {
-      taps.list(first, count, offsets);
-      return fold(loading, {source, target, extent, offsets, int(count), {}});
+      taps.list(first, count, listed);
+      return fold(loading, {source, target, extent, listed, count, {}, ahead});
     }
     Index share = at_once;
     while (share * kFanIn < count) share *= kFanIn;
@@ -145,48 +105,42 @@ class SeparableReducer {
     const Grid partial{partials, extent.rows * line, line};
     for (Index i = 0, done = 0; i < parts; ++i) {
       const Index now = min(ceil_div(count, parts), count - done);
-      offsets[i] = i * part_bytes;
-      fold_taps(loading, source, partial.at(offsets[i]), extent, taps, first + done, now,
-                partials + parts * part_bytes);
+      listed[i].offset = i * part_bytes;
+      fold_taps(loading, source, partial.at(i * part_bytes), extent, taps, first + done, now,
+                partials + parts * part_bytes, ahead);
       done += now;
     }
-    steps_.accumulators.fold({partial, target, extent, offsets, int(parts), {}});
+    steps_.accumulators.fold({partial, target, extent, listed, parts, {}, {}});
   }
 
-  // Row r of the target gets the `kernel` rows from start + r * stride on, as far as they exist.
-  void fold_row_windows(const Loading& loading, char* source, const Taps& outer, Index start, Index kernel,
-                        const Grid& target, const Extent& extent) const {
-    const Index stride = rows_.stride, dilation = rows_.dilation, step = rows_.input_step;
-    const Index whole_until = inside(start + (kernel - 1) * dilation, stride, extent.rows, rows_.size).last;
-    for (Index r = 0, run; r < extent.rows; r += run) {
-      const Index row = start + r * stride;
-      const auto [first, last] = inside(row, dilation, kernel, rows_.size);
-      run = last - first == kernel ? whole_until - r : 1;
-      const Taps taps = outer.times(last - first, dilation * step);
-      fold_taps(loading, {source + (row + first * dilation) * step, planes_.input_step, stride * step},
-                target.at(r * target.row), {extent.planes, run, extent.width}, taps, 0, taps.total,
-                partials_);
-    }
+  // Folds `count` rows from `first` on. Each takes only `kernel` rows of its window, after skipping
+  // `skipped`.
+  void fold_row_windows(const Tile& tile, const Loading& loading, Index first, Index count, Index skipped,
+                        Index kernel, const Grid& target, Index width) const {
+    PoolAxis rows = rows_;
+    rows.before -= skipped, rows.kernel = kernel;
+    for_each_part(tile, planes_, rows, first, count,
+                  [&](const Grid& source, const Taps& taps, const Run& deep, const Run& down) {
+                    fold_taps(loading, source,
+                              target.from(deep.output - tile.first_plane, down.output - first),
+                              {deep.count, down.count, width}, taps, 0, taps.total(), partials_, tile.ahead);
+                  });
   }
 
-  void fold_rows(const Tile& tile, const Loading& loading, char* source, const Taps& outer,
-                 const Grid& target, Index pixels) const {
+  void fold_rows(const Tile& tile, const Loading& loading, const Grid& target, Index pixels) const {
     const Index width = pixels * channels_, kernel = rows_.kernel, stride = rows_.stride;
-    const Index first_start = tile.first_row * stride - rows_.before;
     if (width <= 0) return;
     if (plan_.shared_rows <= 1) {
-      return fold_row_windows(loading, source, outer, first_start, kernel, target,
-                              {tile.planes, tile.rows, width});
+      return fold_row_windows(tile, loading, tile.first_row, tile.rows, 0, kernel, target, width);
     }
     const Grid tails{work_[0], target.plane, target.row};
     for (Index r = 0; r < tile.rows; r += plan_.shared_rows) {
-      const Index start = first_start + r * stride, others = min(plan_.shared_rows, tile.rows - r) - 1;
-      const Grid heads = target.at(r * target.row);
-      fold_row_windows(loading, source, outer, start, stride, heads, {tile.planes, others, width});
-      fold_row_windows(loading, source, outer, start + others * stride, kernel - others * stride,
-                       heads.at(others * heads.row), {tile.planes, 1, width});
-      fold_row_windows(loading, source, outer, start + kernel, stride, tails.at(tails.row),
-                       {tile.planes, others, width});
+      const Index first = tile.first_row + r, others = min(plan_.shared_rows, tile.rows - r) - 1;
+      const Grid heads = target.from(0, r);
+      fold_row_windows(tile, loading, first, others, 0, stride, heads, width);
+      fold_row_windows(tile, loading, first + others, 1, 0, kernel - others * stride, heads.from(0, others),
+                       width);
+      fold_row_windows(tile, loading, first + 1, others, kernel - stride, stride, tails.from(0, 1), width);
       steps_.join(heads, tails, {tile.planes, others + 1, width});
     }
   }
@@ -202,12 +156,13 @@ class SeparableReducer {
   char* slide(char* source, Index pixels, Index kernel, Index dilation) const {
     const Index parts = kernel > 6 ? 4 : 0, part = kernel / 4, step = dilation * pixel_;
     char* shorter = part > 1 ? slide(source, pixels + (kernel - part) * dilation, part, dilation) : source;
-    Index offsets[kMaxTaps];
-    int taps = 0;
-    for (Index i = 0; i < parts; ++i) offsets[taps++] = shorter - source + i * part * step;
-    for (Index i = parts * part; i < kernel; ++i) offsets[taps++] = i * step;
+    Tap taps[kMaxTaps];
+    Index count = 0;
+    for (Index i = 0; i < parts; ++i) taps[count++].offset = shorter - source + i * part * step;
+    for (Index i = parts * part; i < kernel; ++i) taps[count++].offset = i * step;
     char* target = spare(source, shorter);
-    steps_.accumulators.fold({{source, 0, 0}, {target, 0, 0}, {1, 1, pixels * channels_}, offsets, taps, {}});
+    steps_.accumulators.fold(
+        {{source, 0, 0}, {target, 0, 0}, {1, 1, pixels * channels_}, taps, count, {}, {}});
     return target;
   }
 
@@ -230,10 +185,10 @@ class SeparableReducer {
     if (kernel == 1 && stride == 1) return source;
     if (runs && kernel == 3 && stride == 2) return apply(steps_.triples, windows);
     if (runs && kernel > 4 && stride > 3) return apply(steps_.runs, windows);
-    if (pixel_ <= kVectorBytes && kernel <= kMaxTaps) return apply(steps_.pick, windows);
+    if (pixel_ <= kVectorBytes && kernel <= kMaxTaps / 2) return apply(steps_.pick, windows);
     char* target = spare(source);
     fold_taps(steps_.accumulators, {source, 0, stride * pixel_}, {target, 0, pixel_}, {1, count, channels},
-              Taps().times(kernel, dilation * pixel_), 0, kernel, partials_);
+              Taps().times(kernel, dilation * pixel_), 0, kernel, partials_, {});
     return target;
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/pool/along.hpp"
+#include "kernels/pool/direct.hpp"
 #include "kernels/pool/finish.hpp"
 #include "kernels/pool/fold.hpp"
 #include "kernels/pool/interface.hpp"
@@ -28,6 +29,8 @@ struct Steps {
   AlongFunction pairs, triples, pick, runs;
   FinishFunction finish, repair;
   Index flip;
+  DirectFunction direct;  // null unless the plan asks for it
+  Index direct_flip;
 };
 
 Index size_of(DType dtype) {
@@ -85,6 +88,15 @@ void use_operation(Steps& steps) {
   steps.runs = reduce_runs<Op>;
 }
 
+template <class Op>
+void use_direct(Steps& steps, const ReducePlan& plan) {
+  if (plan.direct == DirectPass::across) steps.direct = reduce_across<Op, Plain<typename Op::T>>;
+  if constexpr (kVectorBytes > 16) {  // narrower vectors have no quick permutation
+    if (plan.direct == DirectPass::one_vector) steps.direct = reduce_small_windows<Op, 1>;
+    if (plan.direct == DirectPass::two_vectors) steps.direct = reduce_small_windows<Op, 2>;
+  }
+}
+
 template <class T>
 void use_float_sum(Steps& steps, const ReducePlan& plan) {
   using Op = Sum<T>;
@@ -98,6 +110,7 @@ void use_float_sum(Steps& steps, const ReducePlan& plan) {
   steps.scaled_values =
       loading<Op, Scaled<T>>(steps.elements, {0, scale / 2, plan.skip_nan ? 0 : __builtin_nan("")});
   steps.counts = loading<Op, Counted<T>>(steps.elements);
+  use_direct<Op>(steps, plan);
   steps.finish = finish_sums<T, T>;
   steps.repair = repair_sums<T>;
 }
@@ -125,6 +138,7 @@ void use_float_max(Steps& steps, const ReducePlan& plan) {
     steps.finish = finish_bits<Bits<T>, Bits<T>, true>;
   } else {
     use_operation<Max<T>>(steps);
+    use_direct<Max<T>>(steps, plan);
     steps.values = steps.flip ? loading<Max<T>, Flipped<T>>(steps.elements, {steps.flip, 0, 0})
                               : loading<Max<T>, Plain<T>>(steps.elements);
     steps.finish = finish_bits<Bits<T>, Bits<T>>;
@@ -144,6 +158,13 @@ void use_integer_max(Steps& steps, const ReducePlan& plan) {
     prefer_widening<Op, Flipped>(steps);
     if (steps.output_size == 1) steps.finish = finish_bits<std::int8_t, T>;
     if (steps.output_size == 2) steps.finish = finish_bits<std::int16_t, T>;
+    if (plan.direct == DirectPass::across) {
+      // Nothing changes lane, so the values stay as narrow as they are.
+      steps.direct = steps.output_size == 1 ? reduce_across<Max<std::int8_t>, Flipped<std::int8_t>>
+                                            : reduce_across<Max<std::int16_t>, Flipped<std::int16_t>>;
+      const bool is_signed = dtype == DType::i8 || dtype == DType::i16;
+      steps.direct_flip = steps.flip ^ (is_signed ? 0 : Index(1) << (8 * steps.output_size - 1));
+    }
   }
 }
 
