@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+
 from benchmarks.case import Call, Case, Suite, Trial, Way, error_against, installed, ready
 
 PATCHES, VISIBLE, HIDDEN = 100_000, 192, 400

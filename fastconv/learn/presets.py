@@ -24,7 +24,9 @@ def make_classifier(preset: str = "fast", random_state: Seed = None) -> Pipeline
         if preset == "fast":
             features = ConvFeatures(192, 6, "kmeans", sqrt=True)
         else:
-            features = ConvFeatures(1600, 6, "kmeans", sqrt=True, mirror="auto", n_patches=400_000)
+            features = ConvFeatures(
+                1600, 5, "kmeans", threshold=0.75, epsilon=0.2, sqrt=True, mirror="auto", n_patches=400_000
+            )
         classifier = CalibratedRidgeClassifier()
     return Pipeline(
         [("features", features.set_params(random_state=random_state)), ("classifier", classifier)]

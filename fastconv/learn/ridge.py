@@ -1,6 +1,6 @@
 """A ridge classifier that chooses its own penalty, for the wide features that pooled filters give."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple, Self
 
@@ -17,6 +17,7 @@ from fastconv.learn._blocks import slices
 # The largest system that is factored: two float64 matrices of this order take 1 GB.
 _MAX_ORDER = 8192
 _BLOCK_VALUES = 1 << 24
+_SKETCH_RANK = 768
 # Leave-one-out scores of this many samples rank penalties well enough, at a fraction of a fit's cost.
 _SCORED_ROWS = 4000
 # Penalties are tried half a decade apart, in units of the number of features, starting near the usual best.
@@ -63,6 +64,12 @@ class _Standardised:
         product = np.zeros((self.shape[1], matrix.shape[1]))
         for rows in self.row_blocks:
             product += self.block(rows).T @ matrix[rows].astype(self.X.dtype)
+        return product
+
+    def gram_times(self, matrix: np.ndarray) -> np.ndarray:
+        product, matrix = np.zeros(matrix.shape), matrix.astype(self.X.dtype)
+        for block in self.by_rows():
+            product += block.T @ (block @ matrix)
         return product
 
 
@@ -140,19 +147,30 @@ def _calibrate(scores: np.ndarray, onehot: np.ndarray) -> tuple[float, float, fl
 def _conjugate_gradients(
     Z: _Standardised, onehot: np.ndarray, penalty: float, start: np.ndarray
 ) -> np.ndarray:
-    """Ridge weights for a problem too large to factor, with no memory beyond the weights."""
-    X = Z.X
+    """Ridge weights for a problem too large to factor."""
+    # Neighbouring features are so alike that a few directions dwarf the rest. A random sketch (Nyström's
+    # approximation) finds them, and damping them saves most of the iterations.
+    probes = np.random.default_rng(0).standard_normal((Z.shape[1], min(_SKETCH_RANK, Z.shape[1])))
+    sketch = Z.gram_times(probes)
+    scales, axes = np.linalg.eigh(probes.T @ sketch)
+    kept = scales > 1e-6 * scales[-1]
+    sketch = sketch @ (axes[:, kept] / np.sqrt(scales[kept]))
+    variances, axes = np.linalg.eigh(sketch.T @ sketch)
+    directions = sketch @ (axes / np.sqrt(variances))
+    damping = 1 - (variances[:1] + penalty) / (variances + penalty)
 
-    def normal_matrix_times(vector: np.ndarray) -> np.ndarray:
-        weights = vector.reshape(start.shape)
-        product = penalty * weights
-        for block in Z.by_rows():
-            product += block.T @ (block @ weights.astype(X.dtype))
-        return product.ravel()
+    def operator(function: Callable[[np.ndarray], np.ndarray]) -> LinearOperator:
+        return LinearOperator((start.size,) * 2, lambda w: function(w.reshape(start.shape)), dtype=float)
 
-    operator = LinearOperator((start.size, start.size), normal_matrix_times, dtype=np.float64)
-    right_side = Z.transposed_times(onehot - onehot.mean(axis=0)).ravel()
-    return cg(operator, right_side, start.ravel(), rtol=1e-4, maxiter=500)[0].reshape(start.shape)
+    solution, _ = cg(
+        operator(lambda w: Z.gram_times(w) + penalty * w),
+        Z.transposed_times(onehot - onehot.mean(axis=0)).ravel(),
+        start.ravel(),
+        M=operator(lambda w: w - directions @ (damping[:, None] * (directions.T @ w))),
+        rtol=1e-5,
+        maxiter=500,
+    )
+    return solution.reshape(start.shape)
 
 
 class CalibratedRidgeClassifier(Classifier):
@@ -191,6 +209,7 @@ class CalibratedRidgeClassifier(Classifier):
             problem = _Problem(_Standardised(data, subset, Z.scale), onehot[subset])
         solution = problem.best() if self.alpha is None else problem.solve(self.alpha)
         weights = problem.weights(solution)
+        del problem
         if subset is not None:
             weights = _conjugate_gradients(Z, onehot, solution.penalty, weights)
         self.coef_ = solution.sharpness * weights.T / Z.scale

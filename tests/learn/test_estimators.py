@@ -160,6 +160,7 @@ def test_ridge_too_large_to_factor_still_fits_every_sample(digits, monkeypatch):
     X, y, unseen, _ = digits
     exact = learn.CalibratedRidgeClassifier(alpha=30.0).fit(X, y).decision_function(unseen)
     monkeypatch.setattr(ridge, "_MAX_ORDER", 50)
+    monkeypatch.setattr(ridge, "_SKETCH_RANK", 20)
     iterated = learn.CalibratedRidgeClassifier(alpha=30.0).fit(X, y).decision_function(unseen)
     assert_allclose(iterated / iterated.std(), exact / exact.std(), atol=5e-3)
 
