@@ -126,8 +126,9 @@ def _forward_cost(s: _Sizes) -> float:
     products = s.filters * s.area / (s.axes[0][1] * s.axes[1][1])
     if s.area >= 4 * phases and min(s.channels, s.filters) >= s.lanes:
         products /= 2  # Winograd or the FFT
+    store = 12 if s.axes[1][1] == 1 else 48
     preparation = 2 * s.groups * s.filters * s.channels * s.area + 2 * phases * TASK_PRODUCTS
-    return vectors * math.prod(s.inputs) * (products + 12) + preparation
+    return vectors * math.prod(s.inputs) * (products + store) + preparation
 
 
 def _by_images(s: _Sizes) -> _Scatter | None:

@@ -52,7 +52,7 @@ def cases(draw):
         return draw(st.tuples(st.integers(least, most), st.integers(least, most)))
 
     kernel, groups = pair(1, 5), draw(st.sampled_from([1, 1, 2, 3]))
-    options = {"stride": pair(1, 4), "dilation": pair(1, 4), "padding": (pair(0, 5), pair(0, 5))}
+    options = {"stride": pair(1, 5), "dilation": pair(1, 4), "padding": (pair(0, 5), pair(0, 5))}
     if draw(st.booleans()):
         options["padding"] = ((0, 0), (0, 0))
     axes = zip(kernel, options["dilation"], options["padding"], pair(0, 36), strict=True)
