@@ -1,6 +1,7 @@
 """Builds the extension: the runtime once, and every kernel once for each instruction set."""
 
 import os
+import runpy
 import shlex
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -49,13 +50,21 @@ class BuildKernels(build_ext):
         jobs = [(source, isa) for isa in INSTRUCTION_SETS for source in files("kernels/**/*.cpp")]
         with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
             ext.extra_objects = list(pool.map(compile_kernel, jobs))
+        ext.extra_objects += self.compile_checksum()
+        self.force = True  # setuptools does not know that the objects above may have changed
         super().build_extension(ext)
+
+    def compile_checksum(self) -> list[str]:
+        """In a file of its own, so that a compiler cache can still serve all the others."""
+        checksum = runpy.run_path("fastconv/_sources.py")["source_checksum"]("src")
+        source = Path(self.build_temp, "checksum.c")
+        source.write_text(f"unsigned long fastconv_source_checksum = {checksum}ul;\n")
+        return self.compiler.compile([str(source)], output_dir=self.build_temp)
 
 
 extension = Extension(
     "fastconv._fastconv",
     sources=["src/_fastconv.pyx", *files("runtime/*.cpp")],
-    depends=files("**/*.[ch]pp"),
     include_dirs=["src"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

@@ -1,5 +1,8 @@
 # What every kernel's binding shares: array views, the instruction set, threads and errors.
 
+import os
+import threading
+
 from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t
 from libc.string cimport memset, strchr, strlen
@@ -8,6 +11,7 @@ from libc.string cimport memset, strchr, strlen
 cdef extern from "Python.h":
     int PY_LITTLE_ENDIAN
     int check_signals "PyErr_CheckSignals" ()
+    unsigned long thread_ident "PyThread_get_thread_ident" () nogil
 
 cdef extern from "runtime/types.hpp" namespace "fastconv" nogil:
     ctypedef int64_t Index
@@ -50,6 +54,13 @@ cdef extern from "runtime/parallel.hpp" nogil:
     int fastconv_get_num_threads()
     void fastconv_set_num_threads(int threads)
 
+
+cdef extern from *:
+    """extern "C" unsigned long fastconv_source_checksum;  // written by setup.py"""
+    unsigned long fastconv_source_checksum
+
+
+SOURCE_CHECKSUM = fastconv_source_checksum
 
 cdef Isa active_isa = c_supported_isa()
 
@@ -121,10 +132,23 @@ cdef int check(Status status) except -1:
     return -1 if status == Status.interrupted else 0
 
 
-cdef bint interrupted() noexcept with gil:
+cdef bint run_signal_handlers() noexcept with gil:
     return check_signals() != 0
 
 
+cdef bint interrupted() noexcept nogil:
+    # Python runs handlers on its main thread alone. A daemon thread that asked for the GIL while Python
+    # exits would be ended on the spot, with the pool still working on its stack.
+    return thread_ident() == main_thread and run_signal_handlers()
+
+
+def _adopt_main_thread():
+    global main_thread
+    main_thread = thread_ident()
+
+
+cdef unsigned long main_thread = threading.main_thread().ident
+os.register_at_fork(after_in_child=_adopt_main_thread)
 set_interrupt_check(interrupted)
 
 
