@@ -80,7 +80,7 @@ def best_time(call: Call, budget: float, least: int = 3) -> float:
     return best
 
 
-def _resident_megabytes() -> dict[str, float]:
+def resident_megabytes() -> dict[str, float]:
     lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
     return {words[0].rstrip(":"): int(words[1]) * 1024 / 1e6 for words in lines if words[-1:] == ["kB"]}
 
@@ -90,10 +90,10 @@ def watch_memory() -> Callable[[], float | None]:
     with suppress(OSError, AttributeError):  # Linux with glibc only
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-        start = _resident_megabytes()["RssAnon"]
+        start = resident_megabytes()["RssAnon"]
 
         def peak() -> float:
-            now = _resident_megabytes()
+            now = resident_megabytes()
             return max(0.0, now["VmHWM"] - now["RssFile"] - start)
 
         return peak

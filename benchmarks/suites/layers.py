@@ -56,8 +56,8 @@ def trial(layer: Layer, ways: tuple[str, ...], threads: int, with_scipy: bool = 
     """The peers always get float images in their best layout, whichever way into fastconv is timed."""
     arrays = x, weight, bias = layer.data()
 
-    def bank(images: np.ndarray, filters: np.ndarray, layout: str = "NCHW") -> Call:
-        prepared = fc.FilterBank(filters, bias, layout=layout, **layer.options)
+    def bank(images: np.ndarray, filters: np.ndarray, layout: str = "NCHW", **changes: float) -> Call:
+        prepared = fc.FilterBank(filters, bias, layout=layout, **layer.options | changes)
         if layout == "NHWC":
             return lambda: prepared(images).transpose(0, 3, 1, 2)
         return lambda: prepared(images)
@@ -68,7 +68,10 @@ def trial(layer: Layer, ways: tuple[str, ...], threads: int, with_scipy: bool = 
         if name == "NHWC":
             return Way(partial(bank, np.ascontiguousarray(x.transpose(0, 2, 3, 1)), weight, name))
         if name in ("uint8", "int16"):
-            return Way(partial(bank, np.rint(x * 255).astype(name), weight / 255))
+            pixels = np.rint(x * 255).astype(name)
+            if layer.normalize:
+                return Way(partial(bank, pixels, weight, normalize=layer.normalize * 255**2))
+            return Way(partial(bank, pixels, weight / 255))
         return Way(partial(bank, x, weight))
 
     # The last image and a spread of filters show a wrong result at a fraction of the cost.
