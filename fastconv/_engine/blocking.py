@@ -10,8 +10,8 @@ from typing import NamedTuple
 from fastconv._engine.geometry import Axis, Regions
 
 # The butterflies that the kernels have, with the measured cycles that each takes for a point.
-RADICES = {1: 2.0, 2: 2.2, 3: 2.2, 4: 2.2, 5: 2.6, 6: 2.7, 7: 3.1, 8: 3.0, 9: 3.5, 10: 3.5, 12: 3.7}
-_TWIDDLE_CYCLES = 0.8
+RADICES = {1: 2.0, 2: 2.2, 3: 2.8, 4: 2.4, 5: 3.4, 6: 3.0, 7: 4.0, 8: 3.1, 9: 4.2, 10: 3.9, 12: 3.7}
+_TWIDDLE_CYCLES = 1.2
 _PASS_CYCLES = 14.0  # calls and loop ends
 
 

@@ -1,4 +1,8 @@
-"""Estimates of a schedule's time on one core, in cycles."""
+"""Estimates of a schedule's time on one core, in cycles: what it does, times what each thing costs.
+
+`python -m benchmarks.calibrate` fits CYCLES to measured times. Counts are of vectors unless named otherwise,
+so one set of costs serves every instruction set and both float types.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import math
 from fastconv._engine.blocking import ceil_div, phase_kernel
 from fastconv._engine.schedule import Job, Schedule
 
-L2_BYTES = 1 << 20
+_L1_BYTES, L2_BYTES = 48 << 10, 1 << 20
 
 CYCLES = {
     "direct_multiply": 0.53,
@@ -37,8 +41,33 @@ CYCLES = {
     "setup": 4000.0,
     "activate": 3.0,
     "store": 1.0,
+    "read_line": 1.0,
+    "write_line": 1.0,
+    "row_direct": 1.0,
+    "row_fft": 1.0,
+    "row_activate": 4.0,
+    "row_deep": 10.0,
+    "row_scattered": 1.0,
+    "direct_multiply_lanes": 0.05,
+    "direct_overflow": 0.1,
+    "direct_column": 10.0,
+    "winograd_fused": 0.6,
+    "winograd_fused_inverse": 1.0,
+    "gather_staged": 1.0,
+    "store_line": 10.0,
+    "fourier_setup": 4000.0,
+    "pool_row": 5.0,
+    "far_inputs": 2.0,
+    "matrix_narrow": 0.1,
+    "l1_overflow": 1.0,
     "store_transposed": 3.0,
 }
+
+
+def _memory(job: Job) -> dict[str, float]:
+    """Cache lines of input and output that L2 cannot hold."""
+    lines = [max(0, size * job.itemsize - L2_BYTES // 2) / 64 for size in job.sizes]
+    return {"read_line": lines[0], "write_line": lines[1]}
 
 
 def _epilogue(job: Job, schedule: Schedule) -> dict[str, float]:
@@ -51,6 +80,11 @@ def _epilogue(job: Job, schedule: Schedule) -> dict[str, float]:
         "activate": sums * (job.activation in ("sigmoid", "tanh")),
         "store" if in_order else "store_transposed": outputs,
         "unit": maps * job.units(lanes, cuts),
+        "store_line": 0
+        if in_order
+        else outputs
+        / min(cuts[2].span, schedule.strip * (schedule.tilings[1].step if schedule.tilings else 1)),
+        "pool_row": job.pooled * sums / cuts[2].regions.stride / (1 + (schedule.algorithm == "winograd")),
         "filter_pack": 0 if job.reused else job.sets(lanes) * job.blocks(lanes) * job.geometry.taps,
     }
 
@@ -70,10 +104,18 @@ def _direct(job: Job, schedule: Schedule) -> dict[str, float]:
     return {
         "direct_multiply": pixels * weights,
         "direct_multiply_narrow": pixels * weights * (schedule.columns == 1),
+        "direct_multiply_lanes": pixels * weights * (lanes != "filters") / schedule.columns,
+        "direct_overflow": pixels
+        * weights
+        * (lanes != "filters")
+        / schedule.columns
+        * min(1.0, packed / (sets * units) * job.isa.vector_bytes / L2_BYTES),
+        "direct_column": pixels * ceil_div(blocks, schedule.columns),
         "direct_sum": pixels * blocks,
         "direct_pack": packed / job.lanes * (lanes == "filters"),
         "direct_pack_lanes": packed * (lanes != "filters"),
-        "direct_pack_line": lines,
+        "direct_pack_line": lines
+        / (geometry.channels if job.channels_last and lanes == "filters" and geometry.channels >= 8 else 1),
         "strip": blocks * pixels / schedule.strip,
         "filters_from_l3": sets * weights * (ceil_div(units, schedule.wave) if far else 1),
     }
@@ -104,11 +146,28 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
         if schedule.keep_spectra or blocks == schedule.columns
         else waves
     )
+    channels = job.geometry.channels
+    # The share of vectors of planes that straddle two strips or phases, and so are copied on the way.
+    staged = min(1.0, (job.lanes - math.gcd(channels, job.lanes)) / channels)
     far = spectra * job.isa.vector_bytes > L2_BYTES * 0.7
     counts = {
         "setup": 1.0,
         "gather": forward * height * width,
-        "gather_line": strips * planes * height * (planes % job.lanes > 0),
+        "gather_line": strips * planes * height * staged,
+        "gather_staged": forward
+        * height
+        * across.step
+        * staged
+        * (4 if job.channels_last else job.geometry.axes[2].stride),
+        "fourier_setup": fourier,
+        "far_inputs": tiles
+        * values
+        * planes
+        * job.itemsize
+        / 64
+        * ceil_div(blocks, schedule.columns)
+        * min(1.0, (tiles / waves * values * planes * job.itemsize + panel_bytes) / L2_BYTES / 2),
+        "l1_overflow": tiles * blocks * values * min(1.0, (middle_bytes + panel_bytes) / _L1_BYTES / 4),
         "strip": blocks * strips * (ceil_div(down.step, 2) if fourier else 1),
         "filters_from_l3": spectra
         * (
@@ -118,10 +177,12 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
         "middle_overflow": tiles * blocks * values * min(1.0, max(0.0, middle_bytes / L2_BYTES - 0.4)),
     }
     if schedule.fused_product:
-        counts["fused_multiply"] = 2 * tiles * spectra
+        counts["fused_multiply" if fourier else "winograd_fused"] = tiles * spectra * (2 if fourier else 1)
         counts["fused_overflow"] = tiles * spectra * overflow
     else:
-        counts["matrix_multiply"] = tiles * spectra * (2 if fourier else 1)
+        rows = 2 * tiles if fourier else tiles + batches / 2
+        counts["matrix_multiply"] = rows * spectra
+        counts["matrix_narrow"] = rows * spectra / schedule.columns / (2 if fourier else 1)
         counts["matrix_result"] = tiles * blocks * values
         counts["matrix_call"] = batches * height * columns * ceil_div(blocks, schedule.columns)
         counts["filters_from_l2"] = batches * spectra
@@ -134,7 +195,9 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
         counts["fourier_forward"] = forward * (column_cycles + height / 2 * row_cycles)
         counts["filter_transform"] = remade * planes * blocks * (column_cycles + kernel_rows * row_cycles)
     else:
-        counts["winograd_inverse"] = blocks * tiles * (values + down.step * width)
+        counts["winograd_fused_inverse" if schedule.fused_product else "winograd_inverse"] = (
+            blocks * tiles * (values + down.step * width)
+        )
         counts["winograd_forward"] = forward * values
         counts["filter_transform"] = remade * spectra * 3
     return counts
@@ -142,11 +205,31 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
 
 def counts(job: Job, schedule: Schedule) -> dict[str, float]:
     """How many times the schedule does each thing in CYCLES."""
-    return _epilogue(job, schedule) | (_direct if schedule.algorithm == "direct" else _tiled)(job, schedule)
+    return (
+        _memory(job)
+        | _epilogue(job, schedule)
+        | (_direct if schedule.algorithm == "direct" else _tiled)(job, schedule)
+    )
 
 
-def cycles(job: Job, schedule: Schedule) -> float:
-    return sum(CYCLES[name] * count for name, count in counts(job, schedule).items())
+def row_counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
+    """The same for a row kernel, whose own estimate is made for one channel that lies along the row."""
+    geometry = job.geometry
+    inputs, outputs = job.sizes
+    return _memory(job) | {
+        f"row_{algorithm}": own_estimate,
+        "row_activate": outputs / job.lanes * (job.activation in ("sigmoid", "tanh")),
+        "row_deep": inputs / job.lanes * min(1.0, (geometry.channels - 1) / 32),
+        "row_scattered": job.channels_last
+        * (
+            inputs * (geometry.channels * geometry.groups > 1)
+            + outputs * (geometry.filters * geometry.groups > 1)
+        ),
+    }
+
+
+def total(counted: dict[str, float]) -> float:
+    return sum(CYCLES[name] * count for name, count in counted.items())
 
 
 def least_for(job: Job, algorithm: str) -> float:
@@ -157,10 +240,6 @@ def least_for(job: Job, algorithm: str) -> float:
     )
     each = 6 + 1.1 * job.planes if algorithm == "fft" else 2 + 0.6 * job.planes
     return CYCLES["setup"] + geometry.images * geometry.groups * job.blocks("filters") * outputs * each
-
-
-def row_cycles(job: Job, algorithm: str, own_estimate: float) -> float:
-    return own_estimate
 
 
 def least_for_row_fft(job: Job) -> float:

@@ -92,7 +92,10 @@ class RowPlan(Plan):
     def __init__(
         self, job: Job, options: Options, dtype: np.dtype, algorithm: str, kernel: _rows.Plan
     ) -> None:
-        super().__init__(job, options, dtype, algorithm, costs.row_cycles(job, algorithm, kernel.cycles))
+        super().__init__(
+            job, options, dtype, algorithm, costs.total(costs.row_counts(job, algorithm, kernel.cycles))
+        )
+        self.kernel = kernel
         geometry = job.geometry
         self.filter_bytes = geometry.groups * geometry.filters * geometry.taps * dtype.itemsize
         self.scratch_bytes, self.filters_key = kernel.scratch_bytes, dtype

@@ -174,7 +174,7 @@ def choose(job: Job, algorithm: str) -> tuple[Schedule, float] | None:
         if best and best[1] < costs.least_for(job, name):
             continue
         for schedule in schedules(job, name):
-            cycles = costs.cycles(job, schedule)
+            cycles = costs.total(costs.counts(job, schedule))
             if not best or cycles < best[1]:
                 best = schedule, cycles
     return best

@@ -33,6 +33,13 @@ class Job:
         depth, down, across = self.geometry.axes
         return self.geometry.channels * depth.kernel * phase_count(down) * phase_count(across)
 
+    @cached_property
+    def sizes(self) -> tuple[int, int]:
+        """The values in the input and in the output."""
+        geometry = self.geometry
+        pixels = math.prod(axis.size for axis in geometry.axes)
+        return geometry.images * geometry.groups * geometry.channels * pixels, math.prod(geometry.out_shape)
+
     def blocks(self, lanes: str) -> int:
         return ceil_div(self.geometry.filters, self.lanes if lanes == "filters" else 1)
 

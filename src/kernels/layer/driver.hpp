@@ -111,7 +111,7 @@ class Workspace {
 
  private:
   Vec<T>* spectra(const Panel& panel, Vec<T>* prepared) const {
-    const Index index = panel.set * layout_.panels + panel.first_block / plan_.columns;
+    const Index index = panel.set * layout_.panels + panel.index;
     return prepared + layout_.packed_size() + index * Stage::spectra_size(plan_);
   }
 

@@ -23,7 +23,7 @@ template <class T>
 class Planes {
   using V = Vec<T>;
   using Magnitude = typename Guard<T>::Magnitude;
-  static constexpr Index L = kLanes<T>;
+  static constexpr Index L = kLanes<T>, kRowsAhead = 4;
 
  public:
   // A buffer holds `rows` by `width` vectors, `pitch` apart.
@@ -36,7 +36,8 @@ class Planes {
         rows_(rows),
         width_(width),
         halo_{phase_kernel(plan_.axes[1]) - 1, phase_kernel(plan_.axes[2]) - 1},
-        staging_(arena.take<T>(L * width)),
+        staged_size_(odd_lines(rows * ceil_div(width, L)) * L),
+ staging_(arena.take<T>(L * staged_size_)),
         origins_(arena.take<Origin>(count)),
         outliers_(arena.take<Outliers>(most_strips * count)),
         tainted_(arena.take<bool>(most_strips)) {
@@ -73,21 +74,13 @@ class Planes {
       if (++plane == count) plane = 0, ++strip;
     }
     typename Guard<T>::Screen screen;
+    if (!side_by_side) stage(places, lanes, rows, width);
     for (Index y = 0; y < rows; ++y) {
       V* row = buffer + y * pitch;
       if (side_by_side) {
-        read_lines(source_, line(places[0], y), source_.array.strides[1], lanes, places[0].x,
-                   plan_.axes[2].stride, width, row, staging_);
+        read_lines(source_, line(places[0], y), source_.array.strides[1], lanes, places[0].x, plan_.axes[2].stride, width, row, staging_);
       } else {
-        for (Index lane = 0; lane < lanes; ++lane) {
-          const Index own = y < places[lane].rows ? places[lane].width : 0;
-          source_.read_line(line(places[lane], y), places[lane].x, plan_.axes[2].stride, own,
-                            staging_ + lane * width);
-          if (y + 2 < rows)
-            source_.prefetch(line(places[lane], y + 2), places[lane].x, own * plan_.axes[2].stride);
-          if (own < width) fill_run(staging_ + lane * width + own, width - own, T(0));
-        }
-        interleave<T>(reinterpret_cast<const char*>(staging_), width * sizeof(T), lanes, width, row);
+        interleave<T>(reinterpret_cast<const char*>(staging_ + y * round_up(width, L)), staged_size_ * sizeof(T), lanes, width, row);
       }
       screen.add(row, width);
     }
@@ -150,6 +143,29 @@ class Planes {
 
   FC_INLINE const char* line(const Place& place, Index y) const {
     return source_.line(place.volume, place.z, place.y + y * plan_.axes[1].stride);
+  }
+
+  // Copies planes that share no common stride, each padded with zeros to `rows` by `width`.
+  void stage(const Place* places, Index lanes, Index rows, Index width) const {
+    const Index row_size = round_up(width, L), down = plan_.axes[1].stride, across = plan_.axes[2].stride;
+    const Index *shape = source_.array.shape, *strides = source_.array.strides;
+    const Index row_step = down * strides[3], step = across * strides[4];
+    const bool contiguous = source_.native && step == sizeof(T);
+    for (Index lane = 0; lane < lanes; ++lane) {
+      const Place& place = places[lane];
+      T* const plane = staging_ + lane * staged_size_;
+      const auto [top, bottom] = inside(place.y, down, place.rows, shape[3]);
+      const auto [left, right] = inside(place.x, across, place.width, shape[4]);
+      const char* from = top < bottom && left < right ? line(place, top) : nullptr;
+      if (!from || bottom - top < rows || right - left < width) fill_run(plane, rows * row_size, T(0));
+      if (!from) continue;
+      const Index x = place.x + left * across;
+      for (Index y = top; y < bottom; ++y, from += row_step) {
+        source_.prefetch(from + kRowsAhead * row_step, x, (right - left) * across);
+        T* target = plane + y * row_size + left;
+        contiguous ? copy_run<T>(from + x * strides[4], right - left, target) : source_.read(from + x * strides[4], step, right - left, target);
+      }
+    }
   }
 
   // Calls visit(row, column, index among the filter's taps) for the taps that read a plane.
@@ -225,7 +241,7 @@ class Planes {
 
   const LayerPlan& plan_;
   const Source<T> source_;
-  const Index rows_, width_, halo_[2];
+  const Index rows_, width_, halo_[2], staged_size_;
   T* const staging_;
   Origin* const origins_;
   Outliers* const outliers_;

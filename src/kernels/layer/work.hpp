@@ -58,7 +58,7 @@ struct FusedProduct {
 
 // A set is what shares its input: one group or, if groups lie in the lanes, one vector of groups.
 struct Panel {
-  Index set, first_block, columns;
+  Index set, index, first_block, columns;
 };
 
 // The filters in a block's lanes: first, first + step, and so on.
@@ -77,8 +77,10 @@ struct FilterLayout {
         blocks(plan.lanes == Lanes::filters ? ceil_div(plan.filters, L) : plan.filters),
         panels(ceil_div(blocks, plan.columns)) {}
 
+  // Panels are of nearly equal width, because a narrow one multiplies slowly.
   Panel panel(Index set, Index index) const {
-    return {set, index * plan.columns, min(plan.columns, blocks - index * plan.columns)};
+    const Index narrow = blocks / panels, wider = blocks % panels;
+    return {set, index, index * narrow + min(index, wider), narrow + (index < wider)};
   }
 
   BlockFilters filters(Index set, Index block) const {
