@@ -22,7 +22,7 @@ from fastconv._engine.blocking import (
 )
 from fastconv._engine.schedule import Job, Schedule
 
-_PATCH_BYTES = 160 << 10  # the direct algorithm's packed input, which shares L2 with a panel of filters
+_PATCH_BYTES = 256 << 10  # the direct algorithm's packed input, which shares L2 with a panel of filters
 _WAVE_BYTES = 3 << 20  # a wave's spectra, where many tiles must share each pass over the filters
 _KEPT_SPECTRA_BYTES = 44 << 20  # a bank with more than this remakes its spectra as it goes
 _TASK_CYCLES = 400_000  # short enough to share out evenly, long enough to hide the hand-over

@@ -14,16 +14,27 @@ FC_INLINE Vec<T> fetch(const T* address) {
   return broadcast(*address);
 }
 
+// Memory for a tile to fetch into L2 while it multiplies: one line for each step, `stride` bytes apart.
+struct Prefetch {
+  const char* line;
+  Index stride;
+  FC_INLINE void operator()() { __builtin_prefetch(line, 0, 2), line += stride; }
+};
+struct NoPrefetch {
+  FC_INLINE void operator()() {}
+};
+
 // sums[r][c] += data[r][offsets[k]] * weights[k][c], over `depth` values of k and columns [First, Last).
 // Each operand is a vector or a scalar to broadcast. Returns the weights that follow.
 // Unless Fused, each product is rounded before it is added.
 template <Operand Data, Operand Weight, int Rows, int Columns, int First = 0, int Last = Columns,
-          bool Fused = true, class T>
+          bool Fused = true, class T, class Fetch = NoPrefetch>
 FC_INLINE const T* accumulate(Vec<T> (&sums)[Rows][Columns], const T* const (&data)[Rows],
-                              const Index* offsets, Index depth, const T* weights) {
+                              const Index* offsets, Index depth, const T* weights, Fetch prefetch = {}) {
   constexpr int kWeightStep = Weight == Operand::vector ? kLanes<T> : 1;
   for (Index k = 0; k < depth; ++k, weights += Columns * kWeightStep) {
     const Index offset = offsets[k];
+    prefetch();
     Vec<T> w[Columns];
     FC_UNROLL
     for (int c = First; c < Last; ++c) w[c] = fetch<Weight, (Rows > 1)>(weights + c * kWeightStep);

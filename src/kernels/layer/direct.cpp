@@ -99,7 +99,9 @@ class DirectStage {
     for (Index i = 0; i < wave.unit_count; ++i) pack(set, wave.units[i], patches_ + i * patch_size_);
   }
 
-  void select(const Panel& panel, const V* packed, const V*) { weights_ = packed, columns_ = panel.columns; }
+  void select(const Panel& panel, const V* packed, const V*) {
+    weights_ = packed, columns_ = panel.columns, set_ = panel.set, first_panel_ = panel.index == 0;
+  }
 
   void compute(const Strip* strips, Index count) {
     const Index across = axes_[2].pixel_step * steps_[2], down = axes_[1].pixel_step * steps_[1];
@@ -112,8 +114,9 @@ class DirectStage {
       }
     }
     if ((site - sites_) % 2) *site++ = sites_[0];
-    const Product<T> product{sites_, site - sites_,          offsets_, depth_,   weights_, columns_, sums_,
-                             spill_, columns_ * (rows_ + 1), 1,        rows_ + 1};
+    Product<T> product{sites_, site - sites_,          offsets_, depth_,   weights_, columns_, sums_,
+                       spill_, columns_ * (rows_ + 1), 1,        rows_ + 1};
+    if (depth_ == plan_.channels && first_panel_) aim_at_next_wave(*strips, product);
     scalar_data_ ? multiply<Operand::scalar, false>(product) : multiply<Operand::vector, false>(product);
   }
 
@@ -134,6 +137,22 @@ class DirectStage {
         }
       }
     }
+  }
+
+  // A pointwise layer spends as long reading its input as multiplying, unless the two overlap.
+  void aim_at_next_wave(const Strip& strip, Product<T>& product) const {
+    const Index* strides = source_.array.strides;
+    const Unit& unit = *strip.unit;
+    const bool whole_images =
+        unit.start[1] == 0 && unit.extent[1] * plan_.axes[1].stride >= source_.array.shape[3];
+    const Index down = plan_.axes[1].stride * strides[3], across = plan_.axes[2].stride * strides[4];
+    const char* here = source_.volume(unit.image, set_ * plan_.channels) +
+                       (unit.start[0] + strip.z) * strides[2] + (unit.start[1] + strip.y) * down +
+                       (unit.start[2] + strip.x) * across;
+    const Index bytes = product.rows * source_.array.itemsize;
+    product.upcoming = {here + plan_.wave * (whole_images ? strides[0] : unit.extent[1] * down),
+                        channels_last_ ? bytes : strides[1]};
+    product.lines = scalar_data_ ? ceil_div(bytes, 64) + 1 : 0;
   }
 
   void pack(Index set, const Unit& unit, T* patch) const {
@@ -200,7 +219,8 @@ class DirectStage {
   Index* offsets_;
   const Unit* units_;
   const V* weights_;
-  Index columns_;
+  Index columns_, set_;
+  bool first_panel_;
 };
 
 }  // namespace

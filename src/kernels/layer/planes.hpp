@@ -37,7 +37,7 @@ class Planes {
         width_(width),
         halo_{phase_kernel(plan_.axes[1]) - 1, phase_kernel(plan_.axes[2]) - 1},
         staged_size_(odd_lines(rows * ceil_div(width, L)) * L),
- staging_(arena.take<T>(L * staged_size_)),
+        staging_(arena.take<T>(L * staged_size_)),
         origins_(arena.take<Origin>(count)),
         outliers_(arena.take<Outliers>(most_strips * count)),
         tainted_(arena.take<bool>(most_strips)) {
@@ -78,9 +78,11 @@ class Planes {
     for (Index y = 0; y < rows; ++y) {
       V* row = buffer + y * pitch;
       if (side_by_side) {
-        read_lines(source_, line(places[0], y), source_.array.strides[1], lanes, places[0].x, plan_.axes[2].stride, width, row, staging_);
+        read_lines(source_, line(places[0], y), source_.array.strides[1], lanes, places[0].x,
+                   plan_.axes[2].stride, width, row, staging_);
       } else {
-        interleave<T>(reinterpret_cast<const char*>(staging_ + y * round_up(width, L)), staged_size_ * sizeof(T), lanes, width, row);
+        interleave<T>(reinterpret_cast<const char*>(staging_ + y * round_up(width, L)),
+                      staged_size_ * sizeof(T), lanes, width, row);
       }
       screen.add(row, width);
     }
@@ -163,7 +165,8 @@ class Planes {
       for (Index y = top; y < bottom; ++y, from += row_step) {
         source_.prefetch(from + kRowsAhead * row_step, x, (right - left) * across);
         T* target = plane + y * row_size + left;
-        contiguous ? copy_run<T>(from + x * strides[4], right - left, target) : source_.read(from + x * strides[4], step, right - left, target);
+        contiguous ? copy_run<T>(from + x * strides[4], right - left, target)
+                   : source_.read(from + x * strides[4], step, right - left, target);
       }
     }
   }

@@ -23,19 +23,28 @@ struct Product {
   Index row_step, column_step;
   Index points = 1, site_point_step = 0, weight_point_step = 0, out_point_step = 0;
   Index shift = 0;  // added to every site
+  // Input that a later product needs, as `lines` cache lines for each k. By default, the next weights.
+  Prefetch upcoming = {};
+  Index lines = 0;
 };
 
 template <Operand Data, bool IsComplex, int Rows, int Columns, class T>
 FC_INLINE void multiply_tile(const T* const* sites, Index shift, const Index* offsets, Index depth,
-                             const Vec<T>* weights, Vec<T>* out, Index row_step, Index column_step,
-                             bool add) {
+                             const Vec<T>* weights, Vec<T>* out, Index row_step, Index column_step, bool add,
+                             Prefetch prefetch) {
   const T* data[Rows];
   FC_UNROLL
   for (int r = 0; r < Rows; ++r) data[r] = sites[r] + shift;
   Vec<T> sums[Rows][Columns];
   FC_UNROLL
   for (int i = 0; i < Rows * Columns; ++i) sums[i / Columns][i % Columns] = Vec<T>{};
-  accumulate<Data, Operand::vector>(sums, data, offsets, depth, reinterpret_cast<const T*>(weights));
+  // Narrow tiles have no loads or pointer registers to spare.
+  if constexpr (Columns > kMaxColumns / 2) {
+    accumulate<Data, Operand::vector>(sums, data, offsets, depth, reinterpret_cast<const T*>(weights),
+                                      prefetch);
+  } else {
+    accumulate<Data, Operand::vector>(sums, data, offsets, depth, reinterpret_cast<const T*>(weights));
+  }
   const auto write = [&](auto put) FC_LAMBDA_INLINE {
     constexpr int kParts = IsComplex ? 2 : 1;
     Vec<T>* row = out;
@@ -68,12 +77,15 @@ FC_NOINLINE void multiply_sheaf(const Product<T>& p, Index first, Index last, Ve
     for (Index k = first; k < last; k += kChunk) {
       const Vec<T>* weights = p.weights + point * p.weight_point_step + k * Columns;
       const Index depth = min(kChunk, last - k);
-      Index row = 0;
+      Index row = 0, lines = p.lines ? p.lines : ceil_div(Columns * kVectorBytes, 64);
+      Prefetch prefetch = {reinterpret_cast<const char*>(weights + depth * Columns), Columns * kVectorBytes};
+      if (p.lines) prefetch = {p.upcoming.line + k * p.upcoming.stride, p.upcoming.stride};
       const auto tile = [&](auto rows) FC_LAMBDA_INLINE {
         multiply_tile<Data, IsComplex, decltype(rows)::value, Columns>(
             p.sites + row, p.shift + point * p.site_point_step, p.offsets + k, depth, weights,
-            out + (row >> IsComplex) * p.row_step, p.row_step, p.column_step, k > first);
+            out + (row >> IsComplex) * p.row_step, p.row_step, p.column_step, k > first, prefetch);
         row += rows;
+        prefetch = --lines > 0 ? Prefetch{prefetch.line + 64, prefetch.stride} : Prefetch{prefetch.line, 0};
       };
       // Eight rows left over are better as two fours than as six and two.
       while (p.rows - row >= kRows && p.rows - row != kRows + 2) tile(std::integral_constant<int, kRows>{});
