@@ -22,7 +22,7 @@ from fastconv.runtime import thread_count
 __all__ = ["is_stored", "stream"]
 
 BLOCK_BYTES = 16 << 20  # read or written at a time
-LARGEST_BYTES = 128 << 20  # a block grows to this to hold whole chunks; an image past it is cut into tiles
+LARGEST_BYTES = 128 << 20  # a block may grow to this to hold whole chunks; a larger image is tiled
 
 
 def _block_length(array: Any, image_bytes: int) -> int:
