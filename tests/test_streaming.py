@@ -161,7 +161,9 @@ def test_a_huge_image_is_cut_into_tiles(monkeypatch, options, source, batched):
         stored = Sliceable(x)
         result = bank(stored)
         assert max(map(np.prod, stored.reads)) < 2 * 47 * 52 / 2
-    np.testing.assert_allclose(result, bank(x), rtol=1e-12, atol=1e-12, strict=True)
+    expected = bank(x)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(result, expected, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize("shape", [(2, 5000), (2, 14, 15, 16)])
