@@ -61,9 +61,9 @@ def _panel(images: int, rows: int, columns: int, lanes: int) -> tuple[int, int, 
     )
 
 
-def _filter_lanes_are_faster(filters: int, columns: int, lanes: int) -> bool:
-    # Along a row the loads are unaligned, which shows unless three filters share each of them.
-    along_rows = ceil_div(columns, lanes) * max(filters * 1.15, 2)
+def _filter_lanes_are_faster(filters: int, columns: int, stride: int, lanes: int) -> bool:
+    # Along a row the loads are unaligned, and with a stride they need every row split into phases.
+    along_rows = ceil_div(columns, lanes) * max(filters * 1.25, 2) * (1.5 if stride > 1 else 1)
     return ceil_div(filters, lanes) * columns <= along_rows
 
 
@@ -81,7 +81,7 @@ def _plan(
     _, vector_bytes, registers = INSTRUCTION_SETS[isa]
     lanes = vector_bytes // itemsize
     filters, taps = all_filters // groups, channels // groups * axes[0][0] * axes[1][0]
-    hold_filters = force_filter_lanes or _filter_lanes_are_faster(filters, columns, lanes)
+    hold_filters = force_filter_lanes or _filter_lanes_are_faster(filters, columns, axes[1][1], lanes)
     filter_lanes, pixel_lanes = (lanes, 1) if hold_filters else (1, lanes)
 
     panel = _panel(images, rows, columns, pixel_lanes)
