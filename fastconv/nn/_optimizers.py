@@ -14,17 +14,15 @@ from fastconv.nn._layer import fraction
 Schedule = Callable[[float], float]  # from the fraction of training done to a factor on the learning rate
 Update = Callable[[Sequence[np.ndarray], float], None]  # takes the gradients and that factor
 
-_WARM_UP = 0.05
 
-
-def _cosine(done: float) -> float:
-    return min(1.0, done / _WARM_UP) * (1 + math.cos(math.pi * done)) / 2
+def _warm_up(done: float) -> float:
+    return min(1.0, done / 0.05)
 
 
 _SCHEDULES: dict[str, Schedule] = {
     "constant": lambda done: 1.0,
-    "cosine": _cosine,
-    "linear": lambda done: 1 - done,
+    "cosine": lambda done: _warm_up(done) * (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: _warm_up(done) * (1 - done),
     "step": lambda done: 0.1 ** ((done > 0.5) + (done > 0.75)),
 }
 

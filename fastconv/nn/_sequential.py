@@ -113,9 +113,9 @@ class Sequential:
         batch_size: int = 64,
         *,
         optimizer: str | Optimizer = "adam",
-        schedule: str | Schedule = "cosine",
+        schedule: str | Schedule = "linear",
         shift: int = 0,
-        label_smoothing: float = 0.1,
+        label_smoothing: float = 0.05,
         validation: tuple[ArrayLike, ArrayLike] | None = None,
         progress: bool | Callable[[int], object] = False,
     ) -> Sequential:
@@ -130,8 +130,8 @@ class Sequential:
         optimizer
             "adam", "sgd", or an `Adam` or `SGD` with other settings.
         schedule
-            "cosine" (after a short warm-up), "linear", "step", "constant", or a function from the fraction of
-            training done to a factor on the learning rate.
+            "linear" or "cosine" (each after a short warm-up), "step", "constant", or a function from the
+            fraction of training done to a factor on the learning rate.
         shift
             Each time an image is shown, it is moved by up to this many pixels along each axis.
         label_smoothing
