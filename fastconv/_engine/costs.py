@@ -14,53 +14,60 @@ from fastconv._engine.schedule import Job, Schedule
 _L1_BYTES, L2_BYTES = 48 << 10, 1 << 20
 
 CYCLES = {
-    "direct_multiply": 0.53,
-    "direct_multiply_narrow": 0.1,
-    "direct_sum": 1.5,
-    "direct_pack": 2.0,
-    "direct_pack_lanes": 4.0,
-    "direct_pack_line": 15.0,
-    "strip": 40.0,
-    "unit": 60.0,
-    "matrix_multiply": 0.55,
-    "matrix_result": 1.5,
-    "matrix_call": 30.0,
-    "fused_multiply": 0.5,
-    "fused_overflow": 0.5,
-    "fourier_inverse": 1.1,
-    "fourier_forward": 1.3,
-    "winograd_inverse": 1.5,
-    "winograd_forward": 3.0,
-    "gather": 5.0,
-    "gather_line": 15.0,
-    "filters_from_l2": 0.5,
-    "filters_from_l3": 2.5,
-    "filter_transform": 1.3,
-    "filter_pack": 4.0,
-    "middle_overflow": 2.0,
-    "setup": 4000.0,
-    "activate": 3.0,
-    "store": 1.0,
-    "read_line": 1.0,
-    "write_line": 1.0,
-    "row_direct": 1.0,
-    "row_fft": 1.0,
-    "row_activate": 4.0,
-    "row_deep": 10.0,
-    "row_scattered": 1.0,
-    "direct_multiply_lanes": 0.05,
-    "direct_overflow": 0.1,
-    "direct_column": 10.0,
-    "winograd_fused": 0.6,
-    "winograd_fused_inverse": 1.0,
-    "gather_staged": 1.0,
-    "store_line": 10.0,
-    "fourier_setup": 4000.0,
-    "pool_row": 5.0,
-    "far_inputs": 2.0,
-    "matrix_narrow": 0.1,
-    "l1_overflow": 1.0,
-    "store_transposed": 3.0,
+    "activate": 4.36,
+    "direct_column": 1.7,
+    "direct_images_last": 14.9,
+    "direct_multiply": 0.515,
+    "direct_multiply_lanes": 0.118,
+    "direct_multiply_narrow": 0.164,
+    "direct_overflow": 0.101,
+    "direct_pack": 0.0,
+    "direct_pack_lanes": 2.72,
+    "direct_pack_line": 10.6,
+    "direct_read_groups": 0.191,
+    "direct_read_images": 0.0,
+    "direct_sum": 0.0,
+    "far_inputs": 0.401,
+    "filter_pack": 7.37,
+    "filter_transform": 1.98,
+    "filters_from_l2": 0.0,
+    "filters_from_l3": 0.752,
+    "fourier_forward": 1.58,
+    "fourier_inverse": 0.898,
+    "fourier_long": 0.252,
+    "fused_multiply": 0.684,
+    "fused_overflow": 2.04,
+    "gather": 6.1,
+    "gather_again": 1.83,
+    "gather_line": 7.28,
+    "gather_staged": 2.87,
+    "l1_overflow": 1.33,
+    "matrix_call": 27.9,
+    "matrix_multiply": 0.52,
+    "matrix_narrow": 0.0,
+    "matrix_overflow": 0.299,
+    "matrix_result": 0.502,
+    "middle_overflow": 4.35,
+    "pool_row": 5.77,
+    "read_line": 7.41,
+    "row_activate": 5.5,
+    "row_deep": 4.98,
+    "row_direct": 0.924,
+    "row_fft": 1.19,
+    "row_line": 4.67,
+    "row_read": 2.94,
+    "row_scattered": 1.29,
+    "setup": 2380.0,
+    "store": 3.78,
+    "store_line": 33.8,
+    "store_transposed": 4.53,
+    "strip": 48.0,
+    "unit": 309.0,
+    "winograd_forward": 0.812,
+    "winograd_fused": 0.718,
+    "winograd_fused_inverse": 0.613,
+    "winograd_inverse": 0.904,
+    "write_line": 3.35,
 }
 
 
@@ -111,6 +118,10 @@ def _direct(job: Job, schedule: Schedule) -> dict[str, float]:
         / schedule.columns
         * min(1.0, packed / (sets * units) * job.isa.vector_bytes / L2_BYTES),
         "direct_column": pixels * ceil_div(blocks, schedule.columns),
+        "direct_read_groups": _memory(job)["read_line"] * (lanes == "groups" and not job.channels_last),
+        "direct_read_images": _memory(job)["read_line"] * (lanes == "images"),
+        "direct_images_last": packed
+        * (lanes == "images" and job.channels_last and geometry.channels * geometry.groups > 1),
         "direct_sum": pixels * blocks,
         "direct_pack": packed / job.lanes * (lanes == "filters"),
         "direct_pack_lanes": packed * (lanes != "filters"),
@@ -149,6 +160,8 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
     channels = job.geometry.channels
     # The share of vectors of planes that straddle two strips or phases, and so are copied on the way.
     staged = min(1.0, (job.lanes - math.gcd(channels, job.lanes)) / channels)
+    if job.geometry.axes[2].stride > 1 and not job.channels_last:
+        staged = 1.0
     far = spectra * job.isa.vector_bytes > L2_BYTES * 0.7
     counts = {
         "setup": 1.0,
@@ -159,7 +172,7 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
         * across.step
         * staged
         * (4 if job.channels_last else job.geometry.axes[2].stride),
-        "fourier_setup": fourier,
+        "gather_again": _memory(job)["read_line"] * (planes / channels * height / down.step - 1),
         "far_inputs": tiles
         * values
         * planes
@@ -186,12 +199,14 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
         counts["matrix_result"] = tiles * blocks * values
         counts["matrix_call"] = batches * height * columns * ceil_div(blocks, schedule.columns)
         counts["filters_from_l2"] = batches * spectra
+        counts["matrix_overflow"] = batches * spectra * min(1.0, panel_bytes / L2_BYTES / 4)
     if fourier:
         column_cycles = columns * down.transform.cycles
         row_cycles = across.transform.cycles
         rows = slices * across.tiles * down.tiles * ceil_div(min(down.step, down.cut.extent), 2)
         kernel_rows = ceil_div(phase_kernel(job.geometry.axes[1]), 2)
         counts["fourier_inverse"] = blocks * (tiles * column_cycles + rows * row_cycles)
+        counts["fourier_long"] = blocks * tiles * values * (height + width) / 64
         counts["fourier_forward"] = forward * (column_cycles + height / 2 * row_cycles)
         counts["filter_transform"] = remade * planes * blocks * (column_cycles + kernel_rows * row_cycles)
     else:
@@ -218,6 +233,8 @@ def row_counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float
     inputs, outputs = job.sizes
     return _memory(job) | {
         f"row_{algorithm}": own_estimate,
+        "row_read": _memory(job)["read_line"],
+        "row_line": (inputs + outputs) / geometry.axes[2].size,
         "row_activate": outputs / job.lanes * (job.activation in ("sigmoid", "tanh")),
         "row_deep": inputs / job.lanes * min(1.0, (geometry.channels - 1) / 32),
         "row_scattered": job.channels_last

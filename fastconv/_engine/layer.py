@@ -23,6 +23,9 @@ _MOST_PLANS = 64
 _MOST_PREPARED_BYTES = 64 << 20
 # Normalising a nearly flat patch magnifies round-off. Past this factor, float32 no longer hides it.
 _MOST_FLOAT32_GAIN = 256
+# On data of full amplitude, a 6x6 Winograd tile errs by up to 1.8 times the accuracy contract's bound
+# times the peakedness; smaller tiles stay under 0.7 times.
+_MOST_WINOGRAD_PEAKEDNESS = 0.42
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,6 +63,21 @@ def for_kernels(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return array if array.flags.aligned else array.copy()
 
 
+@np.errstate(all="ignore")
+def _peakedness(weight: np.ndarray) -> float:
+    """At least the largest ratio of a filter's 2-norm to its 1-norm; NaN if a weight is not finite."""
+    taps = weight.reshape(len(weight), -1)
+    norms = np.sqrt(np.einsum("kt,kt->k", taps, taps))
+    if not math.isfinite(norms.max()):
+        return 1.0 if np.isfinite(taps).all() else math.nan
+    # For a long, even filter, the first few taps settle it.
+    for part in taps[:, : 8 * math.isqrt(taps.shape[1]) + 8], taps:
+        ratio = float(np.fmax.reduce(norms / abs(part).sum(axis=1), initial=0))
+        if ratio <= _MOST_WINOGRAD_PEAKEDNESS:
+            break
+    return ratio
+
+
 class Layer:
     """Thread-safe: its caches only ever gain finished entries, or are replaced whole."""
 
@@ -73,6 +91,7 @@ class Layer:
         self.connections = None if connections is None else connection_table(connections, weight.shape)
         self._arrays: dict[np.dtype, tuple[np.ndarray, np.ndarray | None]] = {}
         self._prepared: dict[object, np.ndarray] = {}
+        self._peakedness: float | None = None
         # For each input that one call to the kernels can finish: its plan, bias and prepared filters.
         self.ready: dict[object, tuple[Plan, np.ndarray | None, np.ndarray]] = {}
 
@@ -102,20 +121,23 @@ class Layer:
             )
         return self._arrays[dtype]
 
-    @functools.cached_property
-    def _is_finite(self) -> bool:
-        return bool(np.isfinite(self.weight).all())
-
     def plan(self, x_shape: Shape, dtype: np.dtype, options: Options | None = None) -> Plan:
         options = options or self.options
-        plan = make_plan(x_shape, self.weight.shape, dtype, options, kernels.get_isa(), self.reused)
-        if plan.algorithm == "direct" or self._is_finite:
+        key = x_shape, self.weight.shape, dtype, options, kernels.get_isa(), self.reused
+        plan = make_plan(*key)
+        if plan.algorithm == "direct":
             return plan
-        if options.algorithm != "auto":
-            raise ValueError(
-                f"algorithm={options.algorithm!r} cannot run a weight that holds NaN or infinity"
-            )
-        return self.plan(x_shape, dtype, options._replace(algorithm="direct"))
+        if self._peakedness is None:
+            self._peakedness = _peakedness(self.arrays(dtype)[0])
+        if math.isnan(self._peakedness):
+            if options.algorithm != "auto":
+                raise ValueError(
+                    f"algorithm={options.algorithm!r} cannot run a weight that holds NaN or infinity"
+                )
+            return self.plan(x_shape, dtype, options._replace(algorithm="direct"))
+        if plan.algorithm == "winograd" and self._peakedness > _MOST_WINOGRAD_PEAKEDNESS:
+            return make_plan(*key, peaked=True)
+        return plan
 
     def apply(
         self, plan: Plan, x: np.ndarray, out: np.ndarray, threads: int, progress: Progress | None = None

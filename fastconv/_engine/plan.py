@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -221,15 +221,21 @@ def make_job(
 
 @functools.lru_cache(maxsize=512)
 def make_plan(
-    x_shape: Shape, weight_shape: Shape, dtype: np.dtype, options: Options, isa: int, reused: bool
+    x_shape: Shape,
+    weight_shape: Shape,
+    dtype: np.dtype,
+    options: Options,
+    isa: int,
+    reused: bool,
+    peaked: bool = False,
 ) -> Plan:
-    job = make_job(x_shape, weight_shape, dtype, options, isa, reused)
+    job = replace(make_job(x_shape, weight_shape, dtype, options, isa, reused), peaked=peaked)
     chosen = planner.choose(job, options.algorithm)
     plans: list[Plan] = [LayerPlan(job, options, dtype, *chosen)] if chosen else []
     plans += row_plans(job, options, dtype, chosen[1] if chosen else math.inf)
     if not plans:
         needs = (
-            "spans at most 5 samples for each step"
+            "spans at most 5 samples for each step (3, if a few taps outweigh the rest)"
             if options.algorithm == "winograd"
             else "fits its largest tile"
         )

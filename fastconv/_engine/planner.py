@@ -25,6 +25,7 @@ from fastconv._engine.schedule import Job, Schedule
 _PATCH_BYTES = 256 << 10  # the direct algorithm's packed input, which shares L2 with a panel of filters
 _WAVE_BYTES = 3 << 20  # a wave's spectra, where many tiles must share each pass over the filters
 _KEPT_SPECTRA_BYTES = 44 << 20  # a bank with more than this remakes its spectra as it goes
+_MOST_FUSED_PLANES = 8  # as in the kernels
 _TASK_CYCLES = 400_000  # short enough to share out evenly, long enough to hide the hand-over
 _LONGEST_TASK_CYCLES = 100_000_000  # so that Ctrl-C is noticed
 
@@ -154,14 +155,16 @@ def schedules(job: Job, algorithm: str) -> Iterator[Schedule]:
     if algorithm == "winograd":
         for down in _winograd_tilings(job, 1, 1):
             for across in _winograd_tilings(job, 2, 96):
+                if job.peaked and down.transform.size == across.transform.size == 6:
+                    continue
                 yield _tiled(job, algorithm, down, across, fused=False)
-                if job.planes <= 8:
+                if job.planes <= _MOST_FUSED_PLANES:
                     yield _tiled(job, algorithm, down, across, fused=True)
         return
     limits, registers = _limits(job), job.isa.registers
     for down in fourier_tilings(geometry.axes[1], registers, 1, limits.height):
         for across in fourier_tilings(geometry.axes[2], registers, 96, limits.width):
-            if job.planes <= 8:
+            if job.planes <= _MOST_FUSED_PLANES:
                 yield _tiled(job, algorithm, down, across, fused=True)
             if job.planes >= 4:
                 yield _tiled(job, algorithm, down, across, fused=False)

@@ -22,6 +22,7 @@ class Job:
     channels_last: bool
     scaled: bool  # each sum has a factor of its own, as under patch normalisation
     reused: bool  # the filters are prepared once for many calls
+    peaked: bool = False  # a few taps outweigh the rest of some filter, so round-off cannot average out
 
     @cached_property
     def lanes(self) -> int:

@@ -7,9 +7,8 @@
 namespace fastconv {
 namespace {
 
-// 2^f is (even + odd) / (even - odd) for f in [-1/2, 1/2]: a minimax fit good to 4e-7 in float, and a Pade
-// approximant good to 9e-16 in double. Sigmoid and tanh divide anyway, so the fraction costs half of a
-// polynomial.
+// 2^f is (even + odd) / (even - odd) for f in [-1/2, 1/2]: fits that are good to 4e-7 in float and to the
+// last bit in double. The sigmoid divides anyway, so the fraction costs half of a polynomial.
 template <class V>
 struct PowerParts {
   V even, odd;
@@ -21,9 +20,8 @@ FC_INLINE PowerParts<V> power_parts(V f) {
   if constexpr (sizeof(Element<V>) == 4) {
     return {square * 0.039938978f + 1.0f, f * 0.34657152f};
   } else {
-    constexpr double c1 = 0.6931471805599453, c2 = c1 * c1, c3 = c2 * c1, c4 = c2 * c2, c5 = c4 * c1;
-    return {(square * (c4 / 1008) + c2 / 9) * square + 1.0,
-            ((square * (c5 / 30240) + c3 / 72) * square + c1 / 2) * f};
+    return {(square * 0.00022892664520304958 + 0.05338207721958618) * square + 1.0,
+            ((square * 5.2866829561414055e-06 + 0.004624790992390067) * square + 0.34657359027997264) * f};
   }
 }
 
