@@ -22,6 +22,7 @@ class RowKernel:
     def __call__(
         self, x: object, weight: object, bias: object, out: object, threads: int, fill: object = None
     ) -> bool: ...
+    def without_bias(self, x: object, weight: object, out: object, threads: int, fill: object) -> bool: ...
 
 class SpectralRowKernel(RowKernel):
     radices: tuple[tuple[int, ...], ...]

@@ -109,7 +109,7 @@ def _convolve_2d(
     plan = _plan_2d(
         a.shape, b.shape, a.dtype, b.dtype, mode, boundary, fill is not None, correlate, kernels.get_isa()
     )
-    return plan(a, b, thread_count(workers), None if mode == "valid" else fill)
+    return plan.run(a, b, thread_count(workers), None if mode == "valid" else fill)
 
 
 def convolve2d(
@@ -179,7 +179,7 @@ def _convolve_nd(
         raise ValueError(f"acceptable method flags are 'auto', 'direct', or 'fft', not {method!r}")
     chosen = "direct" if method == "direct" else "fastest"
     plan = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, kernels.get_isa())
-    out = plan(a, b, thread_count(workers))
+    out = plan.run(a, b, thread_count(workers))
     if method == "fft" and not _is_finite(out):
         message = (
             "Use of fft convolution on input with NaN or inf gives NaN or inf wherever a window holds one"
@@ -247,7 +247,7 @@ def _convolve_floats(in1: ArrayLike, in2: ArrayLike, mode: str, axes: Any, worke
         return np.array([])
     a, b = (array.astype(float) if array.dtype.kind == "O" else array for array in (a, b))
     plan = _plan_floats(a.shape, b.shape, a.dtype, b.dtype, mode, _listed_axes(axes), kernels.get_isa())
-    return plan(a, b, thread_count(workers))
+    return plan.run(a, b, thread_count(workers))
 
 
 def fftconvolve(
@@ -291,12 +291,12 @@ def choose_conv_method(
     if not {a.dtype.kind, b.dtype.kind} <= set("biufc") or a.dtype.kind == b.dtype.kind == "b":
         return "direct"
     fastest = plan("fastest")
-    exact = fastest.dtype.kind in "fc" or rounds_exactly(*fastest.operands(a, b))
+    exact = fastest.dtype.kind in "fc" or rounds_exactly(*((b, a) if fastest.swaps else (a, b)))
     return "fft" if fastest.route.transforms and exact else "direct"
 
 
 def _seconds(plan: Convolution, a: np.ndarray, b: np.ndarray, threads: int) -> float:
-    timer = timeit.Timer(lambda: plan(a, b, threads))
+    timer = timeit.Timer(lambda: plan.run(a, b, threads))
     first = timer.timeit(1)
     number = max(1, int(1e-3 / first))
     return first if first > 0.5 else min(timer.repeat(3, number)) / number

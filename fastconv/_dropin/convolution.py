@@ -75,7 +75,7 @@ class Convolution:
 
         if swap is None:
             swap = zero_padded and (taps(shape2, shape1), prod(shape1)) < (taps(shape1, shape2), prod(shape2))
-        self._swaps = swap
+        self.swaps = swap
         size, kernel = (shape2, shape1) if swap else (shape1, shape2)
         spans, x_index, weight_index = [], [], []
         for a, (n, k, kept) in enumerate(zip(size, kernel, ranges, strict=True)):
@@ -103,19 +103,16 @@ class Convolution:
         # SciPy's direct sums multiply the weights by the padding too, except in one dimension.
         self._skips_padding = zero_padded and (swap or job.method != "direct" or len(spans) == 1)
 
-    def operands(self, in1: np.ndarray, in2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The image and the kernel of the correlation."""
-        if self._conjugates:
-            in2 = in2.conj()
-        x, weight = (in2, in1) if self._swaps else (in1, in2)
-        return x[self._x_index] if self._x_index else x, weight[
-            self._weight_index
-        ] if self._weight_index else weight
-
-    def __call__(
+    def run(
         self, in1: np.ndarray, in2: np.ndarray, threads: int, fill: np.ndarray | None = None
     ) -> np.ndarray:
-        x, weight = self.operands(in1, in2)
+        x, weight = in1, in2.conj() if self._conjugates else in2
+        if self.swaps:
+            x, weight = weight, x
+        if self._x_index:
+            x = x[self._x_index]
+        if self._weight_index:
+            weight = weight[self._weight_index]
         out = np.empty(self.shape, self.dtype)
         if self._run(x, weight, out, threads, fill) or not self._skips_padding:
             return out
@@ -127,16 +124,16 @@ class Convolution:
         Any term with such a factor depends only on the sign of the other.
         """
         shape1, shape2, job, *rest = self._arguments
-        x, weight = (in2, in1) if self._swaps else (in1, in2)
+        x, weight = (in2, in1) if self.swaps else (in1, in2)
         finite = np.isfinite(weight)
         tame = x, np.where(finite, weight, _signs(weight).astype(weight.dtype))
         wild = _signs(x), np.where(finite, 0, weight)
-        if self._swaps:
+        if self.swaps:
             tame, wild = tame[::-1], wild[::-1]
         job = job._replace(x_type=wild[0].dtype, weight_type=wild[1].dtype, method="fastest")
-        exchanged = Convolution(shape1, shape2, job, *rest, swap=not self._swaps)  # type: ignore[arg-type, misc]
+        exchanged = Convolution(shape1, shape2, job, *rest, swap=not self.swaps)  # type: ignore[arg-type, misc]
         with np.errstate(invalid="ignore"):
-            return self(*tame, threads) + exchanged(*wild, threads)
+            return self.run(*tame, threads) + exchanged.run(*wild, threads)
 
 
 def _index(ranges: list[range], shape: Shape) -> tuple[slice, ...]:

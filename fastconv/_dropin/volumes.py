@@ -26,23 +26,17 @@ def rounds_exactly(x: np.ndarray, weight: np.ndarray) -> bool:
 
 def _choose_kernel(job: Job, problem: Problem) -> Route:
     direct = plan_direct(problem, job.summation)
-
-    def run_direct(
-        x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
-    ) -> bool:
-        return direct(x, weight, None, out, threads, fill)
-
     # Integers come out the same either way, so even a direct sum may take the transform.
     integers = job.sum_type.kind in "biu"
     forced = job.method == "transform"
     if job.filled or not (
         forced or (direct.cycles > _CHEAPEST_TRANSFORM and (integers or job.method != "direct"))
     ):
-        return Route(run_direct, direct.cycles)
+        return Route(direct.without_bias, direct.cycles)
     spectral = plan_spectral(problem._replace(arithmetic=_FLOAT64) if integers else problem)
     range_check = integers * (25_000 + (job.x_type.itemsize > 2) * problem.images * prod(problem.size))
     if spectral is None or not (forced or spectral.cycles + range_check < direct.cycles):
-        return Route(run_direct, direct.cycles)
+        return Route(direct.without_bias, direct.cycles)
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None

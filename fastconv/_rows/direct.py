@@ -12,7 +12,7 @@ from fastconv.runtime import instruction_set
 _TILE_VECTORS = 6
 _SMALL_BLOCK_BYTES = 24 << 10  # half of L1
 _LARGE_BLOCK_BYTES = 384 << 10  # for a halo, or channels, that L1 cannot hold
-_ROW_BYTES = 2048  # long enough for the hardware to prefetch
+_ROW_BYTES = 16 << 10  # whole rows stream from memory much faster than pieces of them
 _TASK_CYCLES = 4e6  # keeps threads evenly loaded, and Ctrl-C prompt
 
 
@@ -71,32 +71,34 @@ def plan_direct(problem: Problem, summation: Summation = Summation.FASTEST) -> P
 
     def packing_cycles(block: list[int]) -> int:
         lines, vectors = lines_and_vectors(block)
-        return 12 * lines + 3 * vectors
+        return 4 * lines + 3 * vectors + 60 * channels * block[0] * block[1]
 
     def cycles_per_output(block: list[int]) -> float:
         tiles = ceil_div(slots(block), _TILE_VECTORS)
-        return (tiles * _TILE_VECTORS * slot_cycles + packing_cycles(block) + 200) / prod(block)
+        return (tiles * _TILE_VECTORS * slot_cycles + packing_cycles(block) + 300) / prod(block)
 
-    # Double the block along whichever axis saves the most, for as long as that pays for the cache it takes.
-    units = (1, 1, rows, lanes)
-    row_bytes = min(_ROW_BYTES, _LARGE_BLOCK_BYTES // (4 * channels))
+    def doubled(block: list[int], a: int) -> list[int]:
+        unit = (1, 1, rows, lanes)[a]
+        return [*block[:a], _even_part(whole[a], 2 * block[a] + unit - 1, unit), *block[a + 1 :]]
+
+    # Keep doubling the block along whichever axis saves the most, and then take the best for its cache.
+    lines = channels * axes[0][0] * (2 * rows + height)
+    row_bytes = max(
+        min(_ROW_BYTES * min(rows, 2), _LARGE_BLOCK_BYTES // lines), 2 * _TILE_VECTORS * isa.vector_bytes
+    )
+    row_bytes = min(row_bytes, max(int(_TASK_CYCLES / slot_cycles), _TILE_VECTORS) * isa.vector_bytes)
     block = [1, 1, min(rows, whole[2]), _even_part(whole[3], row_bytes // itemsize, lanes)]
-    cost = cycles_per_output(block)
-    while cost * prod(block) < _TASK_CYCLES:
-        options = []
-        for a in range(4):
-            if block[a] < whole[a]:
-                grown = block.copy()
-                grown[a] = _even_part(whole[a], 2 * block[a] + units[a] - 1, units[a])
-                options.append((cycles_per_output(grown), -a, grown))
-        if not options:
+    cost, tried = cycles_per_output(block), []
+    while True:
+        size = lines_and_vectors(block)[1] * isa.vector_bytes
+        penalty = 1 if size <= _SMALL_BLOCK_BYTES else 1.04 if size <= _LARGE_BLOCK_BYTES else 1.25
+        tried.append((cost * penalty, cost, block))
+        options = [grown for a in (3, 2, 1, 0) if (grown := doubled(block, a))[a] > block[a]]
+        if not options or size > 4 * _LARGE_BLOCK_BYTES or cost * prod(block) > _TASK_CYCLES:
             break
-        grown_cost, _, grown = min(options)
-        size = lines_and_vectors(grown)[1] * isa.vector_bytes
-        saving = 0.0 if size <= _SMALL_BLOCK_BYTES else 0.04 if size <= _LARGE_BLOCK_BYTES else 0.2
-        if grown == block or grown_cost > cost * (1 - saving):
-            break
-        block, cost = grown, grown_cost
+        block = min(options, key=cycles_per_output)
+        cost = cycles_per_output(block)
+    _, cost, block = min(tried)
 
     runs = [_packed_axis(axis, n)[0] for axis, n in zip(axes, block[1:], strict=True)]
     preparation = 1500 + 3 * taps * (problem.filters * rows + 2)

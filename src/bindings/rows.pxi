@@ -67,6 +67,13 @@ cdef class RowKernel:
 
         A transform also returns False for weights near the ends of the float range, and then fills nothing.
         """
+        return self.correlate(x, weight, bias, out, threads, fill)
+
+    def without_bias(self, x, weight, out, int threads, fill):
+        """The same, and quicker to call."""
+        return self.correlate(x, weight, None, out, threads, fill)
+
+    cdef correlate(self, x, weight, bias, out, int threads, fill):
         cdef RowProblem problem = self.problem
         cdef CppBool finite = True
         cdef Status status

@@ -42,7 +42,7 @@ FC_INLINE const T* accumulate(Vec<T> (&sums)[Rows][Columns], const T* const (&da
     for (int r = 0; r < Rows; ++r) {
       const Vec<T> x = fetch<Data, (Last - First > 1)>(data[r] + offset);
       FC_UNROLL
-      for (int c = First; c < Last; ++c) sums[r][c] += Fused ? x * w[c] : unfused(x * w[c]);
+      for (int c = First; c < Last; ++c) sums[r][c] += Fused ? x * w[c] : in_register(x * w[c]);
     }
   }
   return weights;

@@ -108,24 +108,16 @@ FC_INLINE V with_sign_of(V magnitude, V sign) {
   return (V)((Mask)magnitude | ((Mask)sign & (Mask)(-V{})));
 }
 
-// Keeps the compiler from merging a product into the addition that follows it.
-template <class V>
-FC_INLINE V unfused(V product) {
-#if defined(__x86_64__)
-  asm("" : "+v"(product));
-#elif defined(__aarch64__)
-  asm("" : "+w"(product));
-#else
-  asm("" : "+m"(product));
-#endif
-  return product;
-}
-
-// Stops the compiler from loading a value again for each use, which would leave the loop short of loads.
+// Makes the compiler hold a value in a register: it can neither load it again for each use, nor merge a
+// product into the addition that follows.
 template <class V>
 FC_INLINE V in_register(V value) {
 #if defined(__x86_64__)
   asm("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm("" : "+w"(value));
+#else
+  asm("" : "+m"(value));
 #endif
   return value;
 }

@@ -1,7 +1,6 @@
 // Direct sums with the lanes along the row. A task packs the input of one block of outputs, borders
 // included, and sweeps each tile of filters over it.
 #include "kernels/rows/sweep.hpp"
-#include "kernels/source.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
 
@@ -15,11 +14,15 @@ class Direct {
       : plan_(plan),
         problem_(plan.problem),
         out_(plan.problem.out),
-        program_(plan, plan.tile_rows),
-        layout_(plan, plan.tile_rows, L),
+        program_(plan),
+        layout_(plan, L),
         staged_(!stores_in_place()) {
     for (int a = 0; a < 4; ++a) blocks_[a] = ceil_div(out_.shape[kOutAxis[a]], plan.block[a]);
     for (int a = 0; a < 5; ++a) target_strides_[a] = out_.strides[a];
+    const Array& x = problem_.x;
+    streams_ = x.strides[4] == x.itemsize && x.shape[1] == problem_.groups && plan.block[0] == 1 &&
+               (blocks_[3] == 1 || plan.block[2] == 1) &&
+               x.shape[0] * x.shape[1] * x.shape[2] * x.shape[3] * x.shape[4] * x.itemsize > kCachedBytes;
     if (staged_) {
       target_strides_[3] = round_up(plan.block[3], L) * sizeof(T);
       target_strides_[2] = target_strides_[3] * plan.block[2];
@@ -44,6 +47,7 @@ class Direct {
 
  private:
   static constexpr Index L = kLanes<T>;
+  static constexpr Index kCachedBytes = 1 << 20;
   static constexpr int kOutAxis[4] = {0, 2, 3, 4};
 
   struct Block {
@@ -86,7 +90,7 @@ class Direct {
     Arena arena(worker.scratch);
     const Buffers own = buffers(arena);
     const Block block = locate(task);
-    // Lanes past the edge compute on whatever is there, which must not be slow subnormal numbers.
+    // This zeroes the borders, and keeps slow subnormal numbers out of the lanes past the edge.
     if (worker.holds < 0) fill_run(own.packed, problem_.weight.shape[1] * layout_.channel, T(0));
     Index clipped_axes = 0;
     for (int a = 0; a < 4; ++a) clipped_axes |= (block.size[a] < plan_.block[a]) << a;
@@ -112,42 +116,57 @@ class Direct {
     for (int spare = 0; spare < kTileVectors; ++spare) *slot++ = {};
   }
 
-  // Calls visit(place in the block, position in the input) for the samples that the block needs on an axis.
-  template <class Visitor>
-  FC_INLINE void for_each_sample(const Block& block, int a, Visitor visit) const {
-    const Axis axis = problem_.axes[a];
-    const PackedAxis packed = layout_.axes[a];
-    for (Index run = 0; run < packed.runs; ++run) {
-      const Index first = block.start[a + 1] * axis.stride + run * axis.dilation - axis.before;
-      const Index count = block.size[a + 1] + packed.halo;
-      for (Index i = 0; i < count; ++i) visit(run * packed.length + i, first + i * axis.stride);
+  Samples samples(const Block& block, int a, Index run) const {
+    const Axis& axis = problem_.axes[a];
+    return {block.start[a + 1] * axis.stride + run * axis.dilation - axis.before, axis.stride,
+            block.size[a + 1] + layout_.axes[a].halo};
+  }
+
+  void pack_volume(const Block& block, const Source<T>& source, const char* volume, T* packed) const {
+    // Blocks of whole rows all have their zeros in the same places.
+    const bool sides_ready =
+        blocks_[3] == 1 && problem_.boundary == Boundary::constant && !problem_.fill.data;
+    const auto& [deep, down, across] = layout_.axes;
+    for (Index z_run = 0; z_run < deep.runs; ++z_run) {
+      const Samples planes = samples(block, 0, z_run);
+      for (Index z = 0; z < planes.count; ++z) {
+        T* plane = packed + (z_run * deep.length + z) * layout_.plane;
+        for (Index y_run = 0; y_run < down.runs; ++y_run) {
+          for (Index x_run = 0; x_run < across.runs; ++x_run) {
+            pack_plane(source, volume, planes.start + z * planes.step, samples(block, 1, y_run),
+                       samples(block, 2, x_run), sides_ready,
+                       plane + y_run * down.length * layout_.row + x_run * across.length, layout_.row);
+          }
+        }
+      }
     }
   }
 
-  FC_NOINLINE void pack(const Block& block, T* packed) const {
-    const Index channels = problem_.weight.shape[1], row = layout_.row;
-    const Axis axis = problem_.axes[2];
-    const PackedAxis across = layout_.axes[2];
-    const Index x = block.start[3] * axis.stride - axis.before, count = block.size[3] + across.halo;
-    const Array array = problem_.x;  // a copy, which the stores cannot alias
+  void pack(const Block& block, T* packed) const {
+    const Index channels = problem_.weight.shape[1];
     for (Index c = 0; c < channels; ++c) {
-      const Source<T> source(
-          array, problem_.boundary,
-          element_or_zero<T>(problem_.fill, min(block.group * channels + c, problem_.fill.shape[0] - 1)));
+      const Index channel = block.group * channels + c;
+      const T fill = element_or_zero<T>(problem_.fill, min(channel, problem_.fill.shape[0] - 1));
+      const Source<T> source(problem_.x, problem_.boundary, fill);
       for (Index n = 0; n < block.size[0]; ++n) {
-        const char* volume = source.volume(block.start[0] + n, block.group * channels + c);
-        for_each_sample(block, 0, [&](Index z_place, Index z) FC_LAMBDA_INLINE {
-          T* plane = packed + c * layout_.channel + n * layout_.image + z_place * layout_.plane;
-          for_each_sample(block, 1, [&](Index y_place, Index y) FC_LAMBDA_INLINE {
-            const char* line = source.line(volume, z, y);
-            for (Index run = 0; run < across.runs; ++run) {
-              source.read_line(line, x + run * axis.dilation, axis.stride, count,
-                               plane + y_place * row + run * across.length);
-            }
-          });
-        });
+        pack_volume(block, source, source.volume(block.start[0] + n, channel),
+                    packed + c * layout_.channel + n * layout_.image);
       }
     }
+  }
+
+  // Where blocks take a large array in its own order, the next one reads on from where this one ends.
+  Stream following_input(const Block& block) const {
+    const Array& x = problem_.x;
+    if (!streams_) return {};
+    const auto last = [&](int a) {
+      const Samples run = samples(block, a, layout_.axes[a].runs - 1);
+      return max<Index>(0, min(run.start + run.count * run.step, x.shape[a + 2]) - 1);
+    };
+    const Index bytes = block.size[1] * block.size[2] * block.size[3] * problem_.axes[1].stride *
+                        problem_.axes[2].stride * x.itemsize;
+    return {address_of(x, block.start[0], block.group, last(0), last(1), last(2)),
+            ceil_div(bytes, 64 * ceil_div(slot_count(block.size), kTileVectors))};
   }
 
   void filter(const Block& block, Index tile, const Buffers& own) const {
@@ -157,6 +176,7 @@ class Direct {
     char* corner = address_of(out_, block.start[0], first, block.start[1], block.start[2], block.start[3]);
     Sums<T> spare[2];
     Sweep<T> sweep = {program_,
+                      program_.segments(tile),
                       program_.weights(block.group, tile),
                       own.packed,
                       own.slots,
@@ -170,6 +190,7 @@ class Direct {
         sweep.bias[sweep.columns] = element_or_zero<T>(problem_.bias, first + f);
       }
     }
+    if (tile == 0) sweep.next_input = following_input(block);
     constexpr bool kAlwaysFused = !std::is_same_v<T, double>;
     plan_.summation == Summation::fastest ? run_sweep<T, true>(sweep) : run_sweep<T, kAlwaysFused>(sweep);
     if (staged_) unstage(block.size, count, own.staging, corner);
@@ -198,6 +219,7 @@ class Direct {
   Program<T> program_;
   const PackedLayout layout_;
   const bool staged_;  // whether sums pass through a buffer, to be cast or scattered
+  bool streams_;
   Index blocks_[4], target_strides_[5];
 };
 

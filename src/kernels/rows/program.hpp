@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/arena.hpp"
-#include "kernels/rows/interface.hpp"
+#include "kernels/rows/pack.hpp"
 #include "kernels/rows/sink.hpp"
 #include "kernels/tile.hpp"
 
@@ -15,46 +15,14 @@ namespace {
 
 constexpr int kTileVectors = rows_for(kMaxColumns);
 
-// One axis of a packed block, on which consecutive outputs read consecutive places whatever the stride.
-// Run r holds every stride-th sample from tap r on, and serves taps r, r + runs and so on. The planner picks
-// a run for each phase of the stride or, where the dilation is wider than the block, for each tap.
-struct PackedAxis {
-  PackedAxis() = default;
-  PackedAxis(const Axis& axis, Index runs, Index outputs)
-      : runs(runs),
-        shift(runs < axis.kernel ? runs * axis.dilation / axis.stride : 1),
-        halo((axis.kernel - 1) / runs * shift),
-        length(outputs + halo) {}
-
-  Index place(Index tap) const { return runs == 1 ? tap * shift : tap % runs * length + tap / runs * shift; }
-  Index size() const { return runs * length; }
-
-  Index runs, shift, halo, length;
-};
-
-// A block of input as (channel, image, depth, height, width), with pitches in elements.
-struct PackedLayout {
-  PackedLayout(const DirectRows& plan, Index tile_rows, Index lanes) {
-    const Index outputs[3] = {plan.block[1], round_up(plan.block[2], tile_rows),
-                              round_up(plan.block[3], lanes)};
-    for (int a = 0; a < 3; ++a) axes[a] = PackedAxis(plan.problem.axes[a], plan.runs[a], outputs[a]);
-    axes[2].length = round_up(axes[2].length, lanes);
-    row = axes[2].size();
-    plane = row * axes[1].size();
-    image = plane * axes[0].size();
-    channel = (image * plan.block[0] / lanes | 1) * lanes;  // odd, to spread channels over the cache's sets
-  }
-
-  PackedAxis axes[3];
-  Index row, plane, image, channel;
-};
-
-// `count` terms that feed columns [first, last).
+// `count` terms of one kind. Most kinds are a range of columns that the terms feed.
 struct Segment {
-  enum Kind : std::int8_t { products, ends_chunk, mirrored_sums, mirrored_differences };
-  Kind kind;
-  std::int8_t first, last;
-  std::int32_t count;
+  static constexpr int kEnd = -1, kEndOfChunk = -2, kMirroredSums = -3, kMirroredDifferences = -4;
+  static constexpr int columns(int first, int last) { return first * 8 + last; }
+  int first() const { return kind < 0 ? 0 : kind / 8; }
+  int last() const { return kind < 0 ? 1 : kind % 8; }
+
+  std::int32_t kind, count;
 };
 
 // Column c is filter c % filters of the tile, at output row c / filters. Every tile of filters shares the
@@ -62,7 +30,7 @@ struct Segment {
 template <class T>
 class Program {
  public:
-  Program(const DirectRows& plan, Index tile_rows) : plan_(plan), rows(tile_rows) {
+  explicit Program(const DirectRows& plan) : plan_(plan), rows(plan.tile_rows) {
     const Index* shape = plan.problem.weight.shape;
     const Index group_filters = shape[0] / plan.problem.groups;
     filters = min<Index>(group_filters, kMaxColumns);
@@ -73,7 +41,8 @@ class Program {
   }
 
   void allocate(Arena& arena) {
-    segments = arena.take<Segment>(capacity_ + 2);
+    segments_ = arena.take<Segment>(capacity_ + 2);
+    last_tile_ = tiles > 1 ? arena.take<Segment>(capacity_ + 2) : segments_;
     offsets = arena.take<Index>(capacity_);
     weights_ = arena.take<T>(plan_.problem.groups * tiles * capacity_ * kMaxColumns);
     sources_ = arena.take<Index>(capacity_);
@@ -88,14 +57,14 @@ class Program {
       for (Index tile = 0; tile < tiles; ++tile) {
         const Index count = min(filters, group_filters - tile * filters);
         finite &= read_filters(group * group_filters + tile * filters, count);
-        if (group + tile == 0) {
-          plan_.summation == Summation::along_line ? list_line(layout) : list_window(layout);
-        }
+        if (group + tile == 0) list_terms(layout, group_filters);
         spread_weights(count, const_cast<T*>(weights(group, tile)));
       }
     }
     return finite;
   }
+
+  const Segment* segments(Index tile) const { return tile == tiles - 1 ? last_tile_ : segments_; }
 
   const T* weights(Index group, Index tile) const {
     return weights_ + (group * tiles + tile) * capacity_ * kMaxColumns;
@@ -130,24 +99,33 @@ class Program {
     return !wild;
   }
 
-  // Extends the segments by `count` terms.
-  void append(Index first_row, Index last_row, Index count, Segment::Kind kind = Segment::products) {
-    const std::int8_t first = first_row * filters, last = last_row * filters;
+  void append(int kind, Index count) {
     const bool chunked = std::is_floating_point_v<T> && plan_.summation == Summation::fastest;
     for (Index part; count > 0; count -= part) {
-      if (chunked && in_chunk_ == kChunk) {
-        segments[segment_count++] = {Segment::ends_chunk, 0, 0, 0};
-        in_chunk_ = 0;
-      }
+      if (chunked && in_chunk_ == kChunk)
+        segments_[segment_count_++] = {Segment::kEndOfChunk, 0}, in_chunk_ = 0;
       part = min(count, chunked ? kChunk - in_chunk_ : Index(1) << 20);
       in_chunk_ += part;
-      Segment* previous = segment_count ? segments + segment_count - 1 : nullptr;
-      if (previous && previous->kind == kind && previous->first == first && previous->last == last &&
-          previous->count < 1 << 30) {
+      Segment* previous = segment_count_ ? segments_ + segment_count_ - 1 : nullptr;
+      if (previous && previous->kind == kind && previous->count < 1 << 20) {
         previous->count += part;
       } else {
-        segments[segment_count++] = {kind, first, last, std::int32_t(part)};
+        segments_[segment_count_++] = {kind, std::int32_t(part)};
       }
+    }
+  }
+
+  void append_rows(Index first, Index last, Index count) {
+    append(Segment::columns(first * filters, last * filters), count);
+  }
+
+  void list_terms(const PackedLayout& layout, Index group_filters) {
+    plan_.summation == Summation::along_line ? list_line(layout) : list_window(layout);
+    segments_[segment_count_] = {Segment::kEnd, 0};
+    if (tiles == 1) return;
+    const int remainder = Segment::columns(0, group_filters - (tiles - 1) * filters);
+    for (Index s = 0; s <= segment_count_; ++s) {
+      last_tile_[s] = {segments_[s].kind < 0 ? segments_[s].kind : remainder, segments_[s].count};
     }
   }
 
@@ -159,12 +137,12 @@ class Program {
     };
     if (!skips_zeros_) {
       for (Index x = 0; x < width; ++x) list(x);
-      return append(first, last, width);
+      return append_rows(first, last, width);
     }
     for (Index x = 0; x < width; ++x) {
       for (Index begin = first, end; begin < last; begin = end + 1) {
         for (end = begin; end < last && plain_[tap + x - end * row_taps()] != 0;) ++end;
-        if (end > begin) list(x), append(begin, end, 1);
+        if (end > begin) list(x), append_rows(begin, end, 1);
       }
     }
   }
@@ -205,17 +183,17 @@ class Program {
   void list_line(const PackedLayout& layout) {
     const Index* shape = plan_.problem.weight.shape;
     const Index pitch = shape[2] > 1 ? layout.plane : shape[3] > 1 ? layout.row : 1;
-    const Segment::Kind kind = mirrors(1)    ? Segment::mirrored_sums
-                               : mirrors(-1) ? Segment::mirrored_differences
-                                             : Segment::products;
-    const Index lead = kind == Segment::products ? taps_ - 1 : taps_ / 2;
+    const int kind = mirrors(1)    ? Segment::kMirroredSums
+                     : mirrors(-1) ? Segment::kMirroredDifferences
+                                   : Segment::columns(0, 1);
+    const Index lead = kind >= 0 ? taps_ - 1 : taps_ / 2;
     for (; terms_ <= lead; ++terms_) {
       sources_[terms_] = terms_ == 0 ? lead : terms_ - 1;
       offsets[terms_] = sources_[terms_] * pitch;
     }
     mirror = (taps_ - 1) * pitch;
-    append(0, 1, 1);
-    append(0, 1, lead, kind);
+    append_rows(0, 1, 1);
+    append(kind, lead);
   }
 
   void spread_weights(Index count, T* target) const {
@@ -224,9 +202,9 @@ class Program {
       for (Index f = 0; f < filters; ++f) shifts[c++] = min(f, count - 1) * taps_ - row * row_taps();
     }
     const Index* sources = sources_;
-    for (Index s = 0; s < segment_count; ++s) {
-      const Segment segment = segments[s];
-      for (int c = segment.first; c < segment.last; ++c) {
+    for (Index s = 0; s < segment_count_; ++s) {
+      const Segment segment = segments_[s];
+      for (int c = segment.first(); c < segment.last(); ++c) {
         for (Index k = 0; k < segment.count; ++k)
           target[k * kMaxColumns + c] = plain_[sources[k] + shifts[c]];
       }
@@ -235,15 +213,14 @@ class Program {
   }
 
   const DirectRows& plan_;
-  Index taps_, capacity_, terms_ = 0, in_chunk_ = 0;
+  Index taps_, capacity_, terms_ = 0, in_chunk_ = 0, segment_count_ = 0;
+  Segment *segments_, *last_tile_;  // which may have fewer filters
   bool skips_zeros_ = false;
   Index* sources_;  // for each term, the tap that output row 0 would take
   T *weights_, *plain_;
 
  public:
   Index rows, filters, tiles;  // of one tile, and the tiles of one group
-  Segment* segments;
-  Index segment_count = 0;
   Index* offsets;
   Index mirror = 0;  // a mirrored term at one offset has its partner at this minus that
 };

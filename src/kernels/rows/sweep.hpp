@@ -16,9 +16,20 @@ struct Slot {
 template <class T>
 using Sums = Vec<T>[kTileVectors][kMaxColumns];
 
+// Memory to prefetch a little of with each tile, so that it arrives while the arithmetic runs.
+struct Stream {
+  const char* next;
+  Index lines_per_tile;
+
+  FC_INLINE void prefetch() {
+    for (Index i = 0; i < lines_per_tile; ++i, next += 64) __builtin_prefetch(next, 0, 2);
+  }
+};
+
 template <class T>
 struct Sweep {
   const Program<T>& program;
+  const Segment* segments;
   const T *weights, *packed;
   const Slot* slots;
   Index slot_count;
@@ -27,6 +38,7 @@ struct Sweep {
   int columns;
   char* targets[kMaxColumns];
   T bias[kMaxColumns];
+  Stream next_input;
 };
 
 template <class Body>
@@ -38,29 +50,45 @@ FC_INLINE void for_each_sum(Body body) {
   }
 }
 
-template <bool Fused, class T>
-FC_INLINE void add_products(Sums<T>& sums, const T* const (&data)[kTileVectors], const Index* offsets,
-                            Index count, const T* weights, int first, int last) {
-#define FC_COLUMNS(First, Last)                                                                    \
-  case First * 4 + Last - 1:                                                                       \
-    if constexpr (Last <= kMaxColumns) {                                                           \
-      accumulate<Operand::vector, Operand::scalar, kTileVectors, kMaxColumns, First, Last, Fused>( \
-          sums, data, offsets, count, weights);                                                    \
-    }                                                                                              \
-    break
-  switch (first * 4 + last - 1) {
-    FC_COLUMNS(0, 1);
-    FC_COLUMNS(0, 2);
-    FC_COLUMNS(0, 3);
-    FC_COLUMNS(0, 4);
-    FC_COLUMNS(1, 2);
-    FC_COLUMNS(1, 3);
-    FC_COLUMNS(1, 4);
-    FC_COLUMNS(2, 3);
-    FC_COLUMNS(2, 4);
-    FC_COLUMNS(3, 4);
+// Where a tile is in its program.
+template <class T>
+struct Cursor {
+  const Segment* segment;
+  const Index* offsets;
+  const T* weights;
+
+  FC_INLINE void advance() { offsets += segment->count, weights += segment->count * kMaxColumns, ++segment; }
+};
+
+// Tries each range of columns in the order that a window meets them. The branches are predicted, where the
+// jump of a switch would cost a short segment as much as its arithmetic.
+template <bool Fused, int First = 0, int Last = 1, class T>
+FC_INLINE void add_products(Sums<T>& sums, const T* const (&data)[kTileVectors], Cursor<T>& at) {
+  if (at.segment->kind == Segment::columns(First, Last)) {
+    if (at.segment->count <= 0) __builtin_unreachable();
+    accumulate<Operand::vector, Operand::scalar, kTileVectors, kMaxColumns, First, Last, Fused>(
+        sums, data, at.offsets, at.segment->count, at.weights);
+    at.advance();
   }
-#undef FC_COLUMNS
+  if constexpr (Last < kMaxColumns) {
+    add_products<Fused, First, Last + 1>(sums, data, at);
+  } else if constexpr (First + 1 < kMaxColumns) {
+    add_products<Fused, First + 1, First + 2>(sums, data, at);
+  }
+}
+
+template <class T>
+FC_INLINE void add_mirrored(Sums<T>& sums, const T* const (&data)[kTileVectors], Index mirror,
+                            Cursor<T>& at) {
+  const T sign = at.segment->kind == Segment::kMirroredSums ? 1 : -1;
+  for (Index k = 0; k < at.segment->count; ++k) {
+    FC_UNROLL
+    for (int r = 0; r < kTileVectors; ++r) {
+      const Vec<T> pair = load<T>(data[r] + at.offsets[k]) + sign * load<T>(data[r] + mirror - at.offsets[k]);
+      sums[r][0] += in_register(pair * at.weights[k * kMaxColumns]);
+    }
+  }
+  at.advance();
 }
 
 // Holds the finished chunks of a long sum.
@@ -91,33 +119,25 @@ class Chunks {
 template <class T, bool Fused>
 FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
   const Program<T>& program = sweep.program;
+  Stream next_input = sweep.next_input;
   for (const Slot* slots = sweep.slots; slots < sweep.slots + sweep.slot_count; slots += kTileVectors) {
+    next_input.prefetch();
     const T* data[kTileVectors];
     FC_UNROLL
     for (int r = 0; r < kTileVectors; ++r) data[r] = sweep.packed + slots[r].packed;
     Sums<T> sums;
     for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = Vec<T>{}; });
     Chunks<T> chunks(sweep.spare);
-    const Index* offsets = program.offsets;
-    const T* weights = sweep.weights;
-    for (const Segment* s = program.segments; s < program.segments + program.segment_count; ++s) {
-      if (s->kind == Segment::products) {
-        add_products<Fused>(sums, data, offsets, s->count, weights, s->first,
-                            min<int>(s->last, sweep.columns));
-      } else if constexpr (!Fused) {
-        const T sign = s->kind == Segment::mirrored_sums ? 1 : -1;
-        for (Index k = 0; k < s->count; ++k) {
-          FC_UNROLL
-          for (int r = 0; r < kTileVectors; ++r) {
-            const Vec<T> pair =
-                load<T>(data[r] + offsets[k]) + sign * load<T>(data[r] + program.mirror - offsets[k]);
-            sums[r][0] += unfused(pair * weights[k * kMaxColumns]);
-          }
-        }
+    for (Cursor<T> at = {sweep.segments, program.offsets, sweep.weights};;) {
+      add_products<Fused>(sums, data, at);
+      if (at.segment->kind == Segment::kEnd) break;
+      if (at.segment->kind >= 0) continue;
+      if constexpr (!Fused) {
+        add_mirrored(sums, data, program.mirror, at);
       } else if constexpr (std::is_floating_point_v<T>) {
         chunks.put_aside(sums);
+        ++at.segment;
       }
-      offsets += s->count, weights += s->count * kMaxColumns;
     }
     if constexpr (Fused && std::is_floating_point_v<T>) {
       chunks.add_to(sums);

@@ -37,6 +37,14 @@ FC_INLINE void for_each_row(const TileFft<T>& fft, Index first, Index last, Visi
   }
 }
 
+// A tile's pieces of rows are too short for the hardware to prefetch. This asks for one further down.
+FC_INLINE void prefetch_row(const char* row, const Array& array, bool folded, Index count) {
+  constexpr Index kRowsAhead = 6;
+  if (folded || array.strides[4] != array.itemsize) return;
+  row += kRowsAhead * array.strides[3];
+  for (Index i = 0; i < count * array.itemsize + 63; i += 64) __builtin_prefetch(row + i, 0, 2);
+}
+
 // Fills rows [first, last) of a tile, leaving out the outliers if they are known. `lines` holds two rows.
 // Returns whether there may be outliers.
 template <class T>
@@ -52,6 +60,7 @@ FC_NOINLINE bool pack_rows(const TileFft<T>& fft, const Source<T>& source, const
     const char* line = lies_in(at, window.size)
                            ? source.line(volume, window.origin.z + at.z, window.origin.y + at.y)
                            : nullptr;
+    if (line) prefetch_row(line + x * source.array.strides[4], source.array, fft.folded, count);
     if (line && in_place && x >= 0 && x + count <= source.array.shape[4]) return line + x * sizeof(T);
     source.read_line(line, x, 1, count, buffer);
     if (outliers) outliers->replace_with_zeros(buffer, count);
@@ -131,6 +140,7 @@ FC_NOINLINE void unpack_rows(const TileFft<T>& fft, const Complex<T>* tile, Inde
       const Index count = min(fft.width, window.size.x - at.x);
       char* target = address_of(out, window.image, window.channel, window.origin.z + at.z,
                                 window.origin.y + at.y, window.origin.x + at.x);
+      prefetch_row(target, out, fft.folded, count);
       const auto [cos, sin] = fft.twists[y];
       const T of_re = half ? -sin : cos, of_im = half ? cos : sin;
       char* to = in_place ? target : reinterpret_cast<char*>(line);
