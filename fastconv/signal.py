@@ -41,6 +41,7 @@ _BOUNDARIES = {
 }
 
 # Plans depend on the instruction set, so it is the last argument of each planner.
+_isa, _default_threads = kernels.get_isa, kernels.get_num_threads
 _cached = functools.lru_cache(maxsize=128)
 
 
@@ -103,13 +104,19 @@ def _convolve_2d(
     correlate: bool,
     workers: int | None,
 ) -> np.ndarray:
-    a, b, fill = operand(in1), operand(in2), None
+    # Tiny calls are mostly overhead, so the usual arguments skip the helpers.
+    a = in1 if type(in1) is np.ndarray else operand(in1)
+    b = in2 if type(in2) is np.ndarray else operand(in2)
+    fill = None
     if (type(fillvalue) is not int or fillvalue) and _BOUNDARIES.get(boundary) == "constant":
         fill = _cast_fill(fillvalue, _result_type(a.dtype, b.dtype))
-    plan = _plan_2d(
-        a.shape, b.shape, a.dtype, b.dtype, mode, boundary, fill is not None, correlate, kernels.get_isa()
+    plan = _plan_2d(a.shape, b.shape, a.dtype, b.dtype, mode, boundary, fill is not None, correlate, _isa())
+    return plan.run(
+        a,
+        b,
+        _default_threads() if workers is None else thread_count(workers),
+        None if mode == "valid" else fill,
     )
-    return plan.run(a, b, thread_count(workers), None if mode == "valid" else fill)
 
 
 def convolve2d(
@@ -178,7 +185,7 @@ def _convolve_nd(
     if method not in ("auto", "direct", "fft"):
         raise ValueError(f"acceptable method flags are 'auto', 'direct', or 'fft', not {method!r}")
     chosen = "direct" if method == "direct" else "fastest"
-    plan = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, kernels.get_isa())
+    plan = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, _isa())
     out = plan.run(a, b, thread_count(workers))
     if method == "fft" and not _is_finite(out):
         message = (
@@ -246,7 +253,7 @@ def _convolve_floats(in1: ArrayLike, in2: ArrayLike, mode: str, axes: Any, worke
     if a.size == 0 or b.size == 0:
         return np.array([])
     a, b = (array.astype(float) if array.dtype.kind == "O" else array for array in (a, b))
-    plan = _plan_floats(a.shape, b.shape, a.dtype, b.dtype, mode, _listed_axes(axes), kernels.get_isa())
+    plan = _plan_floats(a.shape, b.shape, a.dtype, b.dtype, mode, _listed_axes(axes), _isa())
     return plan.run(a, b, thread_count(workers))
 
 
@@ -280,7 +287,7 @@ def choose_conv_method(
     a, b, threads = np.atleast_1d(in1), np.atleast_1d(in2), thread_count(workers)
 
     def plan(method: str) -> Convolution:
-        return _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, method, False, kernels.get_isa())
+        return _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, method, False, _isa())
 
     if measure:
         times = {

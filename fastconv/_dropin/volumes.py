@@ -7,11 +7,10 @@ from math import prod
 import numpy as np
 
 from fastconv._dropin.job import Job, Route, Span
-from fastconv._rows import Problem, Summation, plan_direct, plan_spectral
+from fastconv._rows import Problem, Summation, least_spectral_cycles, plan_direct, plan_spectral
 
 _FLOAT64 = np.dtype(np.float64)
 _SHORT_ROW = 12  # leaves most lanes idle
-_CHEAPEST_TRANSFORM = 12_000  # cycles
 # A transform's error is below 1e-14 of this bound on the sums, so rounding recovers the exact integers.
 _LARGEST_ROUNDED_SUM = 2.0**43
 
@@ -29,11 +28,10 @@ def _choose_kernel(job: Job, problem: Problem) -> Route:
     # Integers come out the same either way, so even a direct sum may take the transform.
     integers = job.sum_type.kind in "biu"
     forced = job.method == "transform"
-    if job.filled or not (
-        forced or (direct.cycles > _CHEAPEST_TRANSFORM and (integers or job.method != "direct"))
-    ):
-        return Route(direct.without_bias, direct.cycles)
-    spectral = plan_spectral(problem._replace(arithmetic=_FLOAT64) if integers else problem)
+    in_floats = problem._replace(arithmetic=_FLOAT64) if integers else problem
+    allowed = not job.filled and (integers or job.method != "direct")
+    promising = allowed and (forced or direct.cycles > least_spectral_cycles(in_floats))
+    spectral = plan_spectral(in_floats) if promising else None
     range_check = integers * (25_000 + (job.x_type.itemsize > 2) * problem.images * prod(problem.size))
     if spectral is None or not (forced or spectral.cycles + range_check < direct.cycles):
         return Route(direct.without_bias, direct.cycles)

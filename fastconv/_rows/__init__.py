@@ -8,6 +8,6 @@ Their leading axes of length one may be left out.
 
 from fastconv._rows.direct import Summation, plan_direct
 from fastconv._rows.problem import Plan, Problem
-from fastconv._rows.spectral import plan_spectral
+from fastconv._rows.spectral import least_spectral_cycles, plan_spectral
 
-__all__ = ["Plan", "Problem", "Summation", "plan_direct", "plan_spectral"]
+__all__ = ["Plan", "Problem", "Summation", "least_spectral_cycles", "plan_direct", "plan_spectral"]

@@ -65,7 +65,7 @@ def plan_direct(problem: Problem, summation: Summation = Summation.FASTEST) -> P
         return block[0] * block[1] * ceil_div(block[2], rows) * ceil_div(block[3], lanes)
 
     def lines_and_vectors(block: list[int]) -> tuple[int, int]:
-        depth, down, across = (_packed_axis(axis, n) for axis, n in zip(axes, block[1:], strict=True))
+        depth, down, across = map(_packed_axis, axes, block[1:])
         lines = channels * block[0] * prod(depth) * prod(down) * across[0]
         return lines, lines * ceil_div(across[1], lanes)
 
@@ -88,16 +88,19 @@ def plan_direct(problem: Problem, summation: Summation = Summation.FASTEST) -> P
     )
     row_bytes = min(row_bytes, max(int(_TASK_CYCLES / slot_cycles), _TILE_VECTORS) * isa.vector_bytes)
     block = [1, 1, min(rows, whole[2]), _even_part(whole[3], row_bytes // itemsize, lanes)]
+    if lines_and_vectors(list(whole))[1] * isa.vector_bytes <= _SMALL_BLOCK_BYTES:
+        block = list(whole)  # a search would take far longer than the call
     cost, tried = cycles_per_output(block), []
     while True:
         size = lines_and_vectors(block)[1] * isa.vector_bytes
         penalty = 1 if size <= _SMALL_BLOCK_BYTES else 1.04 if size <= _LARGE_BLOCK_BYTES else 1.25
         tried.append((cost * penalty, cost, block))
-        options = [grown for a in (3, 2, 1, 0) if (grown := doubled(block, a))[a] > block[a]]
+        options = [
+            grown for a in (3, 2, 1, 0) if block[a] < whole[a] and (grown := doubled(block, a)) != block
+        ]
         if not options or size > 4 * _LARGE_BLOCK_BYTES or cost * prod(block) > _TASK_CYCLES:
             break
-        block = min(options, key=cycles_per_output)
-        cost = cycles_per_output(block)
+        cost, block = min((cycles_per_output(grown), grown) for grown in options)
     _, cost, block = min(tried)
 
     runs = [_packed_axis(axis, n)[0] for axis, n in zip(axes, block[1:], strict=True)]

@@ -101,6 +101,14 @@ def _shortlist(span: _Span, scale: int, multiple: int, vector_bytes: int) -> tup
     return sizes[best], costs[best]
 
 
+def least_spectral_cycles(problem: Problem) -> float:
+    """A bound under the cost of any plan, which takes far less time than making one."""
+    vectors = (
+        problem.images * prod(problem.out_size) * problem.arithmetic.itemsize / instruction_set().vector_bytes
+    )
+    return 10_000 + 16 * vectors * (problem.channels + problem.filters)
+
+
 def plan_spectral(problem: Problem) -> Plan | None:
     """None if a transform cannot run the problem. The plan takes no `fill`, and rounds into integers."""
     if max(problem.stride + problem.dilation, default=1) > 1 or problem.arithmetic.kind != "f":
@@ -119,7 +127,7 @@ def plan_spectral(problem: Problem) -> Plan | None:
         lists = [_shortlist(*a, vector_bytes) for a in zip(spans, (1, 2, 1), (1, 1, lanes), strict=True)]
         depth, height, width = np.ix_(*(sizes for sizes, _ in lists))
         depth_cost, column_cost, row_cost = np.ix_(*(costs for _, costs in lists))
-        shape, column_cost = (depth, 2 * height, width), depth_cost + column_cost
+        shape, column_cost = (depth, 2 * height, width), 1.3 * depth_cost + column_cost
         filter_share = np.minimum((spans[2].kernel + lanes) / width, 1)
 
     channels, filters = problem.channels // problem.groups, problem.filters // problem.groups
@@ -132,7 +140,7 @@ def plan_spectral(problem: Problem) -> Plan | None:
     traffic = np.interp(
         np.log2(scratch),
         np.log2([_L1_BYTES, _L2_BYTES / 2, 2 * _L2_BYTES, _L3_BYTES, 4 * _L3_BYTES]),
-        [8, 12, 22, 28, 60],
+        [11, 16, 30, 45, 75],
     )
     moving = traffic + 25 * lanes / width
     transform = moving + column_cost + row_cost + 4

@@ -20,9 +20,8 @@ class Direct {
     for (int a = 0; a < 4; ++a) blocks_[a] = ceil_div(out_.shape[kOutAxis[a]], plan.block[a]);
     for (int a = 0; a < 5; ++a) target_strides_[a] = out_.strides[a];
     const Array& x = problem_.x;
-    streams_ = x.strides[4] == x.itemsize && x.shape[1] == problem_.groups && plan.block[0] == 1 &&
-               (blocks_[3] == 1 || plan.block[2] == 1) &&
-               x.shape[0] * x.shape[1] * x.shape[2] * x.shape[3] * x.shape[4] * x.itemsize > kCachedBytes;
+    streams_ = streams_from_memory(x, kCachedBytes) && x.shape[1] == problem_.groups && plan.block[0] == 1 &&
+               (blocks_[3] == 1 || plan.block[2] == 1);
     if (staged_) {
       target_strides_[3] = round_up(plan.block[3], L) * sizeof(T);
       target_strides_[2] = target_strides_[3] * plan.block[2];

@@ -51,12 +51,12 @@ class Outliers {
 
   // Looks through `values`, and returns whether any stand out.
   bool find() {
-    limit_ = Guard<T>::outlier_limit(values, size_, 1);
+    limit_ = plainly_has_no_gap() ? Guard<T>::magnitude(T(__builtin_inf())) - 1
+                                  : Guard<T>::outlier_limit(values, size_, 1);
     has_nans_ = needs_taps = false;
-    if (limit_ == Guard<T>::kNothing) return false;
     for (Index first = 0; first < size_; first += 64) mark(first, min<Index>(64, size_ - first));
     if (has_nans_) spread_nans();
-    return true;
+    return has_nans_ || needs_taps;
   }
 
   void replace_with_zeros(T* line, Index count) const {
@@ -87,6 +87,29 @@ class Outliers {
   bool needs_taps;  // whether there is anything but NaNs
 
  private:
+  // The guard's histogram takes longer than the transform. Most tiles that come here have only NaNs, or a
+  // value near zero beside the padding, and a vectorised look at their top binary orders shows as much.
+  bool plainly_has_no_gap() const {
+    using G = Guard<T>;
+    const auto order = [&](Index i) {
+      const std::int32_t exponent = G::magnitude(values[i]) >> G::kMantissa;
+      return exponent > 2 * G::kBias ? 0 : exponent;
+    };
+    std::int32_t top = 0;
+    for (Index i = 0; i < size_; ++i) top = max(top, order(i));
+    std::uint32_t present = 0,
+                  near_top = 0;  // bit d stands for d orders below the top; the last for the rest
+    for (Index i = 0; i < size_; ++i) {
+      const std::uint32_t counts = order(i) != 0, depth = min(top - order(i), 31);
+      present |= counts << depth, near_top += counts & (depth < 31);
+    }
+    for (std::uint32_t rest = present; rest > 1; rest >>= 1) {
+      if ((rest & ((1u << G::kGap) - 2)) == 0) return false;
+    }
+    const bool few = near_top <= size_ / 8;
+    return top >= G::kHuge ? top < G::kUnsafe && !few && present != 1 : !(few && present >> 31);
+  }
+
   void mark(Index first, Index count) {
     const T* __restrict chunk = values + first;
     std::uint8_t* __restrict sees_nan = sees_nan_ + first;

@@ -63,6 +63,13 @@ T element_or_zero(const Array& array, Index i) {
   return value;
 }
 
+// Whether an array has contiguous rows, and is too large for a cache of this size.
+FC_INLINE bool streams_from_memory(const Array& array, Index cache_bytes) {
+  const Index* shape = array.shape;
+  return array.strides[4] == array.itemsize &&
+         shape[0] * shape[1] * shape[2] * shape[3] * shape[4] * array.itemsize > cache_bytes;
+}
+
 FC_INLINE char* address_of(const Array& array, Index image, Index channel, Index z, Index y, Index x) {
   const Index* strides = array.strides;
   return array.data + image * strides[0] + channel * strides[1] + z * strides[2] + y * strides[3] +

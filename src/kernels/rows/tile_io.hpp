@@ -37,10 +37,11 @@ FC_INLINE void for_each_row(const TileFft<T>& fft, Index first, Index last, Visi
   }
 }
 
+constexpr Index kLastCacheShare = 8 << 20;
+
 // A tile's pieces of rows are too short for the hardware to prefetch. This asks for one further down.
-FC_INLINE void prefetch_row(const char* row, const Array& array, bool folded, Index count) {
+FC_INLINE void prefetch_row(const char* row, const Array& array, Index count) {
   constexpr Index kRowsAhead = 6;
-  if (folded || array.strides[4] != array.itemsize) return;
   row += kRowsAhead * array.strides[3];
   for (Index i = 0; i < count * array.itemsize + 63; i += 64) __builtin_prefetch(row + i, 0, 2);
 }
@@ -55,12 +56,13 @@ FC_NOINLINE bool pack_rows(const TileFft<T>& fft, const Source<T>& source, const
   const Index count = strips * L, pitch = fft.strip_pitch;
   const char* volume = source.volume(window.image, window.channel);
   const bool in_place = source.native && source.array.strides[4] == sizeof(T) && !outliers;
+  const bool prefetches = !fft.folded && streams_from_memory(source.array, kLastCacheShare);
   const auto read = [&](Position at, T* buffer) FC_LAMBDA_INLINE -> const char* {
     const Index x = window.origin.x + at.x + skipped;
     const char* line = lies_in(at, window.size)
                            ? source.line(volume, window.origin.z + at.z, window.origin.y + at.y)
                            : nullptr;
-    if (line) prefetch_row(line + x * source.array.strides[4], source.array, fft.folded, count);
+    if (line && prefetches) prefetch_row(line + x * source.array.strides[4], source.array, count);
     if (line && in_place && x >= 0 && x + count <= source.array.shape[4]) return line + x * sizeof(T);
     source.read_line(line, x, 1, count, buffer);
     if (outliers) outliers->replace_with_zeros(buffer, count);
@@ -132,6 +134,7 @@ FC_NOINLINE void unpack_rows(const TileFft<T>& fft, const Complex<T>* tile, Inde
   const bool in_place = holds<T>(out) && out.strides[4] == sizeof(T) &&
                         finish.activation == Activation::none && !finish.channels;
   const Index pitch = fft.strip_pitch;
+  const bool prefetches = !fft.folded && streams_from_memory(out, kLastCacheShare);
   const T bias = finish.bias;
   for_each_row(fft, first, last, [&](Index row, Index z, Index y) FC_LAMBDA_INLINE {
     for (int half = 0; half < 2; ++half) {
@@ -140,7 +143,7 @@ FC_NOINLINE void unpack_rows(const TileFft<T>& fft, const Complex<T>* tile, Inde
       const Index count = min(fft.width, window.size.x - at.x);
       char* target = address_of(out, window.image, window.channel, window.origin.z + at.z,
                                 window.origin.y + at.y, window.origin.x + at.x);
-      prefetch_row(target, out, fft.folded, count);
+      if (prefetches) prefetch_row(target, out, count);
       const auto [cos, sin] = fft.twists[y];
       const T of_re = half ? -sin : cos, of_im = half ? cos : sin;
       char* to = in_place ? target : reinterpret_cast<char*>(line);
