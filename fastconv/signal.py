@@ -41,7 +41,8 @@ _BOUNDARIES = {
 }
 
 # Plans depend on the instruction set, so it is the last argument of each planner.
-_isa, _default_threads = kernels.get_isa, kernels.get_num_threads
+# Bound once, because each look-up in NumPy or the extension shows in a tiny call.
+_ndarray, _isa, _default_threads = np.ndarray, kernels.get_isa, kernels.get_num_threads
 _cached = functools.lru_cache(maxsize=128)
 
 
@@ -105,8 +106,8 @@ def _convolve_2d(
     workers: int | None,
 ) -> np.ndarray:
     # Tiny calls are mostly overhead, so the usual arguments skip the helpers.
-    a = in1 if type(in1) is np.ndarray else operand(in1)
-    b = in2 if type(in2) is np.ndarray else operand(in2)
+    a = in1 if type(in1) is _ndarray else operand(in1)
+    b = in2 if type(in2) is _ndarray else operand(in2)
     fill = None
     if (type(fillvalue) is not int or fillvalue) and _BOUNDARIES.get(boundary) == "constant":
         fill = _cast_fill(fillvalue, _result_type(a.dtype, b.dtype))

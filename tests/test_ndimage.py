@@ -155,3 +155,13 @@ def test_signatures_are_scipys_plus_workers(name):
     )
     assert all(ours[p.name].default == p.default for p in theirs.values())
     assert list(ours)[: len(theirs)] == list(theirs) and list(ours)[-1] == "workers"
+
+
+@pytest.mark.parametrize("mode", ["reflect", "mirror", "nearest", "wrap", "constant"])
+@pytest.mark.parametrize("shape", [(20, 50, 3), (9, 4, 2), (1, 30000, 4)])
+def test_interleaved_colours_stay_apart_at_the_borders(mode, shape):
+    rng = np.random.default_rng(0)
+    image, weights = rng.integers(0, 256, shape, np.uint8), rng.random((3, 6)) / 18
+    for view in (image, image[..., ::-1]):
+        assert_same("convolve", view, weights, mode=mode, cval=9, axes=(0, 1))
+        assert_same("correlate1d", view, np.hanning(9) / 4, mode=mode, axis=1)

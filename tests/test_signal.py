@@ -190,3 +190,11 @@ def test_threads_change_no_bit(taps):
 def test_a_few_lags_of_long_signals():
     a, b = np.full(500_002, 0.1, np.float32), np.ones(500_000, np.float32)
     np.testing.assert_allclose(signal.correlate(a, b, "valid"), [float(a[0]) * len(b)] * 3, rtol=4e-6)
+
+
+@pytest.mark.parametrize("dtype", ["d", "D"])
+def test_many_interleaved_signals_with_a_kernel_each(dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal((length, 27, 2)).view(dtype)[..., 0] for length in (5000, 90))
+    expected = np.stack([np.convolve(x, w, "same") for x, w in zip(a.T, b.T, strict=True)], axis=1)
+    np.testing.assert_allclose(signal.fftconvolve(a, b, "same", axes=0), expected, atol=1e-11)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 import numpy as np
+from numpy import empty
 
 from fastconv._arrays import check_result_size
 from fastconv._dropin import routes
@@ -113,8 +114,8 @@ class Convolution:
             x = x[self._x_index]
         if self._weight_index:
             weight = weight[self._weight_index]
-        out = np.empty(self.shape, self.dtype)
-        if self._run(x, weight, out, threads, fill) or not self._skips_padding:
+        out, run = empty(self.shape, self.dtype), self._run
+        if run(x, weight, out, threads, fill) or not self._skips_padding:
             return out
         return self._with_wild_weights(in1, in2, threads)
 

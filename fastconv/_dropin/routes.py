@@ -8,10 +8,11 @@ import numpy as np
 
 from fastconv._dropin.job import Job, Route, Span
 from fastconv._dropin.plain import gather, plan_plain, sources
-from fastconv._dropin.volumes import plan_volumes
+from fastconv._dropin.volumes import plan_pixels, plan_volumes
 from fastconv._rows import Summation
 
 _FLOAT32 = np.dtype(np.float32)
+_CHUNK_ELEMENTS = 2**15
 
 
 def _is_compiled(dtype: np.dtype) -> bool:
@@ -27,6 +28,11 @@ def _parts(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind != "c":
         return array[None]
     return array[..., None].view(array.real.dtype).transpose(-1, *range(array.ndim))
+
+
+def _mixing_bank(weight: np.ndarray) -> np.ndarray:
+    """A complex product as two real filters over two channels."""
+    return np.array([[weight.real, -weight.imag], [weight.imag, weight.real]])
 
 
 def _real_job(job: Job) -> Job:
@@ -70,7 +76,7 @@ def _plan_complex_as_channels(job: Job) -> Route:
         elif channels == 1:
             bank = _parts(weight)[:, None]
         else:
-            bank = np.array([[weight.real, -weight.imag], [weight.imag, weight.real]])
+            bank = _mixing_bank(weight)
         if fill is not None:
             fill = _parts(fill)[:, 0]
             x = x if x.dtype.kind == "c" else x.astype(job.sum_type)
@@ -104,21 +110,50 @@ def _plan_complex_by_parts(job: Job) -> Route:
 
 
 def _plan_paired(job: Job) -> Route:
-    """The longest axis with a kernel for each signal becomes the groups."""
+    """The longest axis with a kernel for each signal becomes the groups.
+
+    Signals that are interleaved in memory, or complex, are copied apart a few at a time.
+    """
     axis = max((a for a, span in enumerate(job.spans) if span.paired), key=lambda a: job.spans[a].outputs)
-    count = job.spans[axis].outputs
-    rest = (*job.spans[:axis], Span(1, 1, 1), *job.spans[axis + 1 :])
-    grouped = plan_volumes(job._replace(spans=rest), channels=count, filters=count, groups=count)
+    total = job.spans[axis].outputs
+    rest = _real_job(job)._replace(spans=(*job.spans[:axis], Span(1, 1, 1), *job.spans[axis + 1 :]))
+    is_complex = job.sum_type.kind == "c"
+    copies = is_complex or (axis == len(job.spans) - 1 and total >= 8)
+    count = (
+        min(total, max(8, _CHUNK_ELEMENTS // prod(span.outputs for span in rest.spans))) if copies else total
+    )
+    planes = 2 if is_complex else 1
+    chunks = {
+        n: plan_volumes(rest, planes * n, planes * n, groups=n) for n in {count, total % count or count}
+    }
+
+    def planar(array: np.ndarray) -> np.ndarray:
+        parts = _parts(array.astype(job.sum_type, copy=False)) if is_complex else array[None]
+        return np.ascontiguousarray(parts.swapaxes(0, 1)).reshape(-1, *array.shape[1:])
+
+    def run_chunk(
+        x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
+    ) -> bool:
+        bank = np.moveaxis(_mixing_bank(weight.astype(job.sum_type)), 2, 0) if is_complex else weight
+        bank = np.ascontiguousarray(bank).reshape(-1, planes, *weight.shape[1:])
+        sums = np.empty((len(out), planes, *out.shape[1:]), rest.sum_type)
+        finite = chunks[len(out)].run(planar(x), bank, sums.reshape(-1, *out.shape[1:]), threads, fill)
+        for plane, part in enumerate(_parts(out)):
+            part[...] = sums[:, plane]
+        return finite
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
     ) -> bool:
         x, weight, out = (array[None].swapaxes(0, axis + 1) for array in (x, weight, out))
-        if len(x) < count:
-            x = np.broadcast_to(x, (count, *x.shape[1:]))
-        return grouped.run(x, weight[:, None], out, threads, fill)
+        if len(x) < total:
+            x = np.broadcast_to(x, (total, *x.shape[1:]))
+        if not copies:
+            return chunks[total].run(x, weight[:, None], out, threads, fill)
+        pieces = (slice(first, first + count) for first in range(0, total, count))
+        return all([run_chunk(x[piece], weight[piece], out[piece], threads, fill) for piece in pieces])
 
-    return grouped._replace(run=run)
+    return Route(run, chunks[count].cycles * total / count, chunks[count].transforms)
 
 
 def _plan_stacked(job: Job, windows: list[int]) -> Route:
@@ -153,13 +188,14 @@ def _plan_compiled(job: Job) -> Route:
     if "e" in (job.x_type.char, job.weight_type.char):
         return _plan_half(job)
     windows = [a for a, span in enumerate(job.spans) if span.is_window]
-    paired = any(span.paired for span in job.spans)
-    if job.sum_type.kind == "c":
-        by_parts = paired or len(windows) > 3 or job.summation != Summation.FASTEST
-        return _plan_complex_by_parts(job) if by_parts else _plan_complex_as_channels(job)
+    is_complex = job.sum_type.kind == "c"
+    if is_complex and (len(windows) > 3 or job.summation != Summation.FASTEST):
+        return _plan_complex_by_parts(job)
     if len(windows) > 3:
         return _plan_stacked(job, windows)
-    return _plan_paired(job) if paired else plan_volumes(job)
+    if any(span.paired for span in job.spans):
+        return _plan_paired(job)
+    return _plan_complex_as_channels(job) if is_complex else plan_pixels(job, plan_volumes(job))
 
 
 def plan(job: Job) -> Route:

@@ -11,6 +11,7 @@ from fastconv._rows import Problem, Summation, least_spectral_cycles, plan_direc
 
 _FLOAT64 = np.dtype(np.float64)
 _SHORT_ROW = 12  # leaves most lanes idle
+_STRIDED_CYCLES = 3  # to gather and scatter one element
 # A transform's error is below 1e-14 of this bound on the sums, so rounding recovers the exact integers.
 _LARGEST_ROUNDED_SUM = 2.0**43
 
@@ -113,3 +114,36 @@ def plan_volumes(job: Job, channels: int = 0, filters: int = 1, groups: int = 1)
         return finite
 
     return Route(run, prod(counts) * (kernel_route.cycles + 10_000), kernel_route.transforms)
+
+
+def plan_pixels(job: Job, planar: Route) -> Route:
+    """A short last axis that the kernel does not span, such as RGB, merges into the width as a dilation."""
+    *spans, pixel = job.spans
+    if not (0 < len(spans) <= 3 and spans[-1].is_window and pixel.is_batch and 1 < pixel.size < _SHORT_ROW):
+        return planar
+    size, kernel, outputs, before, _ = zip(*spans, strict=True)
+    size, outputs, before, dilation = (
+        (*values[:-1], values[-1] * pixel.size) for values in (size, outputs, before, (1,) * len(spans))
+    )
+    problem = Problem(
+        _arithmetic(job.sum_type),
+        size,
+        kernel,
+        outputs,
+        before,
+        dilation=dilation,
+        boundary=job.boundary,
+        pixel=pixel.size,
+    )
+    merged = plan_direct(problem, job.summation)
+    if merged.cycles > planar.cycles + _STRIDED_CYCLES * prod(outputs):
+        return planar
+
+    def run(
+        x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
+    ) -> bool:
+        if any(array.strides[-2] != array.strides[-1] * pixel.size for array in (x, out)):
+            return planar.run(x, weight, out, threads, fill)
+        return merged(x.reshape(size), weight[..., 0], None, out.reshape(outputs), threads, fill)
+
+    return Route(run, merged.cycles)

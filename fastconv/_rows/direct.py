@@ -13,6 +13,7 @@ _TILE_VECTORS = 6
 _SMALL_BLOCK_BYTES = 24 << 10  # half of L1
 _LARGE_BLOCK_BYTES = 384 << 10  # for a halo, or channels, that L1 cannot hold
 _ROW_BYTES = 16 << 10  # whole rows stream from memory much faster than pieces of them
+_SMALL_TASK_CYCLES = 2000
 _TASK_CYCLES = 4e6  # keeps threads evenly loaded, and Ctrl-C prompt
 
 
@@ -95,9 +96,9 @@ def plan_direct(problem: Problem, summation: Summation = Summation.FASTEST) -> P
         size = lines_and_vectors(block)[1] * isa.vector_bytes
         penalty = 1 if size <= _SMALL_BLOCK_BYTES else 1.04 if size <= _LARGE_BLOCK_BYTES else 1.25
         tried.append((cost * penalty, cost, block))
-        options = [
-            grown for a in (3, 2, 1, 0) if block[a] < whole[a] and (grown := doubled(block, a)) != block
-        ]
+        # Several images share a block only if they are small: one at a time streams better.
+        growable = (3, 2, 1, 0) if cost * prod(block) < _SMALL_TASK_CYCLES else (3, 2, 1)
+        options = [grown for a in growable if block[a] < whole[a] and (grown := doubled(block, a)) != block]
         if not options or size > 4 * _LARGE_BLOCK_BYTES or cost * prod(block) > _TASK_CYCLES:
             break
         cost, block = min((cycles_per_output(grown), grown) for grown in options)

@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     boundary: str = "constant"
     activation: str | None = None
     channels_last: bool = False
+    pixel: int = 1  # how many elements along the width stay together when the boundary wraps or reflects
 
     @property
     def spatial(self) -> int:

@@ -21,7 +21,7 @@ cdef extern from "kernels/rows/interface.hpp" namespace "fastconv" nogil:
         Summation summation
         Index block[4]
         Index runs[3]
-        Index tile_rows
+        Index tile_rows, pixel
 
     cdef struct SpectralRows:
         RowProblem problem
@@ -95,7 +95,7 @@ cdef class DirectRowKernel(RowKernel):
 
     def __init__(self, problem, cycles, scratch_bytes, most_threads, int summation, block, runs, tile_rows):
         super().__init__(problem, cycles, scratch_bytes, most_threads)
-        self.plan.summation = <Summation>summation
+        self.plan.summation, self.plan.pixel = <Summation>summation, problem.pixel
         self.plan.block, self.plan.runs, self.plan.tile_rows = block, runs, tile_rows
 
     cdef Status run(self, const RowProblem& problem) noexcept nogil:

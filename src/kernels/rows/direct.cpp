@@ -118,7 +118,7 @@ class Direct {
   Samples samples(const Block& block, int a, Index run) const {
     const Axis& axis = problem_.axes[a];
     return {block.start[a + 1] * axis.stride + run * axis.dilation - axis.before, axis.stride,
-            block.size[a + 1] + layout_.axes[a].halo};
+            block.size[a + 1] + layout_.axes[a].halo, plan_.pixel};
   }
 
   void pack_volume(const Block& block, const Source<T>& source, const char* volume, T* packed) const {

@@ -28,6 +28,7 @@ struct DirectRows {
   Index block[4];  // the outputs of one task: images, depth, height, width
   Index runs[3];   // see PackedAxis
   Index tile_rows;
+  Index pixel;  // how many elements along the width stay together when the boundary wraps or reflects
 };
 
 // Strides and dilations are one, and the fill is zero. Nothing is written unless the weights are finite.

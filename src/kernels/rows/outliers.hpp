@@ -9,7 +9,7 @@
 namespace fastconv {
 namespace {
 
-// One filter's weights for one channel, with running sums along each row.
+// One filter's weights for one channel, each row reversed, with its running sums.
 template <class T>
 struct Taps {
   void allocate(Arena& arena, Index rows, Index width) {
@@ -22,8 +22,8 @@ struct Taps {
     const Index height = weight.shape[3], width = weight.shape[4];
     for (Index row = 0; row < weight.shape[2] * height; ++row) {
       T* w = weights + row * width;
-      run_reader<T>(weight)(address_of(weight, filter, channel, row / height, row % height, 0),
-                            weight.strides[4], width, w);
+      run_reader<T>(weight)(address_of(weight, filter, channel, row / height, row % height, width - 1),
+                            -weight.strides[4], width, w);
       const Index at = row * (width + 1);
       sums[at] = 0, signs[at] = 0;
       for (Index i = 0; i < width; ++i) {
@@ -149,33 +149,42 @@ class Outliers {
     }
   }
 
-  // `value` fills positions [first, last) of an input row, and output i sees position p through tap p - i.
+  // `value` fills positions [first, last) of an input row. Output i sees position p through reversed tap
+  // i - p + width - 1.
   void add_run(const Taps<T>& taps, Index row, T value, Index first, Index last, Index count,
                T* __restrict outputs) const {
-    const Index width = kernel_[2];
-    if (last - first < kLanes<T>) {
-      const T* weights = taps.weights + row * width;
-      for (Index p = first; p < last; ++p) {
-        for (Index i = max<Index>(0, p - width + 1); i < min(count, p + 1); ++i)
-          outputs[i] += value * weights[p - i];
+    constexpr Index L = kLanes<T>;
+    const Index width = kernel_[2], enters = first - width + 1, leaves = last - width + 1;
+    if (last - first < 4) {
+      for (Index start = enters; start < leaves; ++start) {
+        for (Index i = max<Index>(0, start), end = min(count, start + width); i < end; i += L) {
+          const Index lanes = min(L, end - i);
+          const Vec<T> weights = load_first<T>(taps.weights + row * width + i - start, lanes);
+          store_first(outputs + i, load_first<T>(outputs + i, lanes) + value * weights, lanes);
+        }
       }
       return;
     }
-    const double* sums = taps.sums + row * (width + 1);
-    const std::int32_t* signs = taps.signs + row * (width + 1);
-    const auto terms = [&, finite = value - value == 0](Index from, Index to) {
-      if (finite) return T(value * (sums[to] - sums[from]));
-      // Infinities add up to a NaN unless their weights have one sign.
-      const Index sign = signs[to] - signs[from];
-      return value * T(sign == to - from ? 1 : sign == from - to ? -1 : 0);
+    // add(i, from, to) adds the terms of taps [from, to). Each end either moves with i or stays, and a
+    // loop for each case leaves nothing to clamp.
+    const auto sweep = [&](auto add) FC_LAMBDA_INLINE {
+      const auto clip = [&](Index i) { return max<Index>(0, min(i, count)); };
+      Index i = clip(enters);
+      for (const Index end = clip(min(first, leaves)); i < end; ++i) add(i, 0, i - enters + 1);
+      for (const Index end = clip(first); i < end; ++i) add(i, i - leaves + 1, i - enters + 1);
+      for (const Index end = clip(leaves); i < end; ++i) add(i, 0, width);
+      for (const Index end = clip(last); i < end; ++i) add(i, i - leaves + 1, width);
     };
-    for (Index i = max<Index>(0, first - width + 1); i < min(count, last); ++i) {
-      if (i == first) {
-        const T whole_row = terms(0, width);
-        for (const Index end = min(count - 1, last - width); i < end; ++i) outputs[i] += whole_row;
-      }
-      outputs[i] += terms(max<Index>(0, first - i), min(width, last - i));
+    const double* __restrict sums = taps.sums + row * (width + 1);
+    const std::int32_t* __restrict signs = taps.signs + row * (width + 1);
+    if (value - value == 0) {
+      return sweep([&](Index i, Index from, Index to) { outputs[i] += T(value * (sums[to] - sums[from])); });
     }
+    // Infinities add up to a NaN unless their weights have one sign.
+    sweep([&](Index i, Index from, Index to) {
+      const std::int32_t sign = signs[to] - signs[from], terms = to - from;
+      outputs[i] += value * T((sign == terms) - (sign == -terms));
+    });
   }
 
   const Index *tile_, *kernel_;

@@ -44,6 +44,7 @@ struct PackedLayout {
 // Positions start, start + step and so on along one axis.
 struct Samples {
   Index start, step, count;
+  Index pixel;  // see DirectRows
 };
 
 // Reads `rows` lines that lie `row_stride` bytes apart, `count` elements of each.
@@ -98,7 +99,10 @@ FC_INLINE void extend_rows(const Source<T>& source, const char* line, Index row_
   }
   for (Index i = 0; i < across.count; ++i) {
     if (i == within.first && (i = within.last) == across.count) break;
-    const Index x = fold(across.start + i * across.step, source.array.shape[4], source.boundary);
+    const Index position = across.start + i * across.step, pixel = across.pixel;
+    const Index part = pixel == 1 ? 0 : (position % pixel + pixel) % pixel;
+    const Index x =
+        fold((position - part) / pixel, source.array.shape[4] / pixel, source.boundary) * pixel + part;
     const Index packed = x - across.start;
     if (across.step == 1 && packed >= within.first && packed < within.last) {
       for (Index y = 0; y < rows; ++y) target[y * pitch + i] = target[y * pitch + packed];

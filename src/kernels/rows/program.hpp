@@ -182,7 +182,7 @@ class Program {
   // The centre and then pairs from the outside in, or else the last tap and then the others.
   void list_line(const PackedLayout& layout) {
     const Index* shape = plan_.problem.weight.shape;
-    const Index pitch = shape[2] > 1 ? layout.plane : shape[3] > 1 ? layout.row : 1;
+    const Index pitch = shape[2] > 1 ? layout.plane : shape[3] > 1 ? layout.row : layout.axes[2].place(1);
     const int kind = mirrors(1)    ? Segment::kMirroredSums
                      : mirrors(-1) ? Segment::kMirroredDifferences
                                    : Segment::columns(0, 1);
