@@ -34,6 +34,6 @@ from-wheel/bin/pip install -q "${wheel}[learn]"
 from-wheel/bin/fastconv demo
 
 step "The demo, installed through git"
-python -m venv from-git
+python -m venv --upgrade-deps from-git >/dev/null # an old pip rejects a git address with no host
 from-git/bin/pip install -q "fastconv[learn] @ git+file://$checkout"
 from-git/bin/fastconv demo
