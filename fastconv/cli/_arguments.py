@@ -4,6 +4,7 @@ import argparse
 
 import fastconv as fc
 
+_MAX_SIDE = 4096
 _DATA_HELP = "a folder per class, or .npy, .npz, .mat, IDX or STL-10 files"
 
 
@@ -21,7 +22,16 @@ def fraction(text: str) -> float:
 
 def size(text: str) -> tuple[int, int]:
     height, _, width = text.lower().partition("x")
-    return count(height), count(width or height)
+    sides = count(height), count(width or height)
+    if max(sides) > _MAX_SIDE:
+        raise argparse.ArgumentTypeError(f"a side may have at most {_MAX_SIDE} pixels")
+    return sides
+
+
+def seed(text: str) -> int:
+    if not 0 <= int(text) < 2**32:
+        raise ValueError(text)
+    return int(text)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -64,7 +74,7 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--size", type=size, metavar="H[xW]", help="resize to this (default: about 96 at most)"
     )
-    train.add_argument("--seed", type=int, default=0, help="default: 0")
+    train.add_argument("--seed", type=seed, default=0, help="default: 0")
 
     for applying in (predict, extract):
         applying.add_argument("model", metavar="MODEL", help="a file that `fastconv train` wrote")

@@ -90,6 +90,8 @@ def check_output(path: str | None, inputs: Iterable[str | None]) -> None:
         raise OSError(errno.ENOENT, "its folder does not exist", path)
     if not os.access(folder, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
+    if os.path.exists(path) and path.lower().endswith(IMAGE_SUFFIXES):
+        raise ValueError(f"{path}: that is an image, so this command will not write over it")
     if any(other and os.path.realpath(other) == os.path.realpath(path) for other in inputs):
         raise ValueError(f"{path}: this command also uses that file, so it will not write over it")
 

@@ -137,6 +137,10 @@ def from_arrays(
         )
     if not images.size:
         raise FileFormatError(source, f"holds no images (its shape is {images.shape})")
+    if images.ndim == 3 and images.shape[2] <= 4:
+        raise FileFormatError(
+            source, f"the shape {images.shape} looks like one image; save it as image[None]"
+        )
     if images.ndim == 3:
         images = images[..., None]
     elif layout == "NCHW":

@@ -13,7 +13,7 @@ import numpy as np
 from fastconv._files import FileFormatError, StrPath
 from fastconv._matfile import read_mat
 from fastconv.datasets import formats
-from fastconv.datasets.dataset import Dataset, from_arrays
+from fastconv.datasets.dataset import Dataset, checked_labels, from_arrays
 from fastconv.datasets.images import IMAGE_SUFFIXES, is_clutter, join, list_images
 
 # Each split's reader. "all" is there when the path is simply some images: a file, or a folder of image files.
@@ -92,13 +92,24 @@ def _images_and_labels(path: Path, read: Callable[[Path], np.ndarray], layout: s
     name = re.sub(r"(?<![^_-])[xX](?![^_.-])", "y", name)
     beside = path.with_name(name)
     labels = read(beside) if beside != path and beside.exists() else None
-    return from_arrays(path, read(path), labels, formats.read_class_names(path.parent), layout)
+    return _paired(path, read(path), beside, labels, layout)
 
 
 def _stl10(path: Path) -> Dataset:
     beside = path.with_name(path.name.replace("_X.bin", "_y.bin"))
     labels = np.fromfile(beside, np.uint8).astype(np.int64) - 1 if beside.exists() else None
-    return from_arrays(path, formats.read_stl10(path), labels, formats.read_class_names(path.parent))
+    return _paired(path, formats.read_stl10(path), beside, labels, "NHWC")
+
+
+def _paired(
+    path: Path, images: np.ndarray, beside: Path, labels: np.ndarray | None, layout: str | None
+) -> Dataset:
+    data = from_arrays(path, images, None, formats.read_class_names(path.parent), layout)
+    if labels is None:
+        return data
+    if labels.size != len(data):  # either file may be the one that was cut short
+        raise FileFormatError(path, f"holds {len(data)} images, but {beside.name} holds {labels.size} labels")
+    return replace(data, labels=checked_labels(beside, labels, len(data), data.class_names))
 
 
 def _named_arrays(path: Path, layout: str | None) -> Splits:

@@ -48,6 +48,8 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     normalize : the eps of patch normalisation, or None. "auto" is on where "split_relu" is.
     epsilon : of the ZCA whitening, or None for no whitening.
     sqrt : take the signed square root of the features, which helps a linear classifier.
+    context : add this multiple of the mean over all regions to each region, last of all. A penalised
+        classifier then prefers what an image holds to where it holds it, which helps when labels are few.
     mirror : average each image's features with those of its left-right mirror image. "auto" does so unless
         the labels given to `fit` depend on left and right, as digits do.
     n_patches : patches to learn from, or as many as the images have if that is fewer.
@@ -79,6 +81,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         pool: str = "mean",
         pool_grid: int | tuple[int, int] = 3,
         sqrt: bool = False,
+        context: float = 0.0,
         mirror: bool | str = False,
         n_patches: int = 100_000,
         max_iter: int | None = None,
@@ -96,6 +99,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         self.pool = pool
         self.pool_grid = pool_grid
         self.sqrt = sqrt
+        self.context = context
         self.mirror = mirror
         self.n_patches = n_patches
         self.max_iter = max_iter
@@ -180,7 +184,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _check_parameters(self) -> None:
         check_count(n_filters=self.n_filters, n_patches=self.n_patches)
         check_count(max_iter=1 if self.max_iter is None else self.max_iter)
-        check_real(epsilon=self.epsilon or 0)
+        check_real(epsilon=self.epsilon or 0, context=self.context)
         check_choice("pool", self.pool, ("mean", "max", "sum"))
         check_choice("mirror", self.mirror, (False, True, "auto"))
         if not (isinstance(self.filters, tuple | list) and len(self.filters) == 2):
@@ -257,6 +261,9 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 pooled /= 2
             if self.sqrt:
                 pooled = np.copysign(np.sqrt(np.abs(pooled)), pooled)
+            if self.context:
+                regions = self.layout.index("H"), self.layout.index("W")
+                pooled += self.context * pooled.mean(axis=regions, keepdims=True)
             features[rows] = pooled.reshape(len(batch), -1)
             if advance:
                 advance(len(batch))

@@ -21,13 +21,10 @@ def make_classifier(preset: str = "fast", random_state: Seed = None) -> Pipeline
         features = ConvFeatures(400, 8, "autoencoder")
         classifier = SoftmaxClassifier(weight_decay=1e-4, max_iter=200, fit_intercept=False)
     else:
-        if preset == "fast":
-            features = ConvFeatures(192, 6, "kmeans", sqrt=True)
-        else:
-            features = ConvFeatures(
-                1600, 5, "kmeans", threshold=0.75, epsilon=0.2, sqrt=True, mirror="auto", n_patches=400_000
-            )
+        features = ConvFeatures(192, 6, "kmeans", sqrt=True, context=2.0)
         classifier = CalibratedRidgeClassifier()
-    return Pipeline(
-        [("features", features.set_params(random_state=random_state)), ("classifier", classifier)]
-    )
+    if preset == "accurate":
+        features.set_params(n_filters=1600, kernel_size=5, n_patches=400_000)
+        features.set_params(threshold=0.75, epsilon=0.2, mirror="auto")
+    features.set_params(random_state=random_state)
+    return Pipeline([("features", features), ("classifier", classifier)])

@@ -21,7 +21,7 @@ _SKETCH_RANK = 768
 # Leave-one-out scores of this many samples rank penalties well enough, at a fraction of a fit's cost.
 _SCORED_ROWS = 4000
 # Penalties are tried half a decade apart, in units of the number of features, starting near the usual best.
-_PENALTY_STEPS, _FIRST_STEP = range(-6, 5), -1
+_PENALTY_STEPS, _FIRST_STEP = range(-6, 5), -2
 
 
 class _Standardised:

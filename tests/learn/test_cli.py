@@ -142,6 +142,7 @@ def test_bad_input_gets_one_line_and_earlier_outputs_stay_whole(paths, fails, tm
     fails("nan.npz: image 0 holds NaN", "predict", "model.npz", "nan.npz")
     fails("nan.npz: not a fastconv model", "predict", "nan.npz", "data")
     fails("model.npz: .* will not write over it", "predict", "model.npz", "data", *train)
+    fails("000.png: that is an image", "predict", "model.npz", "data", "-o", paths[0])
     learn.save(learn.ZCA(), "zca.npz")
     fails("zca.npz: holds a ZCA", "extract", "zca.npz", "data", "-o", "f.npy")
     (tmp_path / "data/down/line\nbreak.png").write_bytes(paths[0].read_bytes()[:200])
@@ -149,6 +150,13 @@ def test_bad_input_gets_one_line_and_earlier_outputs_stay_whole(paths, fails, tm
     for command in (("train", "data"), ("predict", "model.npz", "data"), ("extract", "model.npz", "data")):
         fails(r"line\\nbreak.png: not a readable image .*truncated", *command, "-o", "out")
     assert ((tmp_path / "model.npz").read_bytes(), (tmp_path / "out").read_text()) == (before, "earlier")
+
+
+@pytest.mark.parametrize("option", ["--size=100000", "--seed=-1", "--holdout=1", "--threads=0"])
+def test_absurd_options_are_refused_at_once(option, capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "absent", "-o", "model.npz", option])
+    assert f"argument {option.partition('=')[0]}" in capsys.readouterr().err
 
 
 def assert_extracted(images):

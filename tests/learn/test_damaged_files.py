@@ -99,6 +99,13 @@ def test_damaged_matlab_files(tmp_path):
     assert count_refusals(tmp_path / "a.mat", [content[:-30], crashes_scipy], read_everything) == 2
 
 
+def test_a_short_labels_file_is_named(tmp_path):
+    (tmp_path / "train_X.bin").write_bytes(FILES["a_X.bin"] * 2)
+    (tmp_path / "train_y.bin").write_bytes(b"\1")
+    with pytest.raises(FileFormatError, match=r"train_X.bin: holds 2 images, but train_y.bin holds 1"):
+        datasets.load(tmp_path)
+
+
 def test_headers_that_claim_terabytes(tmp_path):
     header = {"descr": "|u1", "fortran_order": False, "shape": (10**9, 96, 96, 3)}
     (tmp_path / "a.npy").write_bytes(written(np.lib.format.write_array_header_1_0, header) + bytes(10))
@@ -119,6 +126,7 @@ def test_headers_that_claim_terabytes(tmp_path):
         ({"images": IMAGES, "labels": [0, 2], "class_names": ["a", "b"]}, "outside its 2 class names"),
         ({"images": IMAGES * [[[[1]]], [[[np.inf]]]]}, "image 1 holds NaN or infinite"),
         ({"images": IMAGES.reshape(2, -1)}, "not images"),
+        ({"images": IMAGES[0]}, "looks like one image"),
         ({"images": IMAGES[:0]}, "no images"),
         ({"a": IMAGES, "b": IMAGES}, "no array named images"),
     ],

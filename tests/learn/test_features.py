@@ -134,6 +134,14 @@ def test_layouts_and_grey_batches_agree():
     assert_array_equal(small().fit_transform(IMAGES[..., 0]), small().fit_transform(IMAGES[..., :1]))
 
 
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_square_root_then_context(layout):
+    shape, regions = ((24, 9, 16), 1) if layout == "NHWC" else ((24, 16, 9), 2)
+    roots = np.sqrt(small(layout=layout).fit_transform(IMAGES[..., 0])).reshape(shape)
+    features = small(layout=layout, sqrt=True, context=2).fit_transform(IMAGES[..., 0])
+    assert_allclose(features.reshape(shape), roots + 2 * roots.mean(axis=regions, keepdims=True), rtol=1e-5)
+
+
 def test_blank_images_and_empty_batches():
     model = small(filters="patches").fit(np.zeros((3, 9, 9)))
     assert_array_equal(model.transform(np.zeros((2, 12, 30))), np.zeros((2, 144)))
