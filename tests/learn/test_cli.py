@@ -134,9 +134,7 @@ def test_bad_input_gets_one_line_and_earlier_outputs_stay_whole(paths, fails, tm
     fails("down: has no labels", "train", "data/down", *train)
     fails("no/m.npz: its folder does not exist", "train", "data", "-o", "no/m.npz")
     fails("data: a 6x6 kernel does not fit", "train", "data", "--size", 4, *train)
-    fails(
-        "model.npz: not a readable file of the exercise", "train", "data", "--filters", "model.npz", "-o", "m"
-    )
+    fails("model.npz: not a readable MATLAB file", "train", "data", "--filters", "model.npz", "-o", "m")
     np.savez("nan.npz", images=np.where(IMAGES[7] == IMAGES, IMAGES / 255, np.nan), labels=LABELS)
     fails("nan.npz: image 0 holds NaN", "train", "nan.npz", *train)
     fails("nan.npz: image 0 holds NaN", "predict", "model.npz", "nan.npz")
