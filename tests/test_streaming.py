@@ -105,6 +105,13 @@ def test_each_chunk_is_read_once_and_written_once():
     np.testing.assert_array_equal(out.array, expected)
 
 
+def test_a_store_that_shrinks_is_an_error():
+    x = Sliceable(IMAGES)
+    x.array = IMAGES[:20]
+    with pytest.raises(ValueError, match="changed its length"):
+        BANK(x)
+
+
 def test_one_image_and_no_image():
     np.testing.assert_array_equal(BANK(Sliceable(IMAGES[0])), BANK(IMAGES[0]))
     assert BANK(Sliceable(IMAGES[:0])).shape == (0, 10, 8, 10)
@@ -184,7 +191,7 @@ def test_memory_stays_flat_from_memmap_to_memmap(tmp_path):
         def megabytes(field):
             return next(int(line.split()[1]) for line in open("/proc/self/status") if field in line) / 1024
 
-        x = np.memmap("x", np.float32, "w+", shape=(12_000, 1, 64, 64))
+        x = np.memmap("x", np.float32, "w+", offset=5000, shape=(12_000, 1, 64, 64))
         out = np.memmap("out", np.float32, "w+", shape=x.shape)
         bank = fc.FilterBank(np.ones((1, 1, 3, 3), np.float32), np.ones(1, np.float32), padding=1)
         before = megabytes("VmRSS")

@@ -6,12 +6,14 @@ import mmap
 import os
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fastconv._arrays import check_out
 from fastconv._engine.geometry import Shape
+
+_FAULT_REACH = 2 << 20  # touching a page also maps its neighbours, which may have been released already
 
 
 def is_stored(array: Any) -> bool:
@@ -41,21 +43,23 @@ def _whole_mapping(array: Any) -> np.memmap | None:
     return array if isinstance(array, np.memmap) and array.mode != "c" else None
 
 
-def release_pages(array: Any) -> None:
-    """Stop counting a memmap's pages against this process. The system's file cache keeps their data."""
-    whole = _whole_mapping(array)
-    # Where images are interleaved, as in Fortran order, the next step needs the same pages again.
-    if whole is not None and abs(array.strides[0]) == max(map(abs, array.strides)):
-        with suppress(OSError):  # locked pages stay
-            whole.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
-
-
 def _bytes_in_file(array: np.ndarray, whole: np.memmap) -> range:
     start = array.ctypes.data - whole.ctypes.data + whole.offset
     reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
-    return range(
-        start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + array.itemsize
-    )
+    before, after = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    return range(start + before, start + after + array.itemsize)
+
+
+def release_pages(part: np.ndarray) -> None:
+    """Stop counting part of a memmap against this process. The system's file cache keeps its data."""
+    whole = _whole_mapping(part)
+    # Where images are interleaved, as in Fortran order, the next part needs the same pages again.
+    if whole is None or abs(part.strides[0]) < max(map(abs, part.strides)):
+        return
+    used, origin = _bytes_in_file(part, whole), whole.offset - whole.offset % mmap.ALLOCATIONGRANULARITY
+    start = max(0, used.start - origin - _FAULT_REACH) // mmap.PAGESIZE * mmap.PAGESIZE
+    with suppress(OSError):  # locked pages stay
+        cast(mmap.mmap, whole.base).madvise(mmap.MADV_DONTNEED, start, used.stop - origin - start)
 
 
 def _overlap_in_a_file(x: Any, out: Any) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from fastconv._arrays import as_array
 from fastconv._engine import lazy
+from fastconv._engine.geometry import Shape
 from fastconv._engine.layer import Layer, Progress
 from fastconv._engine.plan import Plan
 from fastconv._engine.stored import check_stored_out, images_in_a_chunk, is_dask, is_stored, release_pages
@@ -33,43 +34,50 @@ def _block_length(array: Any, image_bytes: int) -> int:
     return chunk * max(1, BLOCK_BYTES // (chunk * image_bytes))
 
 
-def _image_bytes(plan: Plan, x: Any, rank: int) -> tuple[int, int]:
-    """Of one image, and of its result."""
-    return math.prod(x.shape[-rank:]) * x.dtype.itemsize, math.prod(
-        plan.out_shape[-rank:]
-    ) * plan.dtype.itemsize
+def _image_bytes(shape: Shape, dtype: np.dtype, layer: Layer) -> int:
+    return math.prod(shape[1 - layer.weight.ndim :]) * dtype.itemsize
+
+
+class _Reader:
+    """Reads a block at a time, and hands its images out in runs of any length."""
+
+    def __init__(self, x: Any, length: int) -> None:
+        self.x, self.length, self.position, self.unread = x, length, 0, np.empty(0)
+
+    def take(self, most: int) -> np.ndarray:
+        if not len(self.unread):
+            self.unread = np.empty(0)  # an empty view would keep the last block alive beside the next
+            stop = min(self.position + self.length, self.x.shape[0])
+            self.unread = as_array(self.x[self.position : stop], "x")
+            if len(self.unread) != stop - self.position:
+                raise ValueError(f"x, of shape {self.x.shape}, changed its length while it was being read")
+            self.position = stop
+        images, self.unread = self.unread[:most], self.unread[most:]
+        return images
 
 
 def _by_blocks(layer: Layer, plan: Plan, x: Any, out: Any, threads: int, progress: Progress | None) -> None:
-    reads, writes = map(_block_length, (x, out), _image_bytes(plan, x, len(x.shape) - 1))
-    total, images = x.shape[0], np.empty(0)
-    for start in range(0, total, writes):
-        stop = min(start + writes, total)
-        in_place = isinstance(out, np.ndarray)
-        results = (
-            np.asarray(out[start:stop]) if in_place else np.empty((stop - start, *out.shape[1:]), plan.dtype)
-        )
-        for first, last in itertools.pairwise(
-            [start, *range((start // reads + 1) * reads, stop, reads), stop]
-        ):
-            offset = first % reads
-            if offset == 0:
-                del images  # so that two blocks are never held at once
-                if first:
-                    release_pages(x)
-                images = as_array(x[first : min(first + reads, total)], "x")
-            part = images[offset : offset + last - first]
-            layer.apply(
-                plan, part, results[first - start : last - start], threads, progress if in_place else None
-            )
-            del part
-        if not in_place:
-            out[start:stop] = results
+    reads, writes = (_block_length(a, _image_bytes(a.shape, a.dtype, layer)) for a in (x, out))
+    reader, in_place = _Reader(x, reads), isinstance(out, np.ndarray)
+
+    def fill(results: np.ndarray) -> np.ndarray:
+        done = 0
+        while done < len(results):
+            images = reader.take(len(results) - done)
+            layer.apply(plan, images, results[done:][: len(images)], threads, progress if in_place else None)
+            release_pages(images)
+            done += len(images)
+            del images
+        return results
+
+    for start in range(0, x.shape[0], writes):
+        stop = min(start + writes, x.shape[0])
+        if in_place:
+            release_pages(fill(np.asarray(out[start:stop])))
+        else:
+            out[start:stop] = fill(np.empty((stop - start, *out.shape[1:]), plan.dtype))
             if progress is not None:  # only now are these images safe in the store
                 progress(stop - start)
-        del results
-        if stop < total:
-            release_pages(out)
 
 
 def _by_tiles(tiling: Tiling, x: Any, out: Any, threads: int, progress: Progress | None) -> None:
@@ -80,10 +88,11 @@ def _by_tiles(tiling: Tiling, x: Any, out: Any, threads: int, progress: Progress
             target, place = np.empty(tiling.joined_shape((1, *out.shape[batched:])), tiling.dtype), (0,)
         for tile in itertools.product(*tiling.spans):
             samples = as_array(x[image + tiling.index([span.reads for span in tile])[1:]], "x")
-            result = tiling.apply(samples[None], tile, threads)
-            target[place + tiling.index([span.writes for span in tile])[1:]] = result[0]
-            release_pages(x)
-            release_pages(out)
+            where = place + tiling.index([span.writes for span in tile])[1:]
+            target[where] = tiling.apply(samples[None], tile, threads)[0]
+            release_pages(samples)
+            if isinstance(target, np.memmap):
+                release_pages(target[where])
         if tiling.needs_combining:
             out[(*image, ...)] = tiling.combine(target)[0]
         if progress is not None:
@@ -97,7 +106,7 @@ def stream(layer: Layer, x: Any, out: Any, workers: int | None, progress: Progre
     if any(length is None or math.isnan(length) for length in x.shape):
         raise ValueError(f"x has an unknown shape, {x.shape}: for a Dask array, call x.compute_chunk_sizes()")
     plan = layer.plan(tuple(map(int, x.shape)), layer.dtype_for(x.dtype))
-    image_bytes = sum(_image_bytes(plan, x, layer.weight.ndim - 1))
+    image_bytes = _image_bytes(x.shape, x.dtype, layer) + _image_bytes(plan.out_shape, plan.dtype, layer)
     tiling = Tiling(layer, plan, 4 * image_bytes / LARGEST_BYTES) if image_bytes > LARGEST_BYTES else None
     if is_dask(x) and out is None:
         if progress is not None:
