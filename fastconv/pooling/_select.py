@@ -18,7 +18,8 @@ from fastconv.runtime import thread_count
 # In the order of the extension's Selection.
 LARGEST, DRAWN, EXPECTED, LARGEST_GRADIENT, MEAN_GRADIENT = range(5)
 
-TASK_TAPS = 1 << 14  # elements read: a few microseconds
+BAND_BYTES = 1 << 14  # of input, which stays in L1 while the kernel goes down it strip by strip
+THREADED_TAPS = 1 << 16  # less is done before another thread could help
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,23 +85,30 @@ def plan_selection(
     channels = shape[order[-1]] if order[-1] not in geometry.spatial else 1
     windows = [Window(1, 1)] * (3 - len(geometry.spatial)) + [geometry.windows[a] for a in geometry.spatial]
     pixels = math.prod(window.size for window in windows)
-    if pixels >= 2**31 and dtype.itemsize == 4:
+    if pixels * channels >= 2**31 and dtype.itemsize == 4:
         dtype = np.dtype(np.float64)  # positions are held in lanes as wide as the values'
     abutting = all(w.before == 0 and w.kernel == w.span == w.stride and w.end <= w.size for w in windows)
+    if len(geometry.spatial) == 2 and windows[2].size == windows[2].kernel and abutting and channels == 1:
+        # Windows of whole rows are runs, and flat indices stay the same.
+        size, outputs, kernel = pixels, windows[1].outputs, windows[1].kernel * windows[2].size
+        windows[1:] = Window(1, 1), Window(size, outputs, kernel, kernel)
     packed = None
     if 0 not in shape:
         depth, rows, columns = windows
         area = math.prod(min(window.kernel, window.size) for window in windows)
-        band = max(TASK_TAPS // (columns.outputs * channels * area), 1)
+        row_step = rows.stride * columns.size * channels
+        band = max(BAND_BYTES // (row_step * depth.kernel * dtype.itemsize), 1)
         if selection == LARGEST_GRADIENT:
             band = max(band, 4 * ((rows.span - 1) // rows.stride))  # each band repeats that many earlier rows
         header = struct.pack(
-            "6qd",
+            "8qd",
             selection,
             type_code(dtype),
             math.prod(shape) // (pixels * channels),
             max(band // (rows.outputs * depth.outputs), 1),
             channels,
+            min(max(band * row_step, BAND_BYTES // dtype.itemsize), 1 << 15),
+            math.prod(geometry.shape) * area >= THREADED_TAPS,
             abutting,
             divisor or math.prod(window.kernel for window in windows),
         )

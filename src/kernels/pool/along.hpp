@@ -59,8 +59,8 @@ void reduce_and_pick(const char* source, char* target, const Windows& given) {
 }
 
 template <class T>
-FC_INLINE Vec<T> load_run(const char* source) {
-  __builtin_prefetch(source + kRunAhead);
+FC_INLINE Vec<T> load_run(const void* source) {
+  __builtin_prefetch(static_cast<const char*>(source) + kRunAhead);
   return load<T>(source);
 }
 

@@ -58,6 +58,8 @@ struct SelectPlan {
   Selection selection;
   Index type;  // a DType: f32, f64, or i64 for `largest`
   Index planes, planes_per_task, channels;
+  Index ahead;  // how many elements further on the input is fetched for later
+  Index threaded;
   Index abutting;  // whether the windows are whole, with no gaps or overlaps; mean_gradient needs it
   double divisor;
   PoolAxis axes[3];

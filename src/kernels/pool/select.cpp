@@ -1,36 +1,30 @@
 // Pooling that singles out a place in each window: maxima with their indices, stochastic pooling, and
 // gradients.
-//
-// A vector covers a stretch of an input row, and each lane works on the window that would start there. One
-// permutation then picks the lanes at which windows really start, so any stride and channel count is one
-// code.
-#include "kernels/pool/taps.hpp"
+#include "kernels/pool/along.hpp"
+#include "kernels/pool/sweep.hpp"
 #include "runtime/parallel.hpp"
 
 namespace fastconv {
 namespace {
 
-// A position is a pixel's number within its plane.
-struct Window {
-  Index taps[3], steps[3];
-
-  // Visits the positions relative to the first, in order.
-  template <class Visit>
-  FC_INLINE void for_each(Visit visit) const {
-    for (Index z = 0; z < taps[0]; ++z) {
-      for (Index y = 0; y < taps[1]; ++y) {
-        for (Index x = 0; x < taps[2]; ++x) visit(z * steps[0] + y * steps[1] + x * steps[2]);
-      }
-    }
+// Kahan's summation.
+template <class V>
+struct RunningSum {
+  V sum{}, excess{};
+  FC_INLINE void add(V value) {
+    const V corrected = value - excess, next = sum + corrected;
+    excess = (next - sum) - corrected;
+    sum = next;
   }
 };
 
-// The windows that one vector serves.
-struct Chunk {
-  Index input, output;  // of the first, in elements
-  Index position;
-  Index windows, channels;
-};
+template <class V>
+FC_INLINE V largest_lane(V value) {
+  FC_UNROLL
+  for (int lanes = kLanes<Element<V>>; lanes > 1; lanes /= 2)
+    value = combine_neighbours<Max<Element<V>>>(value, value);
+  return value;
+}
 
 template <class T>
 class Selector {
@@ -41,245 +35,246 @@ class Selector {
   struct Choice {
     Vec<T> value;
     Places place;  // a position relative to the window's first
+
+    // The first of equal values wins, and the last of several NaNs.
+    FC_INLINE void offer(Vec<T> other, Places where) {
+      const auto wins = (other > value) | (other != other);
+      place = wins ? where : place, value = wins ? other : value;
+    }
   };
 
  public:
   explicit Selector(const SelectArguments& arguments)
       : plan_(*arguments.plan),
-        rows_(plan_.axes[1]),
-        columns_(plan_.axes[2]),
+        sweep_(plan_, L),
         input_(reinterpret_cast<const T*>(arguments.input)),
         given_(reinterpret_cast<const T*>(arguments.given)),
         output_(reinterpret_cast<T*>(arguments.output)),
         indices_(reinterpret_cast<Index*>(arguments.indices)),
-        channels_(plan_.channels),
-        step_(columns_.stride * channels_),
-        at_once_(max<Index>(L / step_, 1)),
-        row_size_(columns_.size * channels_),
-        plane_size_(plan_.axes[0].size * rows_.size * row_size_) {
+        step_(sweep_.stride * sweep_.channels),
+        ahead_(plan_.ahead),
+        wide_(sweep_.channels == 1 && sweep_.at_once <= 2 && plan_.axes[2].kernel > 4 &&
+              plan_.axes[2].dilation == 1),
+        pick_(Permutation<T>::of_pixels(sweep_.at_once, sweep_.stride, min(sweep_.channels, L))) {
     for (Index i = 0; i < L; ++i) {
-      const Index pixel = i / channels_, channel = i % channels_, window = pixel / columns_.stride;
-      if (pixel < at_once_) pick_.set(i, pixel * step_ + channel);
-      spread_.set(i, window * channels_ + channel);
-      lane_pixel_[i] = pixel, lane_channel_[i] = channel, lane_column_[i] = pixel % columns_.stride;
+      const Index pixel = i / sweep_.channels, channel = i % sweep_.channels;
+      spread_.set(i, pixel / sweep_.stride * sweep_.channels + channel);
+      lane_start_[i] = pixel < sweep_.at_once ? pixel * sweep_.stride : 0;
+      lane_channel_[i] = channel, lane_column_[i] = pixel % sweep_.stride;
     }
   }
 
-  Index bands() const { return plan_.axes[0].outputs * ceil_div(rows_.outputs, rows_.tile); }
-
-  void run(Index task) const {
-    const Index per_depth = ceil_div(rows_.outputs, rows_.tile), band = task % bands();
-    Band part;
-    part.first_plane = task / bands() * plan_.planes_per_task;
-    part.last_plane = min(part.first_plane + plan_.planes_per_task, plan_.planes);
-    part.depth = run_from(plan_.axes[0], band / per_depth, band / per_depth + 1);
-    part.first_row = band % per_depth * rows_.tile;
-    part.last_row = min(part.first_row + rows_.tile, rows_.outputs);
-    if (plan_.selection == Selection::largest) return pool_largest(part);
+  void run(const Band& band) const {
+    if (plan_.selection == Selection::largest) {
+      return sweep_.for_each_strip(band, wide_, [&](const Strip& strip) { pool_largest(strip); });
+    }
     if constexpr (std::is_floating_point_v<T>) {
-      if (plan_.selection == Selection::drawn || plan_.selection == Selection::expected)
-        return pool_by_weight(part);
-      propagate(part);
+      if (plan_.selection != Selection::drawn && plan_.selection != Selection::expected)
+        return propagate(band);
+      sweep_.for_each_strip(band, false, [&](const Strip& strip) { pool_by_weight(strip); });
     }
   }
 
  private:
-  struct Band {
-    Index first_plane, last_plane, first_row, last_row;
-    Run depth;
-  };
-
-  template <class Visit>
-  FC_INLINE void for_each_chunk(const Band& band, const Run& rows, const Run& columns, const Window& window,
-                                Visit visit) const {
-    const Index channels = channels_, at_once = at_once_, stride = columns_.stride;
-    const Index output_row = columns_.outputs * channels, row_step = rows_.stride * columns_.size;
-    for (Index plane = band.first_plane; plane < band.last_plane; ++plane) {
-      const Index slice = plane * plan_.axes[0].outputs + band.depth.output, input = plane * plane_size_;
-      Index output = (slice * rows_.outputs + rows.output) * output_row + columns.output * channels;
-      Index row = (band.depth.start * rows_.size + rows.start) * columns_.size + columns.start;
-      for (Index r = 0; r < rows.count; ++r, row += row_step, output += output_row) {
-        for (Index x = 0; x < columns.count; x += at_once) {
-          const Index position = row + x * stride, windows = min(at_once, columns.count - x);
-          Index c = 0;
-          do {
-            visit(window, Chunk{input + position * channels + c, output + x * channels + c, position, windows,
-                                min(L, channels - c)});
-          } while ((c += L) < channels);
-        }
-      }
-    }
-  }
-
-  // If `Unroll`, 2x2 windows get code of their own.
-  template <bool Unroll, class Visit>
-  FC_INLINE void for_each_chunk(const Band& band, Visit visit) const {
-    const Index down = rows_.dilation * columns_.size,
-                deeper = plan_.axes[0].dilation * rows_.size * columns_.size;
-    for (Index r = band.first_row; r < band.last_row;) {
-      const Run rows = run_from(rows_, r, band.last_row);
-      for (Index x = 0; x < columns_.outputs;) {
-        const Run columns = run_from(columns_, x, columns_.outputs);
-        if (Unroll && band.depth.taps == 1 && rows.taps == 2 && columns.taps == 2) {
-          for_each_chunk(band, rows, columns, {{1, 2, 2}, {0, down, columns_.dilation}}, visit);
-        } else {
-          const Window window{{band.depth.taps, rows.taps, columns.taps}, {deeper, down, columns_.dilation}};
-          for_each_chunk(band, rows, columns, window, visit);
-        }
-        x += columns.count;
-      }
-      r += rows.count;
-    }
-  }
-
   FC_INLINE Vec<T> tap(const Chunk& chunk, Index position) const {
-    return load_first<T>(input_ + chunk.input + position * channels_,
+    return load_first<T>(input_ + chunk.input + position * sweep_.channels,
                          (chunk.windows - 1) * step_ + chunk.channels);
   }
 
   FC_INLINE Vec<T> given(const Chunk& chunk) const {
+    __builtin_prefetch(given_ + chunk.output + ahead_ / 4);
     return load_first<T>(given_ + chunk.output, chunk.windows * chunk.channels);
   }
 
-  // The first of equal values wins, and the last of several NaNs.
   FC_INLINE Choice largest(const Window& window, const Chunk& chunk) const {
     Choice best{tap(chunk, 0), Places{}};
     window.for_each([&](Index position) FC_LAMBDA_INLINE {
       if (__builtin_constant_p(position) && position == 0) return;
-      const Vec<T> value = tap(chunk, position);
-      best.place = value > best.value ? broadcast(Word(position)) : best.place;
-      best.place = value != value ? broadcast(Word(position)) : best.place;
-      best.value = max_keeping_nan(value, best.value);
+      if (window.taps[2] <= 3) __builtin_prefetch(input_ + chunk.input + position * sweep_.channels + ahead_);
+      best.offer(tap(chunk, position), broadcast(Word(position)));
     });
     return best;
   }
 
+  // For windows so wide that few start within a vector: the lanes share one window instead.
+  FC_INLINE Choice largest_of_wide(const Window& window, const Chunk& chunk) const {
+    const Places lanes = lane_numbers<Word>();
+    Choice best{Max<T>::identity(), Places{}};
+    window.for_each_row([&](Index row) FC_LAMBDA_INLINE {
+      const T* values = input_ + chunk.input + row;
+      Index x = 0;
+      for (; x + L < window.taps[2]; x += L) best.offer(load_run<T>(values + x), lanes + Word(row + x));
+      const Index rest = window.taps[2] - x;
+      __builtin_prefetch(values + x + ahead_);
+      best.offer(lanes < Word(rest) ? load_first<T>(values + x, rest) : Max<T>::identity(),
+                 lanes + Word(row + x));
+    });
+    const Vec<T> value = largest_lane(best.value);
+    const Places earliest = best.value == value ? -1 - best.place : Max<Word>::identity();
+    const Places rank = largest_lane(best.value != best.value ? best.place : earliest);
+    const Word place = rank[0] < 0 ? -1 - rank[0] : rank[0];
+    return {broadcast(input_[chunk.input + place]), broadcast(place)};
+  }
+
+  // Calls visit(self, chunk, choice). `self` is a copy of this, which stores cannot alias.
+  template <class Visit>
+  FC_INLINE void for_each_largest(const Strip& strip, Visit visit) const {
+    const Selector self = *this;
+    if (wide_) {
+      return self.sweep_.template for_each_chunk<0>(
+          strip, [&](const Window& window, const Chunk& chunk)
+                     FC_LAMBDA_INLINE { visit(self, chunk, self.largest_of_wide(window, chunk)); });
+    }
+    self.sweep_.template for_each_chunk<3>(
+        strip, [&](const Window& window, const Chunk& chunk)
+                   FC_LAMBDA_INLINE { visit(self, chunk, self.largest(window, chunk)); });
+  }
+
   FC_INLINE Places positions(const Chunk& chunk, Places places) const {
-    return pick_(places) + lane_pixel_ * Word(columns_.stride) + Word(chunk.position);
+    return pick_(places) + lane_start_ + Word(chunk.position);
   }
 
   FC_INLINE void write(const Chunk& chunk, const Choice& choice) const {
+    constexpr Index kHalf = kLanes<Index>;
     const Index count = chunk.windows * chunk.channels;
     store_first(output_ + chunk.output, pick_(choice.value), count);
     if (!indices_) return;
     Word chosen[L];
     store(chosen, positions(chunk, choice.place));
-    for (Index i = 0; i < count; i += kLanes<Index>) {
-      store_first(indices_ + chunk.output + i, load_widened<Index, Word>(chosen + i),
-                  min<Index>(count - i, kLanes<Index>));
-    }
+    Index* indices = indices_ + chunk.output;
+    __builtin_prefetch(output_ + chunk.output + ahead_ / 4, 1);
+    __builtin_prefetch(indices + ahead_ / 4, 1);
+    store_first(indices, load_widened<Index, Word>(chosen), min(count, kHalf));
+    if (L > kHalf && count > kHalf)
+      store_first(indices + kHalf, load_widened<Index, Word>(chosen + L - kHalf), count - kHalf);
   }
 
-  void pool_largest(const Band& band) const {
-    const Selector self = *this;  // a copy, which stores cannot alias
-    self.for_each_chunk<true>(band, [&](const Window& window, const Chunk& chunk)
-                                        FC_LAMBDA_INLINE { self.write(chunk, self.largest(window, chunk)); });
+  FC_NOINLINE void pool_largest(const Strip& strip) const {
+    for_each_largest(strip, [](const Selector& self, const Chunk& chunk, const Choice& choice)
+                                FC_LAMBDA_INLINE { self.write(chunk, choice); });
   }
 
-  // Weights are relative to the window's largest value, so that their sum neither overflows nor vanishes.
-  void pool_by_weight(const Band& band) const {
-    for_each_chunk<false>(band, [&](const Window& window, const Chunk& chunk) FC_LAMBDA_INLINE {
-      const Choice best = largest(window, chunk);
-      const auto ordinary = (best.value > 0) & (best.value < T(__builtin_inf()));
-      const auto weight = [&](Index position) FC_LAMBDA_INLINE { return tap(chunk, position) / best.value; };
-      RunningSum total, squares;
-      window.for_each([&](Index position) FC_LAMBDA_INLINE {
-        total.add(weight(position));
-        squares.add(weight(position) * weight(position));
-      });
-      Choice choice = best;
-      if (plan_.selection == Selection::expected) {
-        choice.value = ordinary ? squares.sum / total.sum * best.value : best.value;
-      } else {
-        const Vec<T> drawn = spread_(given(chunk)) * total.sum;
-        RunningSum passed;
-        window.for_each([&](Index position) FC_LAMBDA_INLINE {
-          const Vec<T> value = tap(chunk, position);
-          const auto reached = ordinary & (passed.sum <= drawn) & (value > 0);
-          choice.value = reached ? value : choice.value;
-          choice.place = reached ? broadcast(Word(position)) : choice.place;
-          passed.add(value / best.value);
+  // Weights are scaled by the window's largest value, so that their sums neither overflow nor vanish.
+  FC_NOINLINE void pool_by_weight(const Strip& strip) const {
+    constexpr T kSmallest = sizeof(T) == 4 ? __FLT_MIN__ : __DBL_MIN__;
+    const Selector self = *this;
+    const bool draws = plan_.selection == Selection::drawn;
+    self.sweep_.template for_each_chunk<2>(
+        strip, [&](const Window& window, const Chunk& chunk) FC_LAMBDA_INLINE {
+          Choice choice = self.largest(window, chunk);
+          const auto ordinary = (choice.value > 0) & (choice.value < T(__builtin_inf()));
+          const Vec<T> unit = min(max(choice.value, broadcast(kSmallest)), broadcast(1 / kSmallest)),
+                       scale = 1 / unit;
+          RunningSum<Vec<T>> total, passed;
+          window.for_each([&](Index position) FC_LAMBDA_INLINE {
+            const Vec<T> weight = self.tap(chunk, position) * scale;
+            total.add(weight);
+            if (!draws) passed.add(weight * weight);
+          });
+          if (draws) {
+            const Vec<T> drawn = self.spread_(self.given(chunk)) * total.sum;
+            window.for_each([&](Index position) FC_LAMBDA_INLINE {
+              const Vec<T> value = self.tap(chunk, position);
+              const auto reached = ordinary & (passed.sum <= drawn) & (value > 0);
+              choice.value = reached ? value : choice.value;
+              choice.place = reached ? broadcast(Word(position)) : choice.place;
+              passed.add(value * scale);
+            });
+          } else {
+            choice.value = ordinary ? min(passed.sum / total.sum * unit, choice.value) : choice.value;
+          }
+          self.write(chunk, choice);
         });
-      }
-      write(chunk, choice);
-    });
   }
-
-  // Kahan's summation.
-  struct RunningSum {
-    Vec<T> sum{}, excess{};
-    FC_INLINE void add(Vec<T> value) {
-      const Vec<T> corrected = value - excess, next = sum + corrected;
-      excess = (next - sum) - corrected;
-      sum = next;
-    }
-  };
 
   // A band alone writes the input rows from its first window's start to the next band's. So it also visits
   // the earlier windows that reach into those rows.
   void propagate(Band band) const {
+    const PoolAxis &rows = plan_.axes[1], &columns = plan_.axes[2];
+    const Index row_size = columns.size * sweep_.channels, next = band.first_row + band.rows;
     const auto start = [&](Index row) {
-      const Index position = min(max<Index>(row * rows_.stride - rows_.before, 0), rows_.size);
-      return (row == rows_.outputs ? rows_.size : position) * columns_.size;
+      return min(max<Index>(row * rows.stride - rows.before, 0), rows.size) * row_size;
     };
-    const Index first = start(band.first_row), last = start(band.last_row);
-    const bool covered = plan_.abutting && columns_.size == columns_.outputs * columns_.stride;
-    const Index bare = covered ? min(band.last_row * rows_.stride * columns_.size, last) : first;
-    for (Index plane = band.first_plane; plane < band.last_plane && bare < last; ++plane) {
-      __builtin_memset(output_ + plane * plane_size_ + bare * channels_, 0,
-                       (last - bare) * channels_ * sizeof(T));
+    const Index first = start(band.first_row),
+                last = next == rows.outputs ? rows.size * row_size : start(next);
+    const bool mean = plan_.selection == Selection::mean_gradient, fills = mean || (plan_.abutting && !wide_);
+    const Index bare = fills && columns.size == columns.outputs * columns.stride ? start(next) : first;
+    for (Index plane = band.first_plane; plane < band.first_plane + band.planes && bare < last; ++plane) {
+      __builtin_memset(output_ + plane * rows.size * row_size + bare, 0, (last - bare) * sizeof(T));
     }
-    if (plan_.selection == Selection::mean_gradient) return fill_windows<false>(band);
-    if (plan_.abutting) return fill_windows<true>(band);
-    band.first_row = max<Index>(band.first_row - (rows_.kernel - 1) * rows_.dilation / rows_.stride, 0);
-    const Selector self = *this;
-    self.for_each_chunk<false>(band, [&](const Window& window, const Chunk& chunk) FC_LAMBDA_INLINE {
-      const Places chosen = self.positions(chunk, self.largest(window, chunk).place);
-      T* origin = self.output_ + chunk.input - chunk.position * self.channels_;
-      for (Index i = 0; i < chunk.windows * chunk.channels; ++i) {
-        if (chosen[i] < first || chosen[i] >= last) continue;
-        origin[chosen[i] * self.channels_ + self.lane_channel_[i]] += self.given_[chunk.output + i];
-      }
+    if (!fills) {
+      band.first_row = max<Index>(band.first_row - (span(rows, 1) - 1) / rows.stride, 0);
+      band.rows = next - band.first_row;
+    }
+    sweep_.for_each_strip(band, wide_ && !fills, [&](const Strip& strip) {
+      !fills ? scatter(strip, first, last) : mean ? fill_windows<false>(strip) : fill_windows<true>(strip);
     });
+  }
+
+  // Adds to those of the chosen elements that lie in [first, last) of their planes.
+  FC_NOINLINE void scatter(const Strip& strip, Index first, Index last) const {
+    const Index channel = (strip.first.input - strip.first.position * sweep_.channels) % sweep_.channels;
+    const Places lanes = lane_channel_ + Word(channel - first);
+    for_each_largest(
+        strip, [&](const Selector& self, const Chunk& chunk, const Choice& choice) FC_LAMBDA_INLINE {
+          std::make_unsigned_t<Word> chosen[L];
+          store(chosen, self.positions(chunk, choice.place) * Word(self.sweep_.channels) + lanes);
+          T* origin = self.output_ + chunk.input - chunk.position * self.sweep_.channels - channel + first;
+          const T* gradients = self.given_ + chunk.output;
+          __builtin_prefetch(gradients + self.ahead_ / 4);
+          _Pragma("GCC unroll 1") for (Index i = 0; i < chunk.windows * chunk.channels; ++i) {
+            if (chosen[i] < std::uint64_t(last - first)) origin[chosen[i]] += gradients[i];
+          }
+        });
   }
 
   // Abutting windows write each element once, and so need no scattering.
   template <bool OnlyLargest>
-  void fill_windows(const Band& band) const {
+  FC_NOINLINE void fill_windows(const Strip& strip) const {
     const Selector self = *this;
     const T divisor = T(plan_.divisor);
-    self.for_each_chunk<true>(band, [&](const Window& window, const Chunk& chunk) FC_LAMBDA_INLINE {
+    self.sweep_.template for_each_chunk<2>(strip, [&](const Window& window,
+                                                      const Chunk& chunk) FC_LAMBDA_INLINE {
       Vec<T> gradient = OnlyLargest ? self.given(chunk) : self.given(chunk) / divisor;
       Places place{};
       if constexpr (OnlyLargest) place = self.largest(window, chunk).place;
       const auto fill = [&](Index position, Index lanes) FC_LAMBDA_INLINE {
-        const Vec<T> share = !OnlyLargest ? gradient : place == Word(position) ? gradient : Vec<T>{};
-        store_first(self.output_ + chunk.input + position * self.channels_, share, lanes);
+        T* target = self.output_ + chunk.input + position * self.sweep_.channels;
+        __builtin_prefetch(target + self.ahead_, 1);
+        store_first(target, !OnlyLargest ? gradient : place == Word(position) ? gradient : Vec<T>{}, lanes);
       };
-      if (self.step_ > L) {
-        return window.for_each([&](Index position) FC_LAMBDA_INLINE { fill(position, chunk.channels); });
+      if (self.step_ <= L) {
+        gradient = self.spread_(gradient);
+        place = self.spread_(self.pick_(place)) - self.lane_column_;
+        window.for_each_row([&](Index row) FC_LAMBDA_INLINE { fill(row, chunk.windows * self.step_); });
+      } else if (!OnlyLargest && self.sweep_.channels == 1) {
+        window.for_each_row([&](Index row) FC_LAMBDA_INLINE {
+          fill_run(self.output_ + chunk.input + row, self.step_, gradient[0]);
+        });
+      } else {
+        window.for_each([&](Index position) FC_LAMBDA_INLINE { fill(position, chunk.channels); });
       }
-      gradient = self.spread_(gradient);
-      place = self.spread_(self.pick_(place)) - self.lane_column_;
-      for (Index y = 0; y < window.taps[1]; ++y) fill(y * window.steps[1], chunk.windows * self.step_);
     });
   }
 
   const SelectPlan& plan_;
-  const PoolAxis &rows_, &columns_;
+  const Sweep sweep_;
   const T *const input_, *const given_;
   T* const output_;
   Index* const indices_;
-  const Index channels_, step_, at_once_, row_size_, plane_size_;
+  const Index step_, ahead_;  // in elements: from window to window, and to what is fetched for later
+  const bool wide_;
   Permutation<T> pick_, spread_;  // from the lanes of the input to those of the windows, and back
-  Places lane_pixel_, lane_channel_, lane_column_;
+  Places lane_start_, lane_channel_, lane_column_;
 };
 
 template <class T>
 Status select_as(const SelectArguments& arguments) {
+  const SelectPlan& plan = *arguments.plan;
   const Selector<T> selector(arguments);
-  const Index tasks = ceil_div(arguments.plan->planes, arguments.plan->planes_per_task) * selector.bands();
-  return parallel_for(tasks, arguments.threads, 0, [&](Index task, Worker&) { selector.run(task); });
+  const Index bands = ceil_div(plan.planes, plan.planes_per_task) * bands_per_plane(plan);
+  return parallel_for(bands, plan.threaded ? arguments.threads : 1, 0,
+                      [&](Index task, Worker&) { selector.run(band_of(plan, task)); });
 }
 
 }  // namespace
