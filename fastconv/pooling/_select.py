@@ -12,6 +12,7 @@ import numpy as np
 
 from fastconv._extension import kernels
 from fastconv.pooling._reduce import as_plan, pack_axis, type_code
+from fastconv.pooling._tiling import CACHED_BYTES
 from fastconv.pooling._windows import PLANS_KEPT, Geometry, Shape, Window, locate
 from fastconv.runtime import thread_count
 
@@ -100,6 +101,7 @@ def plan_selection(
         band = max(BAND_BYTES // (row_step * depth.kernel * dtype.itemsize), 1)
         if selection == LARGEST_GRADIENT:
             band = max(band, 4 * ((rows.span - 1) // rows.stride))  # each band repeats that many earlier rows
+        ahead = min(max(band * row_step, BAND_BYTES // dtype.itemsize), 1 << 15)
         header = struct.pack(
             "8qd",
             selection,
@@ -107,7 +109,7 @@ def plan_selection(
             math.prod(shape) // (pixels * channels),
             max(band // (rows.outputs * depth.outputs), 1),
             channels,
-            min(max(band * row_step, BAND_BYTES // dtype.itemsize), 1 << 15),
+            ahead if math.prod(shape) * dtype.itemsize > 4 * CACHED_BYTES else 0,
             math.prod(geometry.shape) * area >= THREADED_TAPS,
             abutting,
             divisor or math.prod(window.kernel for window in windows),

@@ -96,6 +96,24 @@ bool finish_sums(const Finish& given) {
   return !any_bits(not_finite);
 }
 
+// Means of integers, rounded to the nearest with ties to even. The sums must be small enough for floats to
+// tell.
+template <class Out>
+bool finish_rounded(const Finish& finish) {
+  const float divisor = finish.divisor, rounder = 3 << 22;  // adding it leaves the integer in the low bits
+  const auto [planes, rows, width] = finish.extent;
+  for (Index p = 0; p < planes; ++p) {
+    for (Index r = 0; r < rows; ++r) {
+      char* sums = finish.source.line(p, r);
+      for (Index left = width; left > 0; left -= kLanes<float>, sums += kVectorBytes) {
+        store_first(sums, load_widened<float, std::int32_t>(sums) / divisor + rounder,
+                    min<Index>(left, kLanes<float>));
+      }
+    }
+  }
+  return finish_bits<Out, std::int32_t>(finish);
+}
+
 // Replaces the outputs that are not finite, from sums of values that were scaled down so as not to overflow.
 template <class T>
 bool repair_sums(const Finish& finish) {

@@ -18,7 +18,7 @@ enum class PoolReduction : Index { sum, max, min };
 enum class Divisor : Index { constant, counted_positions, values_not_nan };
 
 // For small windows: whether one pass does it all, and how much of a line each step of it loads.
-enum class DirectPass : Index { none, across, one_vector, two_vectors };
+enum class DirectPass : Index { none, across, one_vector, two_vectors, sliding };
 
 // Axes come in memory order. The last four are planes, rows, columns and channels (not pooled,
 // and packed inside the columns). A tile spans those four and one output of each axis before them.
@@ -58,7 +58,7 @@ struct SelectPlan {
   Selection selection;
   Index type;  // a DType: f32, f64, or i64 for `largest`
   Index planes, planes_per_task, channels;
-  Index ahead;  // how many elements further on the input is fetched for later
+  Index ahead;  // how many elements further on the input is fetched for later, or 0
   Index threaded;
   Index abutting;  // whether the windows are whole, with no gaps or overlaps; mean_gradient needs it
   double divisor;

@@ -93,8 +93,17 @@ class TileWorker {
     direct.windows = {plan_.windows_per_step, columns_.kernel, columns_.stride, columns_.dilation, channels};
     direct.first_valid = max<Index>(-start, 0) * channels;
     direct.last_valid = min(span(columns_, tile.columns), columns_.size - start) * channels;
+    PoolAxis rows = rows_;
+    Tile part = tile;
+    if (plan_.direct == DirectPass::sliding) {
+      // The rows are the kernel's business, so here each is a window by itself and lies inside the array.
+      const Index top = tile.first_row * rows.stride - rows.before;
+      direct.first_row = -top, direct.last_row = rows.size - top;
+      part.input -= rows.before * rows.input_step;
+      rows.kernel = 1, rows.before = 0, rows.size = rows.outputs;
+    }
     bool finite = true;
-    for_each_part(tile, planes_, rows_, tile.first_row, tile.rows,
+    for_each_part(part, planes_, rows, tile.first_row, tile.rows,
                   [&](const Grid& source, const Taps& taps, const Run& deep, const Run& down) {
                     const Index p = deep.output - tile.first_plane, r = down.output - tile.first_row;
                     const Extent extent{deep.count, down.count, finish.extent.width};
@@ -107,7 +116,8 @@ class TileWorker {
                                    taps.total(),
                                    {steps_.direct_flip, 0, 0},
                                    tile.ahead};
-                    direct.divisor = direct.factors ? line_factors_[p * tile.rows + r] : plan_.divisor;
+                    direct.row_divisors = line_factors_ + p * tile.rows + r;
+                    direct.divisor = direct.factors ? *direct.row_divisors : plan_.divisor;
                     finite &= steps_.direct(direct);
                   });
     return finite;
@@ -179,7 +189,8 @@ class TileWorker {
     finish.line_factors = line_factors_;
   }
 
-  void count_values(const Tile& tile, Finish& finish) {
+  void count_values(Tile tile, Finish& finish) {
+    tile.ahead.distance = 0;  // the pass over the values does the fetching
     const Grid counts = reduce(tile, steps_.counts);
     __builtin_memcpy(factors_, counts.data, tile.planes * counts.plane);
     finish.factors = {factors_, counts.plane, counts.row};

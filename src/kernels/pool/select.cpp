@@ -82,15 +82,24 @@ class Selector {
   }
 
   FC_INLINE Vec<T> given(const Chunk& chunk) const {
-    __builtin_prefetch(given_ + chunk.output + ahead_ / 4);
     return load_first<T>(given_ + chunk.output, chunk.windows * chunk.channels);
   }
 
+  FC_INLINE void fetch(const T* array, const Window& window, const Chunk& chunk) const {
+    if (!ahead_) return;
+    window.for_each_row([&](Index row) FC_LAMBDA_INLINE {
+      const T* later = array + chunk.input + row * sweep_.channels + ahead_;
+      __builtin_prefetch(later);
+      if (step_ > L) __builtin_prefetch(later + sweep_.channels);
+    });
+  }
+
   FC_INLINE Choice largest(const Window& window, const Chunk& chunk) const {
+    fetch(input_, window, chunk);
     Choice best{tap(chunk, 0), Places{}};
     window.for_each([&](Index position) FC_LAMBDA_INLINE {
       if (__builtin_constant_p(position) && position == 0) return;
-      if (window.taps[2] <= 3) __builtin_prefetch(input_ + chunk.input + position * sweep_.channels + ahead_);
+
       best.offer(tap(chunk, position), broadcast(Word(position)));
     });
     return best;
@@ -142,8 +151,7 @@ class Selector {
     Word chosen[L];
     store(chosen, positions(chunk, choice.place));
     Index* indices = indices_ + chunk.output;
-    __builtin_prefetch(output_ + chunk.output + ahead_ / 4, 1);
-    __builtin_prefetch(indices + ahead_ / 4, 1);
+    if (ahead_) __builtin_prefetch(indices + ahead_ / 4, 1);
     store_first(indices, load_widened<Index, Word>(chosen), min(count, kHalf));
     if (L > kHalf && count > kHalf)
       store_first(indices + kHalf, load_widened<Index, Word>(chosen + L - kHalf), count - kHalf);
@@ -240,9 +248,10 @@ class Selector {
       if constexpr (OnlyLargest) place = self.largest(window, chunk).place;
       const auto fill = [&](Index position, Index lanes) FC_LAMBDA_INLINE {
         T* target = self.output_ + chunk.input + position * self.sweep_.channels;
-        __builtin_prefetch(target + self.ahead_, 1);
+
         store_first(target, !OnlyLargest ? gradient : place == Word(position) ? gradient : Vec<T>{}, lanes);
       };
+      self.fetch(self.output_, window, chunk);
       if (self.step_ <= L) {
         gradient = self.spread_(gradient);
         place = self.spread_(self.pick_(place)) - self.lane_column_;

@@ -94,6 +94,11 @@ void use_direct(Steps& steps, const ReducePlan& plan) {
   if constexpr (kVectorBytes > 16) {  // narrower vectors have no quick permutation
     if (plan.direct == DirectPass::one_vector) steps.direct = reduce_small_windows<Op, 1>;
     if (plan.direct == DirectPass::two_vectors) steps.direct = reduce_small_windows<Op, 2>;
+    if (plan.direct == DirectPass::sliding) {
+      const bool along = plan.axes[plan.rank - 2].kernel > 1, three = plan.axes[plan.rank - 3].kernel == 3;
+      steps.direct = three ? (along ? slide_down<Op, 3, true> : slide_down<Op, 3, false>)
+                           : (along ? slide_down<Op, 5, true> : slide_down<Op, 5, false>);
+    }
   }
 }
 
@@ -126,6 +131,8 @@ void use_integer_sum(Steps& steps, const ReducePlan& plan) {
       DType(plan.output_type) == DType::f64 ? finish_sums<double, T> : finish_bits<std::int64_t, T>;
   if constexpr (sizeof(T) == 4) {
     if (DType(plan.output_type) == DType::f32) steps.finish = finish_sums<float, T>;
+    if (steps.output_size == 1) steps.finish = finish_rounded<std::int8_t>;
+    if (steps.output_size == 2) steps.finish = finish_rounded<std::int16_t>;
   }
 }
 
