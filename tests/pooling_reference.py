@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from hypothesis import strategies as st
@@ -55,7 +56,7 @@ def stored_as(x, view):
     return part
 
 
-@dataclass
+@dataclass(frozen=True)
 class Case:
     shape: tuple
     kernel: tuple
@@ -138,6 +139,13 @@ def avg_pool(x, case, *options):
         return sum(np.where(inside, flat[:, :, i], 0) for i, inside, _ in case.taps()) / divisors(
             case, *options
         )
+
+
+@cache
+def remembered_results(case):
+    """Maxima, their indices, and means without the padding, for the float32 array of seed 0."""
+    x = random_array(0, case.shape, "f4")
+    return *max_pool(x, case), avg_pool(x, case, False).astype(np.float64)
 
 
 def scatter(values, indices, shape):

@@ -103,8 +103,12 @@ def blocks(seed: int) -> Iterator[Case]:
 def volume_trial(block: tuple[int, int, int], threads: int) -> Trial:
     volume = np.random.default_rng(0).integers(0, 2**63, (64, 2048, 256)).view(np.uint8).T
     corner = volume[:64, :64].reshape(32, 2, 32, 2, -1, block[2]).mean(axis=(1, 3, 5))
-    ours = ready(fc.block_reduce, volume, block, np.mean, func_kwargs={"dtype": np.float32})
-    ways = {"float64 means": Way(ready(fc.block_reduce, volume, block, np.mean)), "float32 means": Way(ours)}
+    means = partial(ready, fc.block_reduce, volume, block, np.mean)
+    ways = {
+        "float64 means": Way(means()),
+        "float32 means": Way(means(func_kwargs={"dtype": np.float32})),
+        "uint8 means": Way(means(keep_dtype=True)),
+    }
     peers = []
     if installed("tinybrain"):
         from tinybrain import downsample_with_averaging

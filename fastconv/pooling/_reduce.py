@@ -66,7 +66,8 @@ def _accumulator(dtype: np.dtype, operation: Operation, area: int) -> np.dtype:
         return np.dtype(f"{'f' if dtype.kind == 'f' else 'i'}{max(dtype.itemsize, 4)}")
     if dtype.kind != "f" and area << 8 * dtype.itemsize <= 2**31:
         return np.dtype("i4")
-    if operation.result.kind == "f" and (dtype.kind == "f" or area << 8 * dtype.itemsize > 2**63):
+    may_wrap = dtype.itemsize >= 4 and area << 8 * dtype.itemsize > 2**63
+    if operation.result.kind == "f" and (dtype.kind == "f" or may_wrap):
         return operation.result
     return np.dtype("i8")
 
@@ -112,7 +113,8 @@ def plan_reduction(
         out_strides = tuple(
             math.prod(plan.stored_shape[order.index(axis) + 1 :]) * output_size for axis in range(len(order))
         )
-    accumulator = _accumulator(dtype, operation, math.prod(window.kernel for window in windows))
+    area = math.prod(w.kernel if operation.fill else min(w.kernel, w.size) for w in windows)
+    accumulator = _accumulator(dtype, operation, area)
     given = [Axis(windows[axis], strides[axis], out_strides[axis]) for axis in order]
     arranged = arrange(given, dtype.itemsize, accumulator.itemsize, output_size)
     tiling = _choose_tiling(arranged, dtype, accumulator, operation, INSTRUCTION_SETS[isa].vector_bytes)

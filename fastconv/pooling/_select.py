@@ -20,7 +20,6 @@ from fastconv.runtime import thread_count
 LARGEST, DRAWN, EXPECTED, LARGEST_GRADIENT, MEAN_GRADIENT = range(5)
 
 BAND_BYTES = 1 << 14  # of input, which stays in L1 while the kernel goes down it strip by strip
-THREADED_TAPS = 1 << 16  # less is done before another thread could help
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,21 +95,20 @@ def plan_selection(
     packed = None
     if 0 not in shape:
         depth, rows, columns = windows
-        area = math.prod(min(window.kernel, window.size) for window in windows)
+
         row_step = rows.stride * columns.size * channels
         band = max(BAND_BYTES // (row_step * depth.kernel * dtype.itemsize), 1)
         if selection == LARGEST_GRADIENT:
             band = max(band, 4 * ((rows.span - 1) // rows.stride))  # each band repeats that many earlier rows
         ahead = min(max(band * row_step, BAND_BYTES // dtype.itemsize), 1 << 15)
         header = struct.pack(
-            "8qd",
+            "7qd",
             selection,
             type_code(dtype),
             math.prod(shape) // (pixels * channels),
             max(band // (rows.outputs * depth.outputs), 1),
             channels,
             ahead if math.prod(shape) * dtype.itemsize > 4 * CACHED_BYTES else 0,
-            math.prod(geometry.shape) * area >= THREADED_TAPS,
             abutting,
             divisor or math.prod(window.kernel for window in windows),
         )

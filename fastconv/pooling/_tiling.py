@@ -56,7 +56,7 @@ def _shared_rows(rows: Window) -> int:
 def direct_pass(windows: list[Window], lanes: int, shuffles: int) -> tuple[DirectPass, int]:
     """The quickest single pass, if one beats two, and the windows in each of its steps.
 
-    `shuffles` is the cost of a permutation of two vectors, or 0 if even one vector cannot be permuted quickly.
+    `shuffles` is the cost of a permutation of two vectors, or 0 if not even one can be permuted quickly.
     """
     *others, rows, columns, channels = windows
     taps = math.prod(window.kernel for window in (*others, rows))

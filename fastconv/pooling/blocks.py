@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import FLOAT32, FLOAT64, MAX_EXTENT, as_array, check_result_size, is_sequence
+from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_out, check_result_size, is_sequence
 from fastconv._extension import kernels
+from fastconv.pooling._any_function import reduce_with_numpy
 from fastconv.pooling._reduce import MAX_AXES, Operation, Plan, is_compiled, plan_reduction
 from fastconv.pooling._windows import PLANS_KEPT, Shape, Sizes, Window
 from fastconv.runtime import thread_count
 
+MAX_BLOCK = 2**46  # elements: more than any machine holds, and few enough for exact sums
 _EDGES = ("pad", "drop", "partial")
 
 # By identity, since a callable need not be hashable: the reduction, and whether it skips NaN.
@@ -43,6 +44,8 @@ def block_reduce(
     func_kwargs: Mapping[str, Any] | None = None,
     *,
     edge: str = "pad",
+    keep_dtype: bool = False,
+    out: np.ndarray | None = None,
     workers: int | None = None,
 ) -> np.ndarray:
     """Reduce each block of an N-dimensional array to one value, as `skimage.measure.block_reduce` does.
@@ -56,6 +59,9 @@ def block_reduce(
         func_kwargs: Passed on to `func`.
         edge: What becomes of a block that sticks out: `"pad"` fills it with `cval`, which takes part in the
             result; `"drop"` leaves it out; `"partial"` reduces the elements that it has.
+        keep_dtype: Return the image's own type, rounding to the nearest integer (ties to even) if that is an
+            integer type. A result that does not fit is an error.
+        out: An array to fill, of the result's shape and type.
         workers: Threads for this call; None is the library's setting, and -1 every usable core.
     """
     image = as_array(image, "image")
@@ -65,28 +71,51 @@ def block_reduce(
     fill = None
     if edge == "pad" and any(map(operator.mod, image.shape, blocks)):
         fill = _padding_value(cval, image.dtype)
-    compiled = _COMPILED.get(id(func))
+    compiled, plan = _COMPILED.get(id(func)), None
     if compiled and image.size and (not func_kwargs or func_kwargs.keys() == {"dtype"}):
         asked = func_kwargs["dtype"] if func_kwargs else None
-        plan = _plan(
+        request = (
             image.shape,
             image.strides,
             image.dtype,
             blocks,
-            *compiled,
+            compiled,
             None if asked is None else np.dtype(asked),
+            bool(keep_dtype),
             edge,
             None if fill is None else fill.tobytes(),
             kernels.get_isa(),
         )
-        if plan is not None:
-            return plan.run(image, None, workers)
-    if not callable(func):
-        raise TypeError(f"func must be a function such as np.mean, not {func!r}")
-    thread_count(workers)
-    return _reduce_with_numpy(
-        image, blocks, lambda view, axis: func(view, axis=axis, **(func_kwargs or {})), edge, fill
-    )
+        plan = _plan(*request, None)
+    if plan is None:
+        if not callable(func):
+            raise TypeError(f"func must be a function such as np.mean, not {func!r}")
+        thread_count(workers)
+        result = reduce_with_numpy(image, blocks, partial(func, **(func_kwargs or {})), edge, fill)
+    elif keep_dtype and plan.dtype != image.dtype.newbyteorder("="):
+        result = plan.run(image, None, workers)
+    else:
+        if out is not None:
+            check_out(out, plan.shape, plan.dtype, image)
+            plan = _plan(*request, out.strides) or plan
+        return plan.run(image, out, workers)
+    if keep_dtype:
+        result = _as_own_type(np.asarray(result), image.dtype.newbyteorder("="))
+    if out is None:
+        return result
+    check_out(out, np.shape(result), np.asarray(result).dtype, image)
+    out[...] = result
+    return out
+
+
+def _as_own_type(result: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind in "biu" and result.size:
+        result = np.rint(result) if result.dtype.kind == "f" else result
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = result.min().item(), result.max().item()
+        if not least <= low <= high <= most:
+            raise ValueError(f"keep_dtype cannot hold results from {low} to {high} in {dtype}")
+    return result.astype(dtype, copy=False)
 
 
 def _block_shape(block_size: Any, shape: Shape) -> Shape:
@@ -140,19 +169,21 @@ def _plan(
     strides: Shape,
     dtype: np.dtype,
     blocks: Shape,
-    reduction: str,
-    skip_nan: bool,
+    compiled: tuple[str, bool],
     asked: np.dtype | None,
+    keep_dtype: bool,
     edge: str,
     fill: bytes | None,
     isa: int,
+    out_strides: Shape | None,
 ) -> Plan | None:
     """None leaves the case to NumPy."""
+    reduction, skip_nan = compiled
     if edge == "partial":
         blocks = tuple(map(min, blocks, shape))
     area = math.prod(blocks)
-    if area >= 2**62 or any(block > max(size, MAX_EXTENT) for block, size in zip(blocks, shape, strict=True)):
-        raise ValueError(f"blocks of {blocks} are too large for an image of shape {shape}")
+    if area > MAX_BLOCK:
+        raise ValueError(f"blocks of {blocks} are too large: the limit is {MAX_BLOCK} elements")
     result = _result_type(dtype, reduction, asked, area) if is_compiled(dtype) else None
     if (
         result is None
@@ -170,48 +201,10 @@ def _plan(
     if reduction == "mean":
         ragged = edge == "partial" and not all(window.counts_fully for window in windows)
         reduction, divisor = "sum", None if skip_nan or ragged else float(area)
+        if keep_dtype and dtype.kind in "iu" and divisor is not None and area << 8 * dtype.itemsize <= 2**23:
+            result = dtype.newbyteorder("=")  # float32 then rounds as exact arithmetic would
     if fill is not None and reduction == "sum" and divisor is not None and not any(fill):
         fill = None  # zeros add nothing
     return plan_reduction(
-        windows, strides, dtype, Operation(reduction, result, divisor, skip_nan, fill), None, isa
+        windows, strides, dtype, Operation(reduction, result, divisor, skip_nan, fill), out_strides, isa
     )
-
-
-def _reduce_whole_blocks(image: np.ndarray, blocks: Shape, reduce: Callable[..., Any]) -> np.ndarray:
-    counts = [size // block for size, block in zip(image.shape, blocks, strict=True)]
-    steps = [stride * block for stride, block in zip(image.strides, blocks, strict=True)]
-    view = np.lib.stride_tricks.as_strided(image, (*counts, *blocks), (*steps, *image.strides))
-    return reduce(view, tuple(range(image.ndim, 2 * image.ndim)))
-
-
-def _reduce_with_numpy(
-    image: np.ndarray, blocks: Shape, reduce: Callable[..., Any], edge: str, fill: np.ndarray | None
-) -> np.ndarray:
-    """Each call of `reduce` gets a copy, which a function such as median(overwrite_input=True) may spoil."""
-    rests = [size % block for size, block in zip(image.shape, blocks, strict=True)]
-    if fill is not None:
-        shape = tuple(size + -size % block for size, block in zip(image.shape, blocks, strict=True))
-        check_result_size(shape, image.dtype)
-        padded = np.empty(shape, image.dtype)
-        padded[...] = fill
-        padded[tuple(map(slice, image.shape))] = image
-        return _reduce_whole_blocks(padded, blocks, reduce)
-    if edge == "drop" or not any(rests):
-        return _reduce_whole_blocks(image.copy("A"), blocks, reduce)
-    # Along each axis there are whole blocks and perhaps a shorter one, and each combination is one call.
-    sections = [
-        [(0, size - rest, block)] * (size >= block or size == 0) + [(size - rest, size, rest)] * (rest > 0)
-        for size, block, rest in zip(image.shape, blocks, rests, strict=True)
-    ]
-    parts = [
-        _reduce_whole_blocks(
-            image[tuple(slice(start, stop) for start, stop, _ in section)].copy("A"),
-            tuple(block for _, _, block in section),
-            reduce,
-        )
-        for section in itertools.product(*sections)
-    ]
-    for axis in reversed(range(image.ndim)):
-        count = len(sections[axis])
-        parts = [np.concatenate(parts[i : i + count], axis) for i in range(0, len(parts), count)]
-    return parts[0]

@@ -106,20 +106,30 @@ def avg_pool2d_backward(
     return summation.run(shares, dx, workers).astype(dtype, copy=False)
 
 
+def _drawn_together(window: Window) -> Window:
+    """Windows over the same data, whose stride is no longer than it, so that their starts need little room."""
+    if window.stride <= window.size:
+        return window
+    last_start = max((window.outputs - 1) * window.stride - window.before, 0)
+    before = (window.outputs - 1) * window.size - last_start
+    kernel = min(window.kernel - window.before, window.size) + before
+    return window._replace(kernel=kernel, stride=window.size, before=before)
+
+
 @lru_cache(16)  # few, because the divisors can be as large as a map
 def _spacing(
     shape: Shape, key: tuple[Any, ...], count_padding: bool, divisor: int | None
 ) -> tuple[Shape, tuple[slice, ...], Any]:
     """The shape that has room for the windows' starts, the index that picks those, and their divisors."""
     geometry = locate(shape, key, count_padding)
-    windows = geometry.windows
+    windows = [_drawn_together(window) for window in geometry.windows]
     ends = [(w.outputs - 1) * w.stride + 1 for w in windows]
     spaced = tuple(max(end, w.size + w.before - w.kernel + 1) for end, w in zip(ends, windows, strict=True))
     divisors: Any = divisor or geometry.divisor
     if divisors is None:
         divisors = 1.0
         for axis in geometry.spatial:
-            w = windows[axis]
+            w = geometry.windows[axis]
             start = np.arange(w.outputs) * w.stride - w.before
             counts = np.minimum(start + w.kernel, w.counted_last) - np.maximum(start, w.counted_first)
             divisors = divisors * counts.reshape(-1, *[1] * (len(shape) - axis - 1))
@@ -132,6 +142,6 @@ def _plan_sums(
 ) -> Plan:
     windows = [
         Window(size, w.size, w.kernel, before=w.kernel - 1 - w.before)
-        for size, w in zip(shape, geometry.windows, strict=True)
+        for size, w in zip(shape, map(_drawn_together, geometry.windows), strict=True)
     ]
     return plan_reduction(windows, strides, dtype, Operation("sum", dtype), out_strides, isa)

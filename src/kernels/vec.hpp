@@ -259,6 +259,17 @@ FC_INLINE bool any_bits(V value) {
   return any != 0;
 }
 
+template <class V>
+FC_INLINE bool any_nan(V value) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_cmpunord_ps_mask(value, value);
+  if constexpr (std::is_same_v<V, Vec<double>>) return _mm512_cmpunord_pd_mask(value, value);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)(value != value));
+#endif
+  return any_bits(value != value);
+}
+
 // A shuffle that is chosen at run time, for lanes of 32 or 64 bits.
 template <class T>
 class Permutation {

@@ -77,9 +77,10 @@ bool reduce_across(const Direct& direct) {
 template <class Op>
 class AlongStretch {
   using T = typename Op::T;
-  using Position = std::make_unsigned_t<Bits<T>>;
 
  public:
+  using Position = std::make_unsigned_t<Bits<T>>;
+
   explicit AlongStretch(const Direct& direct)
       : first_tap_(
             Permutation<T>::of_pixels(direct.windows.count, direct.windows.stride, direct.windows.channels)),
@@ -87,13 +88,18 @@ class AlongStretch {
         positions_(lane_numbers<Position>() - Position(direct.first_valid)),
         valid_(broadcast(Position(direct.last_valid - direct.first_valid))) {}
 
-  // Which lanes hold data, of the vector at element x of a line.
-  FC_INLINE LaneMask<T> inside(Index x) const { return {positions_ + Position(x), valid_}; }
+  // Where each lane lies, for the vector at element x of a line, and which of such positions hold data.
+  FC_INLINE Vec<Position> positions(Index x) const { return positions_ + Position(x); }
+  FC_INLINE LaneMask<T> inside(Vec<Position> positions) const { return {positions, valid_}; }
 
   FC_INLINE Vec<T> fold(const LaneMask<T>& inside, const char* source, const Tap* taps, Index count) const {
     Vec<T> total = inside.load(source);
     for (Index t = 1; t < count; ++t) total = Op::combine(total, inside.load(source + taps[t].offset));
-    return std::is_same_v<Op, Sum<T>> ? total : inside.select(total, Op::identity());
+    return padded(inside, total);
+  }
+
+  FC_INLINE Vec<T> padded(const LaneMask<T>& inside, Vec<T> loaded) const {
+    return std::is_same_v<Op, Sum<T>> ? loaded : inside.select(loaded, Op::identity());
   }
 
   template <class... Vectors>
@@ -128,11 +134,13 @@ bool reduce_square(const Direct& direct) {
   const AlongStretch<Op> along(direct);
   Finisher<Op, Plain<T>> finish(direct);
 
-  const auto reduce = [&](const char* line, Index x) FC_LAMBDA_INLINE {
-    const auto folded = [&](Index at) FC_LAMBDA_INLINE {
-      return along.fold(along.inside(at), line + at * kSize, taps, tap_count);
+  using Position = typename AlongStretch<Op>::Position;
+  const auto reduce = [&](const char* source, Vec<Position> positions) FC_LAMBDA_INLINE {
+    const auto folded = [&](int v) FC_LAMBDA_INLINE {
+      return along.fold(along.inside(positions + Position(v * L)), source + v * kVectorBytes, taps,
+                        tap_count);
     };
-    return Vectors == 1 ? along.reduce(kernel, folded(x)) : along.reduce(kernel, folded(x), folded(x + L));
+    return Vectors == 1 ? along.reduce(kernel, folded(0)) : along.reduce(kernel, folded(0), folded(1));
   };
   const auto fetch = [&](const char* ahead, const char* target) FC_LAMBDA_INLINE {
     for (Index t = 0; t < tap_count; ++t) {
@@ -150,71 +158,20 @@ bool reduce_square(const Direct& direct) {
     char* target = fold.target.line(p, 0);
     Index room = dense_rows * width - L;
     for (Index r = rows; r > 0; --r, line += fold.source.row, target += fold.target.row, room -= room_step) {
-      const char* ahead = line + fold.ahead.distance;
-      for (Index x = 0, from = 0; x < width;
-           x += written, from += advance, ahead += advance * kSize * fold.ahead.rate) {
-        const Vec<T> result = finish(reduce(line, from), x);
+      const char *source = line, *ahead = line + fold.ahead.distance;
+      Vec<Position> positions = along.positions(0);
+      Index x = 0;
+      do {
+        const Vec<T> result = finish(reduce(source, positions), x);
         if (fold.ahead.distance) fetch(ahead, target + x * kSize);
+        source += advance * kSize, ahead += advance * kSize * fold.ahead.rate, positions += Position(advance);
+        keep_in_register(source), keep_in_register(ahead);
         if (__builtin_expect(x <= room, true)) {
           store(target + x * kSize, result);
         } else {
           store_first(target + x * kSize, result, min(written, width - x));
         }
-      }
-    }
-  }
-  return finish.all_finite();
-}
-
-// Windows of `Side` rows with a stride of 1. Loads are what limits those, so this goes down strips one vector
-// wide, loads each row once, and keeps its result in a register while it is needed. The taps are those of the
-// outer axes. `Along` says whether the windows also span `Side` columns.
-template <class Op, int Side, bool Along>
-bool slide_down(const Direct& direct) {
-  using T = typename Op::T;
-  constexpr Index L = kLanes<T>, kSize = sizeof(T);
-  const Fold fold = direct.fold;
-  const Index written = Along ? direct.windows.count * direct.windows.channels : L;
-  const Index newest =
-      fold.taps[fold.tap_count - 1].offset + fold.ahead.distance;  // earlier taps were read before
-  const Index first_row = direct.first_row, last_row = direct.last_row, rows = fold.extent.rows;
-  const AlongStretch<Op> along(direct);
-  Finisher<Op, Plain<T>> finish(direct);
-  for (Index p = 0; p < fold.extent.planes; ++p) {
-    const double* const divisors = direct.factors ? direct.row_divisors + p * rows : nullptr;
-    for (Index x = 0; x < fold.extent.width; x += written) {
-      const Index from = x * direct.windows.stride, lanes = min(L, fold.extent.width - x);
-      const LaneMask<T> inside = along.inside(from);
-      const char* source = fold.source.line(p, 0) + from * kSize;
-      const auto next_row = [&](bool exists) FC_LAMBDA_INLINE {
-        const char* line = source;
-        source += fold.source.row;
-        if (!exists) return Op::identity();
-        const Vec<T> folded = along.fold(inside, line, fold.taps, fold.tap_count);
-        return Along ? along.reduce(Side, folded) : folded;
-      };
-      // held[i] is the reduction of the last i + 1 rows.
-      Vec<T> held[Side];
-      FC_UNROLL
-      for (int i = 0; i < Side; ++i) held[i] = Op::identity();
-      const auto push = [&](Vec<T> row) FC_LAMBDA_INLINE {
-        FC_UNROLL
-        for (int i = Side - 1; i > 0; --i) held[i] = Op::combine(held[i - 1], row);
-        held[0] = row;
-      };
-      FC_UNROLL
-      for (int r = 0; r < Side - 1; ++r) push(next_row(r >= first_row && r < last_row));
-      char* target = fold.target.line(p, 0) + x * kSize;
-      for (Index r = 0; r < rows; ++r, target += fold.target.row) {
-        if (fold.ahead.distance) {
-          __builtin_prefetch(source + newest);
-          __builtin_prefetch(target + fold.ahead.distance, 1);
-        }
-        push(next_row(r + Side - 1 < last_row));
-        if (divisors) finish.set_divisor(divisors[r]);
-        // Lanes past `written` are overwritten by the next strip.
-        store_first(target, finish(held[Side - 1], x), lanes);
-      }
+      } while ((x += written) < width);
     }
   }
   return finish.all_finite();

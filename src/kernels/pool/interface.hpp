@@ -57,9 +57,9 @@ enum class Selection : Index { largest, drawn, expected, largest_gradient, mean_
 struct SelectPlan {
   Selection selection;
   Index type;  // a DType: f32, f64, or i64 for `largest`
-  Index planes, planes_per_task, channels;
+  Index planes, planes_per_band, channels;
   Index ahead;  // how many elements further on the input is fetched for later, or 0
-  Index threaded;
+
   Index abutting;  // whether the windows are whole, with no gaps or overlaps; mean_gradient needs it
   double divisor;
   PoolAxis axes[3];

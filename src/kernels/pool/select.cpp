@@ -87,6 +87,7 @@ class Selector {
 
   FC_INLINE void fetch(const T* array, const Window& window, const Chunk& chunk) const {
     if (!ahead_) return;
+    if (given_) __builtin_prefetch(given_ + chunk.output + ahead_ / 4);
     window.for_each_row([&](Index row) FC_LAMBDA_INLINE {
       const T* later = array + chunk.input + row * sweep_.channels + ahead_;
       __builtin_prefetch(later);
@@ -96,12 +97,21 @@ class Selector {
 
   FC_INLINE Choice largest(const Window& window, const Chunk& chunk) const {
     fetch(input_, window, chunk);
+    // Comparisons are the bottleneck, so these ignore NaN. A sum of the values shows whether there may be
+    // one.
     Choice best{tap(chunk, 0), Places{}};
+    Vec<T> sum = best.value;
     window.for_each([&](Index position) FC_LAMBDA_INLINE {
       if (__builtin_constant_p(position) && position == 0) return;
-
-      best.offer(tap(chunk, position), broadcast(Word(position)));
+      const Vec<T> value = tap(chunk, position);
+      best.place = value > best.value ? broadcast(Word(position)) : best.place;
+      best.value = max(value, best.value);
+      if constexpr (std::is_floating_point_v<T>) sum += value;
     });
+    if (__builtin_expect(any_nan(sum), false)) {
+      window.for_each([&](Index position)
+                          FC_LAMBDA_INLINE { best.offer(tap(chunk, position), broadcast(Word(position))); });
+    }
     return best;
   }
 
@@ -281,9 +291,12 @@ template <class T>
 Status select_as(const SelectArguments& arguments) {
   const SelectPlan& plan = *arguments.plan;
   const Selector<T> selector(arguments);
-  const Index bands = ceil_div(plan.planes, plan.planes_per_task) * bands_per_plane(plan);
-  return parallel_for(bands, plan.threaded ? arguments.threads : 1, 0,
-                      [&](Index task, Worker&) { selector.run(band_of(plan, task)); });
+  const Index bands = ceil_div(plan.planes, plan.planes_per_band) * bands_per_plane(plan);
+  constexpr Index kBands = 8;  // in a task
+  return parallel_for(ceil_div(bands, kBands), arguments.threads, 0, [&](Index task, Worker&) {
+    for (Index band = task * kBands; band < min(bands, (task + 1) * kBands); ++band)
+      selector.run(band_of(plan, band));
+  });
 }
 
 }  // namespace

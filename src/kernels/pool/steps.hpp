@@ -7,6 +7,7 @@
 #include "kernels/pool/finish.hpp"
 #include "kernels/pool/fold.hpp"
 #include "kernels/pool/interface.hpp"
+#include "kernels/pool/sliding.hpp"
 
 namespace fastconv {
 namespace {

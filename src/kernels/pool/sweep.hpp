@@ -30,7 +30,7 @@ struct Window {
   }
 };
 
-// One task: some rows of windows at one depth, in some planes. Its input is meant to fit in L1.
+// Some rows of windows at one depth, in some planes. Its input is meant to fit in L1.
 struct Band {
   Index first_plane, planes, first_row, rows;
   Run depth;
@@ -40,11 +40,12 @@ FC_INLINE Index bands_per_plane(const SelectPlan& plan) {
   return plan.axes[0].outputs * ceil_div(plan.axes[1].outputs, plan.axes[1].tile);
 }
 
-FC_INLINE Band band_of(const SelectPlan& plan, Index task) {
+FC_INLINE Band band_of(const SelectPlan& plan, Index number) {
   const PoolAxis& rows = plan.axes[1];
-  const Index per_depth = ceil_div(rows.outputs, rows.tile), band = task % bands_per_plane(plan);
-  const Index plane = task / bands_per_plane(plan) * plan.planes_per_task, row = band % per_depth * rows.tile;
-  return {plane, min(plan.planes_per_task, plan.planes - plane), row, min(rows.tile, rows.outputs - row),
+  const Index per_depth = ceil_div(rows.outputs, rows.tile), band = number % bands_per_plane(plan);
+  const Index plane = number / bands_per_plane(plan) * plan.planes_per_band,
+              row = band % per_depth * rows.tile;
+  return {plane, min(plan.planes_per_band, plan.planes - plane), row, min(rows.tile, rows.outputs - row),
           run_from(plan.axes[0], band / per_depth, band / per_depth + 1)};
 }
 
@@ -117,6 +118,7 @@ class Sweep {
       Chunk chunk = first;
       chunk.input += p * plane_inputs_, chunk.output += p * plane_outputs_;
       for (Index r = rows; r > 0; --r) {
+        keep_in_register(chunk.input);
         visit(window, chunk);
         chunk.input += row_positions_ * channels, chunk.output += row_outputs_,
             chunk.position += row_positions_;

@@ -7,6 +7,13 @@
 namespace fastconv {
 namespace {
 
+// Hides how a loop variable changes. GCC would otherwise keep a counter of its own for every address made
+// from it, and run out of registers.
+template <class T>
+FC_INLINE void keep_in_register(T& value) {
+  asm("" : "+r"(value));
+}
+
 // A stack of planes of rows, with steps in bytes.
 struct Grid {
   char* data;
