@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from typing import Any
@@ -77,6 +78,20 @@ def check_result_size(shape: tuple[int, ...], dtype: np.dtype) -> None:
         size *= max(length, 1)
     if size > MAX_RESULT_BYTES:
         raise ValueError(f"a result of shape {shape} is too large: the limit is {MAX_RESULT_BYTES} bytes")
+
+
+def empty_result(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """np.empty, but large arrays start on a cache line, and the largest on a huge page.
+
+    An array that the allocator maps afresh is otherwise edged with a thousand small pages, whose faults take
+    as long as those of all the rest.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < 1 << 19:
+        return np.empty(shape, dtype)
+    alignment = 64 if size < 30 << 20 else 2 << 20
+    memory = np.empty(size + 2 * alignment, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % alignment)
 
 
 def _overlaps_itself(array: np.ndarray) -> bool:

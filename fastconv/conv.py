@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import as_array, check_out, check_real, is_sequence
+from fastconv._arrays import as_array, check_out, check_real, empty_result, is_sequence
 from fastconv._engine import streaming
 from fastconv._engine.geometry import Options, Shape, parse_options
 from fastconv._engine.layer import Layer, Progress, check_bias, for_kernels, result_type
@@ -41,7 +41,7 @@ _CONV_DOC = """Cross-correlate a batch of {n}-D images with a bank of filters, a
 
 def _output(plan: Plan, out: np.ndarray | None, *inputs: np.ndarray | None) -> np.ndarray:
     if out is None:
-        return np.empty(plan.out_shape, plan.dtype)
+        return empty_result(plan.out_shape, plan.dtype)
     check_out(out, plan.out_shape, plan.dtype, *inputs)
     return out
 

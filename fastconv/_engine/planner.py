@@ -56,7 +56,7 @@ def _direct(job: Job, lanes: str) -> Schedule:
     columns = _balanced(blocks, job.isa.registers // 8)
     pixel_bytes = geometry.channels * (job.itemsize if lanes == "filters" else job.isa.vector_bytes)
     pixel_cycles = (geometry.taps / 2 + 4) * columns
-    batch = 120 if geometry.taps * columns * job.isa.vector_bytes < costs.L2_BYTES / 2 else 192
+    batch = 120
 
     def patch_bytes(extents: list[int]) -> int:
         lengths = (
@@ -174,7 +174,7 @@ def choose(job: Job, algorithm: str) -> tuple[Schedule, float] | None:
     """The quickest schedule and its estimated cycles, or None if the algorithm cannot run the job."""
     best: tuple[Schedule, float] | None = None
     for name in ("direct", "winograd", "fft") if algorithm == "auto" else (algorithm,):
-        if best and best[1] < costs.least_for(job, name):
+        if best and (best[1] < costs.least_for(job, name) or job.geometry.taps == job.planes):
             continue
         for schedule in schedules(job, name):
             cycles = costs.total(costs.counts(job, schedule))

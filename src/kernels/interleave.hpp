@@ -13,11 +13,21 @@ FC_INLINE Pointer advance(Pointer pointer, Index bytes) {
   return pointer + bytes;
 }
 
-// target[i * target_step][lane] = element i of the contiguous run at source + lane * lane_stride.
-// Lanes from `lanes` on become zero. The next call will read `ahead` bytes further on.
+// Where successive vectors go: `step` apart, in rows of `width` that start `pitch` apart.
 template <class T>
-FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, Index count, Vec<T>* target,
-                            Index target_step = 1, Index ahead = 0) {
+struct Places {
+  Vec<T>* first;
+  Index step = 1, width = 0, pitch = 0;  // a width of zero never ends
+};
+
+// Lane l of vector i is element i of the contiguous run at source + l * lane_stride. Lanes from `lanes` on
+// become zero. The next call will read `ahead` bytes further on.
+template <class T>
+FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, Index count,
+                            const Places<T>& places, Index ahead = 0) {
+  Vec<T>* target = places.first;
+  const Index step = places.step, row_width = places.width, last_step = places.pitch - (row_width - 1) * step;
+  Index left = row_width;
   constexpr int L = kLanes<T>;
   const auto square = [&](Index i, Index width, Index lanes) FC_LAMBDA_INLINE {
     Vec<T> rows[L];
@@ -30,7 +40,10 @@ FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, 
     transpose(rows);
     FC_UNROLL
     for (int j = 0; j < L; ++j) {
-      if (j < width) target[(i + j) * target_step] = rows[j];
+      if (j >= width) break;
+      *target = rows[j];
+      target += --left ? step : last_step;
+      left = left ? left : row_width;
     }
   };
   Index i = 0;
@@ -77,29 +90,6 @@ FC_NOINLINE void deinterleave(const Vec<T>* values, Index count, Index lanes, ch
     for (; i + L <= count; i += L) square(i, L, L);
   }
   for (; i < count; i += L) square(i, min<Index>(L, count - i), lanes);
-}
-
-// Source::read_line for `lanes` lines that lie `lane_stride` bytes apart, with zeros past the edges.
-// `staging` holds kLanes<T> * count values.
-template <class T>
-void read_lines(const Source<T>& source, const char* line, Index lane_stride, Index lanes, Index x,
-                Index step, Index count, Vec<T>* target, T* staging) {
-  const auto [first, last] = line ? inside(x, step, count, source.array.shape[4]) : Inside{0, 0};
-  for (Index i = 0; i < first; ++i) target[i] = Vec<T>{};
-  for (Index i = last; i < count; ++i) target[i] = Vec<T>{};
-  if (first == last) return;
-  const Index stride = step * source.array.strides[4], length = last - first;
-  line += (x + first * step) * source.array.strides[4];
-  target += first;
-  if (source.native && lane_stride == sizeof(T)) {
-    for (Index i = 0; i < length; ++i) target[i] = load_first<T>(line + i * stride, lanes);
-  } else if (source.native && stride == sizeof(T)) {
-    interleave<T>(line, lane_stride, lanes, length, target, 1, max<Index>(2 * source.array.strides[3], 256));
-  } else {
-    for (Index lane = 0; lane < lanes; ++lane)
-      source.read(line + lane * lane_stride, stride, length, staging + lane * length);
-    interleave<T>(reinterpret_cast<const char*>(staging), length * sizeof(T), lanes, length, target);
-  }
 }
 
 }  // namespace

@@ -66,13 +66,6 @@ struct Source {
     if (last < count) read_outside(line, x + last * step, step, count - last, target + last);
   }
 
-  // Asks for the start of a run that a later call will read. The processor follows a long run by itself,
-  // but cannot guess the jump from one short run to the next.
-  FC_INLINE void prefetch(const char* line, Index x, Index length) const {
-    const Index bytes = min<Index>(length * array.strides[4] + 63, 1024);
-    for (Index i = 0; line && i < bytes; i += 64) __builtin_prefetch(line + x * array.strides[4] + i, 0, 2);
-  }
-
   const Array& array;
   const Boundary boundary;
   const T fill;

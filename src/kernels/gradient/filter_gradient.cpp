@@ -187,7 +187,7 @@ class FilterGradientTasks {
           }
         } else {
           interleave<T>(reinterpret_cast<const char*>(dy + k * filter_step), filter_step * sizeof(T), count,
-                        pixels, reinterpret_cast<Vec<T>*>(packed + k), width / L);
+                        pixels, {reinterpret_cast<Vec<T>*>(packed + k), width / L});
         }
       }
     }

@@ -96,7 +96,7 @@ class ImageTasks {
       const T* dy = reinterpret_cast<const T*>(job_.dy.data) + image * step + group * length;
       for (Index i = 0; i < length; i += kStaged) {
         const Index count = min(kStaged, length - i);
-        interleave<T>(reinterpret_cast<const char*>(dy + i), step * sizeof(T), images, count, staged);
+        interleave<T>(reinterpret_cast<const char*>(dy + i), step * sizeof(T), images, count, {staged});
         for (Index j = 0; j < count; ++j) store(buffers.dy + buffers.slots[i + j], staged[j]);
       }
     }

@@ -1,4 +1,5 @@
 // The direct algorithm: copies each unit's input into a padded patch, then sums over channels and taps.
+#include "kernels/layer/box.hpp"
 #include "kernels/layer/driver.hpp"
 #include "kernels/layer/product.hpp"
 
@@ -21,19 +22,13 @@ struct PatchAxis {
     return by_tap ? extent : (extent - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
   }
 
-  // Calls visit(position in the patch, position in the input, length) for each run.
+  // Calls visit(position in the patch, positions in the input) for each run.
   template <class Visitor>
   FC_INLINE void for_each_run(Index start, Index extent, Visitor visit) const {
     for (Index run = 0; run < runs; ++run) {
-      visit(run * tap_step, start * axis.stride + run * axis.dilation - axis.before, run_length(extent));
+      visit(run * tap_step,
+            Run{start * axis.stride + run * axis.dilation - axis.before, source_step, run_length(extent)});
     }
-  }
-
-  template <class Visitor>
-  FC_INLINE void for_each_position(Index start, Index extent, Visitor visit) const {
-    for_each_run(start, extent, [&](Index patch, Index input, Index count) {
-      for (Index i = 0; i < count; ++i) visit(patch + i, input + i * source_step);
-    });
   }
 
   const Axis& axis;
@@ -59,27 +54,18 @@ class DirectStage {
         channels_last_(scalar_data_ && plan_.channels >= 8 && call.x.strides[1] == call.x.itemsize),
         depth_(FilterLayout<T>(plan_).taps),
         rows_(round_up(plan_.batch, 2)) {
-    const Index* shape = call.x.shape;
-    whole_rows_ = scalar_data_ && !channels_last_ && axes_[2].length == shape[4] &&
-                  call.x.strides[3] == shape[4] * call.x.strides[4];
-    for (int axis = 0; axis < 3; ++axis) {
-      const Axis& a = plan_.axes[axis];
-      const Regions& r = plan_.regions[axis];
-      const Index outputs = call.x.data ? region(r, call.out.shape[2 + axis] - 1).stop : 0;
-      whole_rows_ &= a.stride == 1 && a.before == 0 && !axes_[axis].by_tap &&
-                     axes_[axis].run_length(outputs) <= shape[2 + axis];
-      if (axis == 2) whole_rows_ &= outputs == r.extent && call.out.shape[4] <= r.span;
-    }
+    slides_ = !scalar_data_ && plan_.filters == 1 && depth_ <= kChunk && plan_.axes[2].kernel > 1 &&
+              axes_[2].pixel_step == 1 && axes_[2].tap_step == 1;
     steps_[2] = channels_last_ ? plan_.channels : scalar_data_ ? 1 : L;
     steps_[1] = steps_[2] * axes_[2].length;
     steps_[0] = steps_[1] * axes_[1].length;
     const Index volume = odd_lines(ceil_div(steps_[0] * axes_[0].length, L)) * L;
     channel_step_ = channels_last_ ? 1 : volume;
     patch_size_ = channels_last_ ? volume : volume * plan_.channels;
-    patches_ = arena.take<T>(plan_.wave * patch_size_);
+    patches_ = arena.take<T>(plan_.wave * patch_size_ + kSlideOvershoot * L);
     staging_ = arena.take<T>(scalar_data_ ? 0 : L * axes_[2].length);
     sites_ = arena.take<const T*>(rows_);
-    sums_ = arena.take<V>(plan_.columns * (rows_ + 1));
+    sums_ = arena.take<V>(plan_.columns * (rows_ + 1) + kSlideOvershoot);
     spill_ = arena.take<V>(depth_ > kChunk * kSheaf ? plan_.columns * (rows_ + 1) : 0);
     offsets_ = arena.take<Index>(depth_);
     if (offsets_) list_offsets();
@@ -106,13 +92,21 @@ class DirectStage {
   void compute(const Strip* strips, Index count) {
     const Index across = axes_[2].pixel_step * steps_[2], down = axes_[1].pixel_step * steps_[1];
     const T** site = sites_;
+    V* sums = sums_;
     for (const Strip* strip = strips; strip < strips + count; ++strip) {
       const T* row = patches_ + (strip->unit - units_) * patch_size_ +
                      strip->z * axes_[0].pixel_step * steps_[0] + strip->y * down + strip->x * across;
       for (Index y = 0, width = strip->width; y < strip->rows; ++y, row += down) {
-        for (Index x = 0; x < width; ++x) *site++ = row + x * across;
+        if (slides_) {
+          slide(reinterpret_cast<const V*>(row), width, offsets_, depth_, plan_.axes[2].kernel, weights_,
+                sums);
+          sums += width;
+        } else {
+          for (Index x = 0; x < width; ++x) *site++ = row + x * across;
+        }
       }
     }
+    if (slides_) return;
     if ((site - sites_) % 2) *site++ = sites_[0];
     Product<T> product{sites_, site - sites_,          offsets_, depth_,   weights_, columns_, sums_,
                        spill_, columns_ * (rows_ + 1), 1,        rows_ + 1};
@@ -160,50 +154,31 @@ class DirectStage {
     const bool by_group = plan_.lanes == Lanes::groups;
     const Index lanes = by_group ? min(L, plan_.groups - set * L) : unit.images;
     const Index lane_stride = by_group ? plan_.channels * strides[1] : strides[0];
-    const Index first_channel = set * plan_.channels * (by_group ? L : 1), step = axes_[2].source_step;
-    for (Index c = 0; c < (channels_last_ ? 1 : plan_.channels); ++c, patch += channel_step_) {
-      const char* volume = source_.volume(unit.image, first_channel + c);
-
-      const Index ahead =
-          scalar_data_ && c + kChannelsAhead < plan_.channels ? kChannelsAhead * strides[1] : 0;
-      axes_[0].for_each_position(unit.start[0], unit.extent[0], [&](Index patch_z, Index z) {
-        if (whole_rows_) {
-          const char* line = source_.line(volume, z, unit.start[1]);
-          const Index count = axes_[1].run_length(unit.extent[1]) * axes_[2].length;
-          source_.read(line, strides[4], count, patch + patch_z * steps_[0]);
-          if (ahead) source_.prefetch(line + ahead, 0, count);
-          return;
+    const Index first_channel = set * plan_.channels * (by_group ? L : 1);
+    const Index channels = plan_.channels, pitch = steps_[1];
+    const auto read = [&](const Box& box, T* target) {
+      const char* volume = source_.volume(unit.image, first_channel);
+      if (channels_last_) return read_pixels(source_, volume, box, channels, target, pitch);
+      for (Index c = 0; c < channels; ++c, volume += strides[1], target += channel_step_) {
+        if (scalar_data_) {
+          read_box(source_, volume, box, target, pitch,
+                   c + kChannelsAhead < channels ? kChannelsAhead * strides[1] : 0);
+        } else {
+          read_planes(source_, volume, lane_stride, lanes, box, reinterpret_cast<V*>(target), pitch / L,
+                      staging_);
         }
-        axes_[1].for_each_position(unit.start[1], unit.extent[1], [&](Index patch_y, Index y) {
-          const char* line = source_.line(volume, z, y);
-          axes_[2].for_each_run(unit.start[2], unit.extent[2], [&](Index patch_x, Index x, Index count) {
-            T* target = patch + patch_z * steps_[0] + patch_y * steps_[1] + patch_x * steps_[2];
-            if (channels_last_) {
-              read_pixels(line, x, step, count, target);
-            } else if (scalar_data_) {
-              source_.read_line(line, x, step, count, target);
-              if (ahead && line) source_.prefetch(line + ahead, x, count * step);
-            } else {
-              read_lines(source_, line, lane_stride, lanes, x, step, count, reinterpret_cast<V*>(target),
-                         staging_);
-            }
-          });
+      }
+    };
+    axes_[0].for_each_run(unit.start[0], unit.extent[0], [&](Index patch_z, Run z) {
+      axes_[1].for_each_run(unit.start[1], unit.extent[1], [&](Index patch_y, Run y) {
+        axes_[2].for_each_run(unit.start[2], unit.extent[2], [&](Index patch_x, Run x) {
+          for (Index i = 0; i < z.count; ++i) {
+            read(Box(source_.array, z.start + i * z.step, y, x),
+                 patch + (patch_z + i) * steps_[0] + patch_y * pitch + patch_x * steps_[2]);
+          }
         });
       });
-    }
-  }
-
-  void read_pixels(const char* line, Index x, Index step, Index count, T* target) const {
-    const Index* strides = source_.array.strides;
-    const Index channels = plan_.channels;
-    const auto [first, last] = line ? inside(x, step, count, source_.array.shape[4]) : Inside{0, 0};
-    const Index together = step * strides[4] == channels * strides[1] ? last - first : 1;
-    fill_run(target, first * channels, T(0));
-    for (Index i = first; i < last; i += together) {
-      source_.read(line + (x + i * step) * strides[4], strides[1], together * channels,
-                   target + i * channels);
-    }
-    fill_run(target + last * channels, (count - last) * channels, T(0));
+    });
   }
 
   const LayerPlan& plan_;
@@ -211,7 +186,7 @@ class DirectStage {
   const PatchAxis axes_[3];
   const bool scalar_data_, channels_last_;
   const Index depth_, rows_;
-  bool whole_rows_;  // a patch's rows need no padding and follow one another in the input
+  bool slides_;
   Index steps_[3], channel_step_, patch_size_;  // in values
   T *patches_, *staging_;
   const T** sites_;

@@ -72,7 +72,7 @@ class Workspace {
     for (Index column = 0; column < panel.columns; ++column) {
       const auto [first, step, count] = layout_.filters(panel.set, panel.first_block + column);
       interleave<T>(reinterpret_cast<const char*>(weight + first * layout_.taps),
-                    step * layout_.taps * sizeof(T), count, layout_.taps, packed + column, panel.columns);
+                    step * layout_.taps * sizeof(T), count, layout_.taps, {packed + column, panel.columns});
     }
     if (plan_.keep_spectra) stage_.transform_filters(panel, packed, spectra(panel, prepared));
   }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/guard.hpp"
-#include "kernels/interleave.hpp"
+#include "kernels/layer/box.hpp"
 #include "kernels/layer/driver.hpp"
 
 namespace fastconv {
@@ -74,18 +74,21 @@ class Planes {
       if (++plane == count) plane = 0, ++strip;
     }
     typename Guard<T>::Screen screen;
-    if (!side_by_side) stage(places, lanes, rows, width);
-    for (Index y = 0; y < rows; ++y) {
-      V* row = buffer + y * pitch;
-      if (side_by_side) {
-        read_lines(source_, line(places[0], y), source_.array.strides[1], lanes, places[0].x,
-                   plan_.axes[2].stride, width, row, staging_);
-      } else {
-        interleave<T>(reinterpret_cast<const char*>(staging_ + y * round_up(width, L)),
-                      staged_size_ * sizeof(T), lanes, width, row);
+    if (side_by_side) {
+      read_planes(source_, places[0].volume, source_.array.strides[1], lanes, box(places[0]), buffer, pitch,
+                  staging_);
+    } else {
+      // These planes share no common stride, so they are copied side by side first.
+      for (Index lane = 0; lane < lanes; ++lane) {
+        const Box own = box(places[lane]);
+        T* const staged = staging_ + lane * staged_size_;
+        if (own.rows < rows || own.width < width) fill_run(staged, rows * width, T(0));
+        read_box(source_, places[lane].volume, own, staged, width, kRowsAhead * own.row_stride);
       }
-      screen.add(row, width);
+      interleave<T>(reinterpret_cast<const char*>(staging_), staged_size_ * sizeof(T), lanes, rows * width,
+                    {buffer, 1, width, pitch});
     }
+    for (Index y = 0; y < rows; ++y) screen.add(buffer + y * pitch, width);
     clear_around(rows, width);
     if (const auto suspects = screen.suspects(); any(suspects)) {
       for (Index lane = 0; lane < lanes; ++lane) {
@@ -147,28 +150,11 @@ class Planes {
     return source_.line(place.volume, place.z, place.y + y * plan_.axes[1].stride);
   }
 
-  // Copies planes that share no common stride, each padded with zeros to `rows` by `width`.
-  void stage(const Place* places, Index lanes, Index rows, Index width) const {
-    const Index row_size = round_up(width, L), down = plan_.axes[1].stride, across = plan_.axes[2].stride;
-    const Index *shape = source_.array.shape, *strides = source_.array.strides;
-    const Index row_step = down * strides[3], step = across * strides[4];
-    const bool contiguous = source_.native && step == sizeof(T);
-    for (Index lane = 0; lane < lanes; ++lane) {
-      const Place& place = places[lane];
-      T* const plane = staging_ + lane * staged_size_;
-      const auto [top, bottom] = inside(place.y, down, place.rows, shape[3]);
-      const auto [left, right] = inside(place.x, across, place.width, shape[4]);
-      const char* from = top < bottom && left < right ? line(place, top) : nullptr;
-      if (!from || bottom - top < rows || right - left < width) fill_run(plane, rows * row_size, T(0));
-      if (!from) continue;
-      const Index x = place.x + left * across;
-      for (Index y = top; y < bottom; ++y, from += row_step) {
-        source_.prefetch(from + kRowsAhead * row_step, x, (right - left) * across);
-        T* target = plane + y * row_size + left;
-        contiguous ? copy_run<T>(from + x * strides[4], right - left, target)
-                   : source_.read(from + x * strides[4], step, right - left, target);
-      }
-    }
+  FC_INLINE Box box(const Place& place) const {
+    return {source_.array,
+            place.z,
+            {place.y, plan_.axes[1].stride, place.rows},
+            {place.x, plan_.axes[2].stride, place.width}};
   }
 
   // Calls visit(row, column, index among the filter's taps) for the taps that read a plane.

@@ -107,5 +107,50 @@ void multiply(const Product<T>& p) {
   }
 }
 
+// With one filter in each lane (a depthwise layer), the tile above loads once for each multiplication.
+// This one runs along a row of adjacent pixels, and each load serves a few adjacent taps.
+template <int Pixels, int Taps, class V>
+FC_INLINE void slide_taps(V (&sums)[Pixels], const V* data, const V* weights) {
+  V w[Taps];
+  FC_UNROLL
+  for (int t = 0; t < Taps; ++t) w[t] = in_register(weights[t]);
+  FC_UNROLL
+  for (int i = 0; i < Pixels + Taps - 1; ++i) {
+    const V x = in_register(data[i]);
+    FC_UNROLL
+    for (int t = 0; t < Taps; ++t) {
+      if (i >= t && i - t < Pixels) sums[i - t] += x * w[t];
+    }
+  }
+}
+
+// It reads and writes this many vectors past the end of the row, at most.
+constexpr Index kSlideOvershoot = 3;
+
+// The taps come in rows of `kernel`, at least two.
+template <class V>
+FC_NOINLINE void slide(const V* data, Index width, const Index* offsets, Index depth, Index kernel,
+                       const V* weights, V* out) {
+  const auto tile = [&](auto pixels) FC_LAMBDA_INLINE {
+    constexpr int kPixels = decltype(pixels)::value;
+    V sums[kPixels];
+    FC_UNROLL
+    for (int i = 0; i < kPixels; ++i) sums[i] = V{};
+    for (Index k = 0; k < depth; k += kernel) {
+      const V* row = reinterpret_cast<const V*>(reinterpret_cast<const Element<V>*>(data) + offsets[k]);
+      Index t = 0;
+      for (; kernel - t >= 3 && kernel - t != 4; t += 3)
+        slide_taps<kPixels, 3>(sums, row + t, weights + k + t);
+      for (; t < kernel; t += 2) slide_taps<kPixels, 2>(sums, row + t, weights + k + t);
+    }
+    FC_UNROLL
+    for (int i = 0; i < kPixels; ++i) out[i] = sums[i];
+    data += kPixels, out += kPixels, width -= kPixels;
+  };
+  while (width > 8 && (width <= 12 || width > 16)) tile(std::integral_constant<int, 12>{});
+  while (width > 4) tile(std::integral_constant<int, 8>{});
+  if (width > 0) tile(std::integral_constant<int, 4>{});
+}
+
 }  // namespace
 }  // namespace fastconv
