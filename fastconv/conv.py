@@ -57,7 +57,7 @@ def _plan_call(
     bias: tuple[Shape, np.dtype] | None,
     *arguments: Any,
 ) -> tuple[Plan, bool]:
-    """Everything that a call's shapes and options decide, and whether the kernels can take its arrays as they are."""
+    """The plan for a call's shapes and options, and whether the kernels can take its arrays as they are."""
     options = parse_options(weight_shape, spatial, *arguments)
     if bias:
         check_bias(bias[0], weight_shape)

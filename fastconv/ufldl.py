@@ -57,7 +57,7 @@ def cnn_convolve(
     zca_white: ArrayLike,
     mean_patch: ArrayLike,
 ) -> np.ndarray:
-    """Sigmoid feature maps (feature, image, row, column) of images (row, column, channel, image), in float64."""
+    """Sigmoid maps (feature, image, row, column) of images (row, column, channel, image), in float64."""
     weight, bias = _folded(patch_dim, W, b, zca_white, mean_patch)
     if integer(num_features, "num_features") > len(weight):
         raise ValueError(f"num_features is {num_features}, but W has shape {np.shape(W)}")

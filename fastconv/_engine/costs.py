@@ -107,17 +107,18 @@ def _direct(job: Job, schedule: Schedule) -> dict[str, float]:
     lines = sets * units * geometry.channels * lengths[0] * lengths[1]
     packed = lines * lengths[2]
     weights = blocks * geometry.taps
+    slides = lanes != "filters" and blocks == 1 and geometry.axes[2].stride == geometry.axes[2].dilation == 1
     far = weights * job.isa.vector_bytes > L2_BYTES * 0.7
     return {
         "direct_multiply": pixels * weights,
-        "direct_multiply_narrow": pixels * weights * (schedule.columns == 1),
-        "direct_multiply_lanes": pixels * weights * (lanes != "filters") / schedule.columns,
+        "direct_multiply_narrow": pixels * weights * (schedule.columns == 1 and not slides),
+        "direct_multiply_lanes": pixels * weights * (lanes != "filters" and not slides) / schedule.columns,
         "direct_overflow": pixels
         * weights
         * (lanes != "filters")
         / schedule.columns
         * min(1.0, packed / (sets * units) * job.isa.vector_bytes / L2_BYTES),
-        "direct_column": pixels * ceil_div(blocks, schedule.columns),
+        "direct_column": pixels * ceil_div(blocks, schedule.columns) * (not slides),
         "direct_read_groups": _memory(job)["read_line"] * (lanes == "groups" and not job.channels_last),
         "direct_read_images": _memory(job)["read_line"] * (lanes == "images"),
         "direct_images_last": packed

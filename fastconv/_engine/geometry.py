@@ -36,7 +36,10 @@ class Options(NamedTuple):
 
 
 class Regions(NamedTuple):
-    """Pooling along one axis: region i starts at `i * stride + min(i, extra)`; the first `extra` are longer by one."""
+    """Pooling along one axis. Region i starts at `i * stride + min(i, extra)`.
+
+    The first `extra` regions are longer by one.
+    """
 
     number: int
     size: int = 1
@@ -180,7 +183,8 @@ def describe(x_shape: Shape, weight_shape: Shape, options: Options) -> Geometry:
             f" (add a channel axis: x[{'..., None' if last else 'None'}])" if len(x_shape) == spatial else ""
         )
         raise ValueError(
-            f"x must have shape (N, {one}) or ({one}) for a weight of shape {weight_shape}, not {x_shape}{hint}"
+            f"x must have shape (N, {one}) or ({one}) for a weight of shape {weight_shape}, "
+            f"not {x_shape}{hint}"
         )
     batch, image = x_shape[: -spatial - 1], x_shape[-spatial - 1 :]
     channels, sizes = (image[-1], image[:-1]) if last else (image[0], image[1:])

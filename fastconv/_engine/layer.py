@@ -48,7 +48,8 @@ def connection_table(connections: Any, weight_shape: Shape) -> np.ndarray:
     table = as_array(connections, "connections")
     if table.shape != weight_shape[:2]:
         raise ValueError(
-            f"connections must have shape {weight_shape[:2]} for a weight of shape {weight_shape}, not {table.shape}"
+            f"connections must have shape {weight_shape[:2]} for a weight of shape {weight_shape}, "
+            f"not {table.shape}"
         )
     if table.dtype != bool and not np.isin(table, (0, 1)).all():
         raise ValueError(f"connections, of shape {table.shape}, must hold only True and False")

@@ -42,8 +42,9 @@ class Explanation:
 
     def __str__(self) -> str:
         return (
-            f"algorithm: {self.algorithm}, tile: {'x'.join(map(str, self.tile))}, instruction set: {self.isa} "
-            f"({self.lanes} in lanes), scratch bytes: {self.scratch_bytes} a thread, filter bytes: {self.filter_bytes}"
+            f"algorithm: {self.algorithm}, tile: {'x'.join(map(str, self.tile))}, "
+            f"instruction set: {self.isa} ({self.lanes} in lanes), "
+            f"scratch bytes: {self.scratch_bytes} a thread, filter bytes: {self.filter_bytes}"
         )
 
 

@@ -209,21 +209,30 @@ class Planes {
         const Place place = locate(strip, plane);
         source_.read_line(line(place, y), place.x + found.left * across.stride, across.stride, length,
                           staging_);
-        for (Index i = 0; i < length; ++i) {
-          const T value = staging_[i];
-          if (Guard<T>::magnitude(value) <= found.limit) continue;
-          for (Index row = 0; row < sums.rows; ++row) {
-            const Index above = y - top - row, tap_y = origin.y + above / down.dilation * down.stride;
-            if (above < 0 || above % down.dilation || tap_y >= down.kernel) continue;
-            const V* taps =
-                weights + ((origin.channel * plan_.axes[0].kernel + origin.z) * down.kernel + tap_y) *
-                              across.kernel * columns;
-            for (Index tap = origin.x, x = found.left + i; tap < across.kernel && x >= 0;
-                 tap += across.stride, x -= across.dilation) {
-              if (x < strip.width) sums.values[row * sums.pitch + x] += taps[tap * columns] * value;
-            }
-          }
+        for (Index row = 0; row < sums.rows; ++row) {
+          const Index above = y - top - row, tap_y = origin.y + above / down.dilation * down.stride;
+          if (above < 0 || above % down.dilation || tap_y >= down.kernel) continue;
+          const V* taps =
+              weights + ((origin.channel * plan_.axes[0].kernel + origin.z) * down.kernel + tap_y) *
+                            across.kernel * columns;
+          add_row_of_outliers(found, taps + origin.x * columns, columns * across.stride,
+                              ceil_div(across.kernel - origin.x, across.stride),
+                              sums.values + row * sums.pitch, strip.width);
         }
+      }
+    }
+  }
+
+  // The input is in staging_, from column found.left on.
+  FC_INLINE void add_row_of_outliers(const Outliers found, const V* taps, Index tap_step, Index tap_count,
+                                     V* sums, Index width) const {
+    const Index dilation = plan_.axes[2].dilation;
+    const T* value = staging_;
+    for (Index column = found.left; column < found.right; ++column, ++value) {
+      if (Guard<T>::magnitude(*value) <= found.limit) continue;
+      const V outlier = broadcast(*value);
+      for (Index tap = 0, x = column; tap < tap_count && x >= 0; ++tap, x -= dilation) {
+        if (x < width) sums[x] += taps[tap * tap_step] * outlier;
       }
     }
   }
