@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from benchmarks.case import Call, Case, Suite, Trial, Way, error_against, instal
 
 PATCHES, VISIBLE, HIDDEN = 100_000, 192, 400
 SPARSITY, BETA, DECAY = 0.035, 5.0, 3e-3
-STEPS = 10
+STEPS = 3
 IMAGES, FILTERS, KERNEL = 32, 1600, 6
 
 
@@ -61,12 +62,22 @@ def cost_trial(threads: int) -> Trial:
 
 
 def steps_trial(threads: int) -> Trial:
-    """Ours is a whole fit, with input checks, line searches and SciPy's updates. torch only evaluates."""
+    """Ours is a whole fit, with input checks and SciPy's updates. torch only evaluates the cost, as often.
+
+    The first line searches take several evaluations each; later steps take one.
+    """
     from fastconv.learn import SparseAutoencoder
+    from fastconv.learn.autoencoder import AutoencoderCost
 
     patches, parameters = autoencoder_problem()
     network = SparseAutoencoder(HIDDEN, SPARSITY, BETA, DECAY, max_iter=STEPS, random_state=0)
-    evaluations = ready(lambda: [torch_cost_and_gradient(patches, parameters) for _ in range(STEPS)])
+    with mock.patch.object(
+        AutoencoderCost, "__call__", autospec=True, side_effect=AutoencoderCost.__call__
+    ) as spy:
+        network.fit(patches)
+    count = spy.call_count
+    spy.reset_mock()  # it holds the activations
+    evaluations = ready(lambda: [torch_cost_and_gradient(patches, parameters) for _ in range(count)])
     return Trial({"fit": Way(ready(network.fit, patches))}, [("torch", evaluations)] * installed("torch"))
 
 
@@ -119,7 +130,9 @@ def cases(seed: int) -> Iterator[Case]:
     if installed("sklearn"):
         shape = f"{PATCHES:,} patches, {VISIBLE}-{HIDDEN}-{VISIBLE}"
         yield Case("Autoencoder cost and gradient", cost_trial, shape, target=2)
-        yield Case(f"Autoencoder, {STEPS} L-BFGS steps", steps_trial, shape, target=2)
+        yield Case(
+            f"Autoencoder, {STEPS} L-BFGS steps with their line searches", steps_trial, shape, target=2
+        )
         shape = f"{IMAGES}x64x64x3 uint8, {FILTERS} {KERNEL}x{KERNEL}, normalised, split ReLU, quadrants"
         yield Case("Coates-Ng features", features_trial, shape, target=5)
 

@@ -76,7 +76,7 @@ def _scipy_features(
     for image in images[..., 0]:
         variance = correlate(image * image, box) - correlate(image, box) ** 2
         z = correlate(image, kernels) / np.sqrt(variance + options["normalize"])
-        z += np.reshape(bank.bias, (-1, 1, 1))
+        z += np.asarray(bank.bias)[:, None, None]
         maps = np.maximum(np.concatenate([z, -z]) - options["threshold"], 0)
         bands = np.array_split(maps, 3, axis=1)
         features.append(

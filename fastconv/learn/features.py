@@ -279,7 +279,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if len(np.unique(labels)) < 2:
             return False
         options = {name: self.bank_.options[name] for name in ("activation", "normalize")}
-        few = (self.bank_.weight[:_PROBE_FILTERS], self.bank_.bias[:_PROBE_FILTERS])
+        few = (self.filters_[:_PROBE_FILTERS], np.asarray(self.bank_.bias)[:_PROBE_FILTERS])
         probe = clone(self).set_params(filters=few, mirror=False, **options).fit(images)
         losses = []
         for probe.mirror_ in (False, True):
