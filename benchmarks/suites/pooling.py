@@ -20,6 +20,16 @@ WINDOWS = [  # input, window, stride
     ((1, 1, 4096, 4096), 4, 4),
     ((1, 16, 256, 256), 15, 1),
 ]
+OTHER_WINDOWS = [  # the same, then the dtype and whether the channels come last
+    ((64, 6, 28, 28), 2, 2, "float32", False),
+    ((64, 16, 10, 10), 2, 2, "float32", False),
+    ((8, 256, 13, 13), 3, 2, "float32", False),
+    ((8, 192, 28, 28), 3, 1, "float32", False),
+    ((8, 2048, 7, 7), 7, 7, "float32", False),
+    ((8, 2048, 7, 7), 7, 7, "float32", True),
+    ((8, 64, 112, 112), 3, 2, "float32", True),
+    ((8, 64, 56, 56), 2, 2, "float64", False),
+]
 BLOCKS = [  # input, dtype, block, function
     ((8, 400, 57, 57), "float32", (1, 1, 19, 19), np.mean),
     ((8, 400, 57, 57), "float32", (1, 1, 19, 19), np.max),
@@ -42,41 +52,47 @@ def times(shape: tuple[int, ...]) -> str:
 def pool_peers(
     x: np.ndarray, kind: str, window: int, stride: int, threads: int
 ) -> Iterator[tuple[str, Setup]]:
+    is_global = x.shape[2:] == (window, window)
     for name, engine in engines(x.dtype):
-        graph = Graph()
-        graph.add(
-            "MaxPool" if kind == "max" else "AveragePool",
-            "x",
-            kernel_shape=[window] * 2,
-            strides=[stride] * 2,
-        )
+        graph, operator = Graph(), "MaxPool" if kind == "max" else "AveragePool"
+        if is_global:
+            graph.add(f"Global{operator}", "x")
+        else:
+            graph.add(operator, "x", kernel_shape=[window] * 2, strides=[stride] * 2)
         yield name, partial(graph_call, graph, engine, x, len(x), threads)
     if installed("torch"):
         import torch
 
-        def torch_pool(order: torch.memory_format) -> Call:
+        def torch_pool(order: torch.memory_format, by_axes: bool) -> Call:
             pool = getattr(torch.nn.functional, f"{kind}_pool2d")
             images = torch.from_numpy(x).contiguous(memory_format=order)
+            if by_axes:
+                return lambda: (images.amax if kind == "max" else images.mean)((2, 3), keepdim=True).numpy()
             return lambda: pool(images, window, stride).numpy()
 
         torch.set_num_threads(threads)
-        for order in (torch.channels_last, torch.contiguous_format):
-            yield "torch", partial(torch_pool, order)
+        for order, by_axes in product((torch.channels_last, torch.contiguous_format), {False, is_global}):
+            yield "torch", partial(torch_pool, order, by_axes)
 
 
-def pool_trial(shape: tuple[int, ...], kind: str, window: int, stride: int, threads: int) -> Trial:
-    x = np.random.default_rng(0).random(shape, np.float32)
+def pool_trial(
+    shape: tuple[int, ...], kind: str, window: int, stride: int, dtype: str, last: bool, threads: int
+) -> Trial:
+    x = np.random.default_rng(0).random(shape, np.float32).astype(dtype, copy=False)
+    stored = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x
     windows = sliding_window_view(x[-1, -1, :256].astype(float), (window, window))[::stride, ::stride]
     truth = (np.max if kind == "max" else np.mean)(windows, axis=(2, 3))
-    ours = Way(ready(getattr(fc, f"{kind}_pool2d"), x, window, stride))
+    ours = Way(ready(getattr(fc, f"{kind}_pool2d"), stored, window, stride))
     peers = pool_peers(x, kind, window, stride, threads)
     return Trial({"pool2d": ours}, peers, error_against(truth, (-1, -1, slice(len(truth)))), floor=x.max)
 
 
 def pooling(seed: int) -> Iterator[Case]:
-    for (shape, window, stride), kind in product(WINDOWS, ("max", "avg")):
+    rows = [(*row, "float32", False) for row in WINDOWS] + OTHER_WINDOWS
+    for (shape, window, stride, dtype, last), kind in product(rows, ("max", "avg")):
         name = f"{kind}_pool2d, {times(shape)}, window {window}, stride {stride}"
-        yield Case(name, partial(pool_trial, shape, kind, window, stride), target=2)
+        name += ", channels last" * last + f", {dtype}" * (dtype != "float32")
+        yield Case(name, partial(pool_trial, shape, kind, window, stride, dtype, last), target=2)
 
 
 def block_trial(

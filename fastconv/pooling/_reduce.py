@@ -120,7 +120,7 @@ def plan_reduction(
     tiling = _choose_tiling(arranged, dtype, accumulator, operation, INSTRUCTION_SETS[isa].vector_bytes)
     counted = _VALUES_NOT_NAN if operation.skip_nan else _COUNTED_POSITIONS
     header = struct.pack(
-        "7qdq8s8q",
+        "7q2dq8s8q",
         _REDUCTIONS.index(operation.reduction),
         operation.skip_nan,
         type_code(dtype),
@@ -129,6 +129,7 @@ def plan_reduction(
         type_code(operation.result),
         counted if operation.divisor is None else _CONSTANT,
         operation.divisor or 1.0,
+        1 / operation.divisor if operation.divisor and math.frexp(operation.divisor)[0] == 0.5 else 0.0,
         operation.fill is not None,
         operation.fill or b"",
         *tiling[:-1],

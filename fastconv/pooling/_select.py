@@ -36,7 +36,7 @@ class Plan:
         if self.order is None:
             array = np.ascontiguousarray(array, self.dtype)
             return array if array.flags.aligned else array.copy()
-        stored = np.require(array.transpose(self.order), self.dtype, "CA")
+        stored = np.require(array.transpose(self.order), self.dtype, ["C", "A"])
         return stored.transpose(np.argsort(self.order))
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -117,7 +117,9 @@ def tile(axes: list[Axis], accumulator_size: int, direct: tuple[DirectPass, int]
             room = max(room, 3 * columns.span)  # or the overlap between tiles would be most of the work
         width = _split_evenly(columns.outputs, (room - columns.span) // columns.stride + 1)
         pitch = _ceil((width - 1) * columns.stride + columns.span, columns.stride) * columns.stride
-    lines = max(budget // (pitch * pixel), least_rows)
+    # A tile of tall windows has fewer of them, so that there are still tiles to share among threads.
+    fresh_lines = math.prod(min(w.kernel, w.stride) for w in (*outer, planes, rows))
+    lines = max(min(budget, 2 * TASK_BYTES // fresh_lines) // (pitch * pixel), least_rows)
     height = rows.outputs if lines >= rows.outputs else lines // shared_rows * shared_rows
     depth = _split_evenly(planes.outputs, lines // rows.outputs)
 

@@ -107,7 +107,7 @@ def avg_pool2d_backward(
 
 
 def _drawn_together(window: Window) -> Window:
-    """Windows over the same data, whose stride is no longer than it, so that their starts need little room."""
+    """Windows over the same data with a stride no longer than it, whose starts need little room."""
     if window.stride <= window.size:
         return window
     last_start = max((window.outputs - 1) * window.stride - window.before, 0)

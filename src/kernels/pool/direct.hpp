@@ -3,22 +3,21 @@
 #pragma once
 
 #include "kernels/pool/along.hpp"
+#include "kernels/pool/finish.hpp"
 #include "kernels/pool/fold.hpp"
 
 namespace fastconv {
 namespace {
 
-constexpr Index kWriteAhead = 2048;
-
 // A fold whose target is the output, and whose width is the output's.
 struct Direct {
   Fold fold;
-  double divisor;
-  const char* factors;  // if not null, further divisors: one for each element of a line
-  Windows windows;      // along the lines; `count` is how many one step takes
+  double divisor, reciprocal;  // as in Finish
+  const char* factors;         // if not null, further divisors: one for each element of a line
+  Windows windows;             // along the lines; `count` is how many one step takes
   // A source line starts with its first window, and only these of its elements hold data.
   Index first_valid, last_valid;
-  // For slide_down, whose source starts with the first window's first row: the rows that hold data, and if
+  // For sliding.hpp, whose source starts with the first window's first row: the rows that hold data, and if
   // there are factors, each row's divisor.
   Index first_row, last_row;
   const double* row_divisors;
@@ -38,9 +37,8 @@ class Finisher {
       : adjustment_(direct.fold.adjustment),
         factors_(direct.factors),
         divisor_(kDivides ? T(direct.divisor) : T(1)),
-        reciprocal_(kDivides ? T(1 / direct.divisor) : T(1)),
-        multiplies_(!factors_ &&
-                    read_element<std::uint64_t>(reinterpret_cast<const char*>(&direct.divisor)) << 12 == 0) {}
+        reciprocal_(kDivides ? T(direct.reciprocal) : T(0)),
+        multiplies_(direct.reciprocal != 0) {}
 
   FC_INLINE Vec<T> operator()(Vec<T> total, Index x) {
     if constexpr (kDivides) {
@@ -60,7 +58,7 @@ class Finisher {
   const char* const factors_;
   T divisor_;
   const T reciprocal_;
-  const bool multiplies_;  // which is exact if the divisor is a power of two
+  const bool multiplies_;
   Vec<std::int64_t> not_finite_{};
 };
 

@@ -6,6 +6,8 @@
 namespace fastconv {
 namespace {
 
+constexpr Index kWriteAhead = 2048;  // bytes
+
 struct Finish {
   Grid source, target;
   Extent extent;
@@ -13,6 +15,7 @@ struct Finish {
   // An output is divided by `divisor`, or if there are `factors` (of the output's type), by its own one of
   // those times its line's.
   double divisor;
+  double reciprocal;  // of the divisor, if multiplying by it is the same, and otherwise 0
   Grid factors;
   const double* line_factors;  // as (plane, row)
   double scale;                // that the values had when they were loaded
@@ -49,6 +52,7 @@ FC_INLINE void finish_lines(const Finish& finish, Convert convert) {
       char* target = to.line(p, r);
       Index x = 0;
       for (; x + L < width; x += L) {
+        __builtin_prefetch(target + x * kSize + kWriteAhead, 1);
         store(target + x * kSize, convert(load_as<Out, T>(source + x * sizeof(T)), p, r, x, L));
       }
       const Vec<Out> last = convert(load_as<Out, T>(source + x * sizeof(T)), p, r, x, width - x);
@@ -75,6 +79,7 @@ bool finish_bits(const Finish& finish) {
 // A true division, so that the mean of equal integers is that integer.
 template <class Out>
 FC_INLINE Vec<Out> divide(const Finish& finish, Vec<Out> sums, Index p, Index r, Index x) {
+  if (finish.reciprocal) return sums * Out(finish.reciprocal);
   if (!finish.factors.data) return sums / Out(finish.divisor);
   const Vec<Out> factors = load<Out>(finish.factors.line(p, r) + x * sizeof(Out));
   return sums /
@@ -99,14 +104,15 @@ bool finish_sums(const Finish& given) {
 // Means of integers, rounded to the nearest with ties to even. The sums must be small enough for floats to
 // tell.
 template <class Out>
-bool finish_rounded(const Finish& finish) {
-  const float divisor = finish.divisor, rounder = 3 << 22;  // adding it leaves the integer in the low bits
+bool finish_rounded(const Finish& given) {
+  const Finish finish = given;
+  const float rounder = 3 << 22;  // adding it leaves the integer in the low bits
   const auto [planes, rows, width] = finish.extent;
   for (Index p = 0; p < planes; ++p) {
     for (Index r = 0; r < rows; ++r) {
       char* sums = finish.source.line(p, r);
       for (Index left = width; left > 0; left -= kLanes<float>, sums += kVectorBytes) {
-        store_first(sums, load_widened<float, std::int32_t>(sums) / divisor + rounder,
+        store_first(sums, divide<float>(finish, load_widened<float, std::int32_t>(sums), p, r, 0) + rounder,
                     min<Index>(left, kLanes<float>));
       }
     }

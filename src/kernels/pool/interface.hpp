@@ -28,7 +28,7 @@ struct ReducePlan {
   Index skip_nan;
   Index input_type, swapped, accumulator_type, output_type;  // each type is a DType
   Divisor divisor_kind;
-  double divisor;
+  double divisor, reciprocal;  // the latter is 0 unless the divisor is a constant power of two
   Index filled;  // whether positions outside the array hold `fill`, an input element, instead of nothing
   char fill[8];
   Index shared_rows;  // if above 1, this many overlapping rows of windows share their common part

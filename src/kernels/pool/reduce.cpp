@@ -73,7 +73,7 @@ class TileWorker {
     finish.target = scattered ? Grid{packed_, tile.rows * width * size, width * size} : target;
     finish.extent = {tile.planes, tile.rows, width};
     finish.flip = steps_.flip;
-    finish.divisor = plan_.divisor;
+    finish.divisor = plan_.divisor, finish.reciprocal = plan_.reciprocal;
     finish.scale = steps_.scaled_values.adjustment.scale;
     if (plan_.divisor_kind == Divisor::counted_positions) count_positions(tile, finish);
     if (plan_.divisor_kind == Divisor::values_not_nan) count_values(tile, finish);
@@ -89,7 +89,7 @@ class TileWorker {
     const Index start = tile.first_column * columns_.stride - columns_.before, channels = channels_.size;
     Tap listed[kMaxTaps];
     Direct direct;
-    direct.factors = finish.factors.data;
+    direct.factors = finish.factors.data, direct.reciprocal = plan_.reciprocal;
     direct.windows = {plan_.windows_per_step, columns_.kernel, columns_.stride, columns_.dilation, channels};
     direct.first_valid = max<Index>(-start, 0) * channels;
     direct.last_valid = min(span(columns_, tile.columns), columns_.size - start) * channels;

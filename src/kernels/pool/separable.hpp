@@ -24,8 +24,10 @@ class SeparableReducer {
     for (char*& buffer : work_) buffer = arena.take<char>(buffer_bytes_);
     Index across = plan.piece ? columns_.kernel / plan.piece : 1, levels = 0;
     for (Index a = 0; a < plan.rank - 2; ++a) across *= min(plan.axes[a].kernel, plan.axes[a].size);
-    for (Index taps = max(across, min(columns_.kernel, pitch(1))); taps > kFanIn;
-         taps = ceil_div(taps, kFanIn)) {
+    const Index along = plan.piece                                            ? pitch(1)
+                        : columns_.kernel > kSlidingOverlap * columns_.stride ? 1
+                                                                              : columns_.kernel;
+    for (Index taps = max(across, along); taps > kFanIn; taps = ceil_div(taps, kFanIn)) {
       ++levels;
     }
     partials_ = arena.take<char>(levels * kFanIn * buffer_bytes_);
@@ -73,6 +75,7 @@ class SeparableReducer {
 
  private:
   static constexpr Index kFanIn = 8;
+  static constexpr Index kSlidingOverlap = 12;  // windows that overlap more are worked out at every position
 
   // Pixels from one line of scratch to the next: a multiple of the stride, so that windows run on across
   // lines.
@@ -178,7 +181,7 @@ class SeparableReducer {
       kernel /= 2, stride /= 2;
       source = apply(steps_.pairs, {(count - 1) * stride + kernel, 2, 2, 1, 1});
     }
-    if (kernel > 1 && (stride == 1 || kernel > stride * (stride < 4 ? 3 : 12))) {
+    if (kernel > 1 && (stride == 1 || kernel > stride * (stride < 4 ? 3 : kSlidingOverlap))) {
       source = slide(source, (count - 1) * stride + 1, kernel, dilation);
       kernel = 1;
     }
