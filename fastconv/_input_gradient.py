@@ -23,7 +23,7 @@ from fastconv.conv import conv2d
 from fastconv.runtime import INSTRUCTION_SETS
 
 _SUM_TERMS = 128  # the kernels add this many filters in registers, and may add this many such sums in memory
-_DX_BYTES, _DY_BYTES, _WEIGHT_BYTES = 320 << 10, 4 << 20, 2 << 20  # what a task of theirs keeps in cache
+_DX_BYTES, _DY_BYTES, _WEIGHT_BYTES = 320 << 10, 4 << 20, 4 << 20  # what a task of theirs keeps in cache
 _LONGEST_TASK = 50_000_000  # vector multiplications, so that Ctrl-C is noticed
 
 
@@ -115,6 +115,14 @@ class _Sizes(NamedTuple):
     def area(self) -> int:
         return self.axes[0][0] * self.axes[1][0]
 
+    @property
+    def overlap(self) -> int:
+        """The most outputs that read one input."""
+        return math.prod(
+            min(outputs, ceil_div(kernel, stride // math.gcd(stride, dilation)))
+            for (kernel, stride, dilation, _), outputs in zip(self.axes, self.outputs, strict=True)
+        )
+
 
 def _forward_cost(s: _Sizes) -> float:
     phases = min(s.axes[0][1], s.axes[0][0]) * min(s.axes[1][1], s.axes[1][0])
@@ -140,7 +148,7 @@ def _by_images(s: _Sizes) -> _Scatter | None:
     if (
         plane_bytes > _DX_BYTES
         or s.filters * pixels * s.vector_bytes > _DY_BYTES
-        or min(s.area, pixels) * ceil_div(s.filters, _SUM_TERMS) > _SUM_TERMS
+        or s.overlap * ceil_div(s.filters, _SUM_TERMS) > _SUM_TERMS
     ):
         return None
     blocks = ceil_div(s.images, s.lanes) * s.groups
@@ -158,7 +166,7 @@ def _by_rows(s: _Sizes) -> _Scatter | None:
     patch_width = min(across[0] * width, width * across[1] + across[0] * across[2])
     row_bytes, halo = s.channels * (patch_width + s.lanes) * s.itemsize, (kernel - 1) * dilation
     if (
-        s.area > _SUM_TERMS
+        s.overlap > _SUM_TERMS
         or s.filters > 32 * _SUM_TERMS
         or 4 * taps * s.vector_bytes > _DX_BYTES
         or row_bytes > _DY_BYTES

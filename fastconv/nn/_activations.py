@@ -59,7 +59,8 @@ class Activation(Layer):
 
     def forward(self, x: np.ndarray, rng: np.random.Generator | None = None) -> tuple[np.ndarray, Any]:
         kind, gain, slope = SQUASHES[self.activation]
-        y = fc.conv2d(x.reshape(1, 1, -1), np.full((1, 1, 1, 1), slope, x.dtype), activation=kind)
+        rows = x.reshape(min(x.size, 1), 1, 1, max(x.size, 1))
+        y = fc.conv2d(rows, np.full((1, 1, 1, 1), slope, x.dtype), activation=kind)
         y = y.reshape(x.shape)
         if gain != 1:
             y *= gain

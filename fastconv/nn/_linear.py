@@ -78,7 +78,7 @@ class Linear(Layer):
         kind, gain, slope = SQUASHES[self.activation]
         if slope != 1:
             weight, bias = weight * slope, bias * slope
-        if self.is_dense(x.shape[1:]):
+        if len(x) and self.is_dense(x.shape[1:]):
             rows, matrix = x.reshape(1, len(x), weight[0].size), weight.reshape(len(weight), -1, 1, 1)
             y = fc.conv2d(rows, matrix, bias, activation=kind, layout="NHWC").reshape(len(x), len(bias), 1, 1)
         else:

@@ -186,7 +186,8 @@ class Sequential:
 
     def predict(self, images: ArrayLike) -> np.ndarray:
         """The likeliest label for each image."""
-        return self.classes_[self.decision_function(images).argmax(1)]
+        best = self.decision_function(images).argmax(1)
+        return self.classes_[best]
 
     def score(self, images: ArrayLike, labels: ArrayLike) -> float:
         """The fraction of images that get their label."""
@@ -244,7 +245,7 @@ class Sequential:
         found, inverse = np.unique(labels, return_inverse=True)
         positions = {label: i for i, label in enumerate(self.classes_.tolist())}
         unknown = [label for label in found.tolist() if label not in positions]
-        if not unknown:
+        if not unknown and (self.loss_curve_ or labels.dtype != bool):
             return self.classes_, np.array([positions[label] for label in found.tolist()])[inverse]
         if self.loss_curve_:
             raise ValueError(f"the network was trained on other classes than {unknown[0]!r}: {self.classes_}")

@@ -61,6 +61,7 @@ def test_numerical_gradient(isa, chain):
 def test_fused_prediction_equals_the_layers_one_by_one(isa, chain, dtype):
     net, images = network(chain, dtype), np.random.default_rng(0).integers(0, 256, (37, 2, 9, 10), np.uint8)
     *_, expected = net.activations(images).values()
+    assert all(len(y) == 0 for y in net.activations(images[:0]).values())
     for batch in (images, images / 255, images.astype(int), images[:1], images[:5] / 255, images[:0]):
         scores = net.decision_function(batch)
         assert scores.dtype == dtype

@@ -118,6 +118,14 @@ def test_string_labels_and_further_training(bars):
         net.score(*bars)
 
 
+def test_boolean_labels_and_a_shape_taken_from_the_data(bars):
+    net = nn.Sequential([nn.Dense(2)])
+    with pytest.raises(ValueError, match="no weights yet"):
+        net.predict(bars[0])
+    assert net.fit(bars[0], bars[1] == 0, epochs=1).predict(bars[0]).dtype == bool
+    assert (net.input_shape, net.image_shape_) == ((1, 28, 28), (28, 28, 1))
+
+
 def test_predictions_follow_changes_to_the_weights(bars):
     net, images = nn.lenet5(), bars[0][:5]
     before = net.decision_function(images)
