@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import as_array
+from fastconv._arrays import as_array, empty_result
 from fastconv._engine import lazy
 from fastconv._engine.geometry import Shape
 from fastconv._engine.layer import Layer, Progress
@@ -116,7 +116,7 @@ def stream(layer: Layer, x: Any, out: Any, workers: int | None, progress: Progre
         return lazy.apply(layer, plan, x, tiling, max(1, LARGEST_BYTES // image_bytes), threads)
 
     if out is None:
-        out = np.empty(plan.out_shape, plan.dtype)
+        out = empty_result(plan.out_shape, plan.dtype)
     check_stored_out(out, plan.out_shape, plan.dtype, x)
     threads = thread_count(workers)
     if tiling:
