@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import FLOAT32, as_array, check_real, float_type
+from fastconv._arrays import FLOAT32, as_array, check_real, empty_result, float_type
 from fastconv._engine.geometry import Shape, describe, parse_options
 from fastconv._engine.layer import connection_table
 from fastconv._filter_gradient import Axis, filter_gradient
@@ -83,7 +83,7 @@ def conv2d_backward(
     axes, groups, channels_last, dtype = _check(*key)
     threads = thread_count(workers)
     table = None if connections is None else connection_table(connections, weight.shape)
-    dx = np.empty(x.shape, dtype) if need_dx else None
+    dx = empty_result(x.shape, dtype) if need_dx else None
     if not dy.size:
         return dx, np.zeros(weight.shape, dtype), np.zeros(len(weight), dtype)
 
