@@ -31,28 +31,17 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _SerialBlas:
-    """BLAS's thread count is process-wide, so overlapping fits share one limit and the last lifts it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._limit = ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._users == 0:
-                self._limit.enter_context(_blas().limit(limits=1))
-            self._users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._limit.close()
+_limiting_blas = threading.Lock()
 
 
-_serial_blas = _SerialBlas()
+@contextmanager
+def _serial_blas() -> Iterator[None]:
+    """BLAS's thread count is process-wide, so of overlapping fits only the first sets it and puts it back."""
+    with ExitStack() as stack:
+        if _limiting_blas.acquire(blocking=False):
+            stack.callback(_limiting_blas.release)
+            stack.enter_context(_blas().limit(limits=1))
+        yield
 
 
 @contextmanager
@@ -60,7 +49,7 @@ def block_sums(n_rows: int) -> Iterator[BlockSum]:
     """Yield `total(terms)`, which adds up in float64 what `terms(rows)` returns for each block."""
     blocks = slices(n_rows, BLOCK_ROWS)
     threads = min(fc.get_num_threads(), len(blocks))
-    with _serial_blas, ThreadPoolExecutor(threads) as pool:
+    with _serial_blas(), ThreadPoolExecutor(threads) as pool:
 
         def total(terms: Callable[[slice], Sequence[Any]]) -> list[np.ndarray]:
             results = iter(pool.map(terms, blocks) if threads > 1 else map(terms, blocks))

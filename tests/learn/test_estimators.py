@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -124,6 +126,16 @@ def test_threads_change_nothing_and_blas_gets_its_threads_back(digits, small_blo
         with threadpool_limits(threads, "fastconv"):
             weights.append(learn.SparseAutoencoder(5, max_iter=3, random_state=0).fit(digits[0]).components_)
     assert_array_equal(*weights)
+    assert threadpool_info() == before
+
+
+def test_overlapping_fits_give_blas_its_threads_back():
+    before, first, second = threadpool_info(), _blocks.block_sums(1), _blocks.block_sums(1)
+    with ThreadPoolExecutor(1) as other:
+        first.__enter__()
+        other.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        other.submit(second.__exit__, None, None, None).result()
     assert threadpool_info() == before
 
 
