@@ -84,10 +84,12 @@ def _read_ahead(axes: list[Axis], in_order: bool) -> tuple[int, int]:
         return 0, 1
     window, step = rows.window, rows.input_step
     long_rows = in_order and step > 1024 and step == columns.window.size * columns.input_step
-    if long_rows and 1 < window.stride <= window.kernel == window.span <= CACHED_BYTES // step:
+    if long_rows and 1 < window.stride <= window.kernel == window.span <= min(
+        CACHED_BYTES // step, MAX_CHAIN
+    ):
         return max(window.kernel * step, AHEAD_BYTES), window.stride
     distant = [axis.window for axis in (*others, rows) if abs(axis.input_step) > 1024]
-    return max(AHEAD_BYTES // math.prod(min(w.kernel, w.stride) for w in distant), 1024), 1
+    return max(AHEAD_BYTES // math.prod(min(w.kernel, w.stride) for w in distant), 512), 1
 
 
 def tile(axes: list[Axis], accumulator_size: int, direct: tuple[DirectPass, int], in_place: bool) -> Tiling:
