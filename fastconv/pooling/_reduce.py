@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastconv._arrays import empty_result
 from fastconv._extension import kernels
 from fastconv.pooling._axes import Axis, arrange, memory_order
-from fastconv.pooling._tiling import DirectPass, Tiling, direct_pass, tile
+from fastconv.pooling._tiling import MAX_CHAIN, DirectPass, Tiling, direct_pass, tile
 from fastconv.pooling._windows import Shape, Window
 from fastconv.runtime import INSTRUCTION_SETS, thread_count
 
@@ -52,7 +53,7 @@ class Plan:
         """`x` and `out` must have the shapes, strides and types that the plan was made for."""
         threads = thread_count(workers)
         if out is None:
-            out = np.empty(self.stored_shape, self.dtype)
+            out = empty_result(self.stored_shape, self.dtype)
             if self.axes is not None:
                 out = out.transpose(self.axes)
         if self.packed is not None:
@@ -79,7 +80,9 @@ def _choose_tiling(
     plain = dense and dtype == accumulator and dtype.kind == "f" and operation.reduction != "min"
     narrow = dense and dtype.itemsize <= 2 and operation.reduction != "sum" and not axes[-2].window.pools
     direct = DirectPass.NONE, 0
-    if (plain or narrow) and operation.fill is None:
+    # Rows a multiple of 4096 bytes apart share one set of L1, so many of them are best read a few at a time.
+    crowded = axes[-3].input_step % 4096 == 0 and axes[-3].window.kernel > MAX_CHAIN
+    if (plain or narrow) and operation.fill is None and not crowded:
         shuffles = {64: 1, 32: 3}.get(vector_bytes, 0) if plain else 0
         direct = direct_pass([axis.window for axis in axes], vector_bytes // dtype.itemsize, shuffles)
     return tile(axes, accumulator.itemsize, direct, plain)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._arrays import check_result_size, empty_result
 from fastconv._extension import kernels
 from fastconv.pooling._reduce import as_plan, pack_axis, type_code
 from fastconv.pooling._tiling import CACHED_BYTES
@@ -28,6 +29,7 @@ class Plan:
     shape: Shape  # of the pooled array
     dtype: np.dtype  # that the kernel works in
     order: Shape | None  # transposes an array to the order in which the kernel has it in memory
+    back: Shape  # undoes that
     abutting: bool
     packed: np.ndarray | None  # None if there is nothing to do
 
@@ -37,12 +39,12 @@ class Plan:
             array = np.ascontiguousarray(array, self.dtype)
             return array if array.flags.aligned else array.copy()
         stored = np.require(array.transpose(self.order), self.dtype, ["C", "A"])
-        return stored.transpose(np.argsort(self.order))
+        return stored.transpose(self.back)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         if self.order is None:
-            return np.empty(shape, dtype)
-        return np.empty([shape[axis] for axis in self.order], dtype).transpose(np.argsort(self.order))
+            return empty_result(shape, dtype)
+        return empty_result(tuple(shape[axis] for axis in self.order), dtype).transpose(self.back)
 
     def run(
         self,
@@ -81,6 +83,7 @@ def plan_selection(
     divisor: int | None = None,
 ) -> Plan:
     geometry = locate(shape, key)
+    check_result_size(shape, dtype)  # a dense copy, or a gradient, is as large
     order = _storage_order(shape, strides, geometry.spatial)
     channels = shape[order[-1]] if order[-1] not in geometry.spatial else 1
     windows = [Window(1, 1)] * (3 - len(geometry.spatial)) + [geometry.windows[a] for a in geometry.spatial]
@@ -113,6 +116,13 @@ def plan_selection(
             divisor or math.prod(window.kernel for window in windows),
         )
         packed = as_plan(header + b"".join(pack_axis(w, 0, 0, min(band, w.outputs)) for w in windows))
+    back = tuple(order.index(axis) for axis in range(len(order)))
     return Plan(
-        geometry, geometry.shape, dtype, None if list(order) == sorted(order) else order, abutting, packed
+        geometry,
+        geometry.shape,
+        dtype,
+        None if list(order) == sorted(order) else order,
+        back,
+        abutting,
+        packed,
     )
