@@ -1,7 +1,7 @@
 """Fit the planner's costs to this machine: python -m benchmarks.calibrate [--seeds 0 1 2]
 
-Times the leading schedules of drawn layers on one thread, fits fastconv._engine.costs.CYCLES to them by
-non-negative least squares on the relative error, and prints the new table with how often it would choose well.
+Times the leading schedules of drawn layers on one thread, and fits fastconv._engine.costs.CYCLES to them by
+non-negative least squares on the relative error. Prints the new table, and how often it chooses well.
 """
 
 import argparse
@@ -114,7 +114,8 @@ def report(label: str, layers: list[list[Sample]]) -> None:
         ]
     )
     print(
-        f"# {label}: within 15 % of the best on {np.mean(losses < 1.15):.0%} of {len(layers)} layers; mean {losses.mean():.3f}, worst {losses.max():.2f}"
+        f"# {label}: within 15 % of the best on {np.mean(losses < 1.15):.0%} of {len(layers)} layers; "
+        f"mean {losses.mean():.3f}, worst {losses.max():.2f}"
     )
 
 

@@ -27,7 +27,8 @@ def _pool_axis(maps, axis, reduce, size, stride, grid):
 @np.errstate(all="ignore")
 def layer(
     x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, *, activation=None, threshold=0.0,
-    normalize=None, connections=None, pool=None, pool_size=None, pool_stride=None, pool_grid=None, layout="NCHW",
+    normalize=None, connections=None, pool=None, pool_size=None, pool_stride=None, pool_grid=None,
+    layout="NCHW",
 ):  # fmt: skip
     spatial = weight.ndim - 2
     exact = np.longdouble if np.result_type(x, weight) == np.float64 else np.float64

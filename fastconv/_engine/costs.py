@@ -11,63 +11,58 @@ import math
 from fastconv._engine.blocking import ceil_div, phase_kernel
 from fastconv._engine.schedule import Job, Schedule
 
-_L1_BYTES, L2_BYTES = 48 << 10, 1 << 20
+_L1_BYTES, L2_BYTES, _L3_BYTES = 48 << 10, 1 << 20, 32 << 20
 
 CYCLES = {
-    "activate": 4.36,
-    "direct_column": 1.7,
-    "direct_images_last": 14.9,
-    "direct_multiply": 0.515,
-    "direct_multiply_lanes": 0.118,
-    "direct_multiply_narrow": 0.164,
-    "direct_overflow": 0.101,
-    "direct_pack": 0.0,
-    "direct_pack_lanes": 2.72,
-    "direct_pack_line": 10.6,
-    "direct_read_groups": 0.191,
-    "direct_read_images": 0.0,
-    "direct_sum": 0.0,
-    "far_inputs": 0.401,
-    "filter_pack": 7.37,
-    "filter_transform": 1.98,
-    "filters_from_l2": 0.0,
-    "filters_from_l3": 0.752,
-    "fourier_forward": 1.58,
-    "fourier_inverse": 0.898,
-    "fourier_long": 0.252,
-    "fused_multiply": 0.684,
-    "fused_overflow": 2.04,
-    "gather": 6.1,
-    "gather_again": 1.83,
-    "gather_line": 7.28,
-    "gather_staged": 2.87,
-    "l1_overflow": 1.33,
-    "matrix_call": 27.9,
-    "matrix_multiply": 0.52,
-    "matrix_narrow": 0.0,
-    "matrix_overflow": 0.299,
-    "matrix_result": 0.502,
-    "middle_overflow": 4.35,
-    "pool_row": 5.77,
-    "read_line": 7.41,
-    "row_activate": 5.5,
-    "row_deep": 4.98,
-    "row_direct": 0.924,
-    "row_fft": 1.19,
-    "row_line": 4.67,
-    "row_read": 2.94,
-    "row_scattered": 1.29,
-    "setup": 2380.0,
-    "store": 3.78,
-    "store_line": 33.8,
-    "store_transposed": 4.53,
-    "strip": 48.0,
-    "unit": 309.0,
-    "winograd_forward": 0.812,
-    "winograd_fused": 0.718,
-    "winograd_fused_inverse": 0.613,
-    "winograd_inverse": 0.904,
-    "write_line": 3.35,
+    "activate": 4.26,
+    "direct_groups_last": 1.19,
+    "direct_images_last": 33.1,
+    "direct_multiply": 0.498,
+    "direct_multiply_lanes": 0.018,
+    "direct_multiply_narrow": 0.16,
+    "direct_overflow": 0.187,
+    "direct_pack_lanes": 3.43,
+    "direct_pack_line": 0.809,
+    "far_inputs": 0.498,
+    "filter_pack": 8.42,
+    "filter_transform": 1.95,
+    "filters_from_l3": 0.0,
+    "filters_from_memory": 2.74,
+    "filters_unshared": 1.0,
+    "fourier_forward": 1.46,
+    "fourier_inverse": 0.754,
+    "fourier_long": 0.866,
+    "fused_multiply": 0.692,
+    "fused_overflow": 1.83,
+    "gather": 6.54,
+    "gather_again": 0.976,
+    "gather_line": 8.92,
+    "gather_staged": 2.63,
+    "l1_overflow": 0.661,
+    "matrix_call": 26.1,
+    "matrix_multiply": 0.514,
+    "matrix_overflow": 0.303,
+    "matrix_result": 0.962,
+    "middle_overflow": 8.37,
+    "pool_row": 6.47,
+    "read_line": 5.49,
+    "row_activate": 5.98,
+    "row_deep": 3.14,
+    "row_direct": 0.877,
+    "row_fft": 1.04,
+    "row_read": 0.847,
+    "row_scattered": 1.3,
+    "setup": 6270.0,
+    "store": 4.56,
+    "store_line": 23.5,
+    "store_transposed": 4.68,
+    "strip": 69.5,
+    "unit": 216.0,
+    "winograd_forward": 0.322,
+    "winograd_fused": 0.753,
+    "winograd_fused_inverse": 0.55,
+    "winograd_inverse": 0.78,
+    "write_line": 3.89,
 }
 
 
@@ -118,13 +113,10 @@ def _direct(job: Job, schedule: Schedule) -> dict[str, float]:
         * (lanes != "filters")
         / schedule.columns
         * min(1.0, packed / (sets * units) * job.isa.vector_bytes / L2_BYTES),
-        "direct_column": pixels * ceil_div(blocks, schedule.columns) * (not slides),
-        "direct_read_groups": _memory(job)["read_line"] * (lanes == "groups" and not job.channels_last),
-        "direct_read_images": _memory(job)["read_line"] * (lanes == "images"),
+        "direct_groups_last": (packed + pixels * blocks * (blocks > 1))
+        * (lanes == "groups" and job.channels_last and geometry.channels * blocks > 1),
         "direct_images_last": packed
         * (lanes == "images" and job.channels_last and geometry.channels * geometry.groups > 1),
-        "direct_sum": pixels * blocks,
-        "direct_pack": packed / job.lanes * (lanes == "filters"),
         "direct_pack_lanes": packed * (lanes != "filters"),
         "direct_pack_line": lines
         / (geometry.channels if job.channels_last and lanes == "filters" and geometry.channels >= 8 else 1),
@@ -163,9 +155,20 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
     staged = min(1.0, (job.lanes - math.gcd(channels, job.lanes)) / channels)
     if job.geometry.axes[2].stride > 1 and not job.channels_last:
         staged = 1.0
-    far = spectra * job.isa.vector_bytes > L2_BYTES * 0.7
+    spectra_bytes = spectra * job.isa.vector_bytes
+    far = spectra_bytes > L2_BYTES * 0.7
     counts = {
         "setup": 1.0,
+        "filters_from_memory": waves
+        * spectra_bytes
+        / 64
+        * schedule.keep_spectra
+        * min(1.0, groups * spectra_bytes / _L3_BYTES),
+        "filters_unshared": waves
+        * spectra_bytes
+        / 64
+        * min(1.0, spectra_bytes / _L3_BYTES)
+        * min(1.0, 2 * waves / tiles),
         "gather": forward * height * width,
         "gather_line": strips * planes * height * staged,
         "gather_staged": forward
@@ -196,10 +199,8 @@ def _tiled(job: Job, schedule: Schedule) -> dict[str, float]:
     else:
         rows = 2 * tiles if fourier else tiles + batches / 2
         counts["matrix_multiply"] = rows * spectra
-        counts["matrix_narrow"] = rows * spectra / schedule.columns / (2 if fourier else 1)
         counts["matrix_result"] = tiles * blocks * values
         counts["matrix_call"] = batches * height * columns * ceil_div(blocks, schedule.columns)
-        counts["filters_from_l2"] = batches * spectra
         counts["matrix_overflow"] = batches * spectra * min(1.0, panel_bytes / L2_BYTES / 4)
     if fourier:
         column_cycles = columns * down.transform.cycles
@@ -235,7 +236,6 @@ def row_counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float
     return _memory(job) | {
         f"row_{algorithm}": own_estimate,
         "row_read": _memory(job)["read_line"],
-        "row_line": (inputs + outputs) / geometry.axes[2].size,
         "row_activate": outputs / job.lanes * (job.activation in ("sigmoid", "tanh")),
         "row_deep": inputs / job.lanes * min(1.0, (geometry.channels - 1) / 32),
         "row_scattered": job.channels_last

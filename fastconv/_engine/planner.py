@@ -25,6 +25,7 @@ from fastconv._engine.schedule import Job, Schedule
 _PATCH_BYTES = 256 << 10  # the direct algorithm's packed input, which shares L2 with a panel of filters
 _WAVE_BYTES = 3 << 20  # a wave's spectra, where many tiles must share each pass over the filters
 _KEPT_SPECTRA_BYTES = 44 << 20  # a bank with more than this remakes its spectra as it goes
+_ROOMY_BYTES = 32 << 20
 _MOST_FUSED_PLANES = 8  # as in the kernels
 _TASK_CYCLES = 400_000  # short enough to share out evenly, long enough to hide the hand-over
 _LONGEST_TASK_CYCLES = 100_000_000  # so that Ctrl-C is noticed
@@ -105,10 +106,9 @@ def _tiled(job: Job, algorithm: str, down: Tiling, across: Tiling, fused: bool) 
     if fused:
         batch = 1 if parts == 2 else 16
     elif panel_bytes > costs.L2_BYTES * 0.7:  # each pass over the filters must serve many tiles
-        batch = max(3, min(72, costs.L2_BYTES * 0.6 // middle_bytes))
+        batch = max(3, min(72, int(costs.L2_BYTES * 0.6 / middle_bytes)))
     else:
-        batch = max(3, min(24, costs.L2_BYTES * 0.2 // middle_bytes))
-    batch = int(batch)
+        batch = max(3, min(24, int(costs.L2_BYTES * 0.2 / middle_bytes)))
     strip = _balanced(row_tiles, batch)
     unit_bytes = unit_tiles * values * planes * job.itemsize
     spectra_bytes = panel_bytes * ceil_div(blocks, columns)
@@ -178,6 +178,8 @@ def choose(job: Job, algorithm: str) -> tuple[Schedule, float] | None:
             continue
         for schedule in schedules(job, name):
             cycles = costs.total(costs.counts(job, schedule))
+            # A large tile of every plane, for a vector of filters, can dwarf the data. Prefer any other way.
+            cycles *= max(1.0, math.prod(schedule.tile) * job.planes * job.isa.vector_bytes / _ROOMY_BYTES)
             if not best or cycles < best[1]:
                 best = schedule, cycles
     return best

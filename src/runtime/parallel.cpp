@@ -9,7 +9,9 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 
+#include "runtime/interrupt.hpp"
 #include "runtime/scratch.hpp"
 
 namespace fastconv {
@@ -42,6 +44,23 @@ bool spin_until(Condition done) {
   return true;
 }
 
+// A thread's view of the job that it is working on.
+struct Watch {
+  std::atomic<bool>& abandoned;
+  bool is_caller;
+  Clock::time_point next_check = Clock::now() + kInterruptInterval;
+
+  bool poll() {
+    if (is_caller && !abandoned && interrupt_check && Clock::now() > next_check) {
+      if (interrupt_check()) abandoned = true;
+      next_check = Clock::now() + kInterruptInterval;
+    }
+    return abandoned;
+  }
+};
+
+thread_local Watch* current_watch = nullptr;
+
 class Job {
  public:
   Job(Index tasks, int threads, Index scratch_bytes, TaskFunction function, const void* context)
@@ -57,18 +76,26 @@ class Job {
     const Scratch scratch(scratch_bytes_);
     if (!scratch.data) return seat == 0 ? abandon(Status::no_memory) : Status::no_memory;
     Worker worker{scratch.data, -1};
-    auto next_check = Clock::now() + kInterruptInterval;
+    Watch watch{abandoned_, seat == 0};
+    Watch* const outer = std::exchange(current_watch, &watch);
     for (int i = 0; i < threads; ++i) {
       Share& share = shares_[(seat + i) % threads];
-      for (Index task; !abandoned_ && (task = share.next++) < share.stop;) {
+      for (Index task; !abandoned_ && (task = share.next++) < share.stop; watch.poll())
         function_(context_, task, worker);
-        if (seat == 0 && interrupt_check && Clock::now() > next_check) {
-          if (interrupt_check()) return abandon(Status::interrupted);
-          next_check = Clock::now() + kInterruptInterval;
-        }
-      }
     }
-    return Status::ok;
+    current_watch = outer;
+    return abandoned_ ? Status::interrupted : Status::ok;
+  }
+
+  // For the caller, while the others finish their last tasks.
+  template <class Condition>
+  Status wait_until(Condition done, Status status) {
+    Watch watch{abandoned_, true};
+    while (!spin_until(done)) {
+      if (watch.poll() && status == Status::ok) status = Status::interrupted;
+      std::this_thread::yield();
+    }
+    return status;
   }
 
   const int threads;
@@ -99,10 +126,10 @@ class Pool {
     }
     job_ = &job;
     for (int seat = 1; seat <= std::min(hired_, job.threads - 1); ++seat) helpers_[seat].wake();
-    const Status status = job.work(0);
+    Status status = job.work(0);
     // A helper announces itself before it looks for the job, so none can still be holding it after this.
     job_ = nullptr;
-    while (!spin_until([&] { return working_ == 0; })) std::this_thread::yield();
+    status = job.wait_until([&] { return working_ == 0; }, status);
     taken_ = false;
     return status;
   }
@@ -189,6 +216,8 @@ Status run_tasks(Index tasks, int threads, Index scratch_bytes, TaskFunction fun
   Job job(tasks, threads, scratch_bytes, function, context);
   return threads == 1 ? job.work(0) : pool().run(job);
 }
+
+bool abandoned() { return current_watch && current_watch->poll(); }
 
 void set_interrupt_check(int (*check)()) {
   interrupt_check = check;

@@ -7,6 +7,7 @@
 #include "kernels/guard.hpp"
 #include "kernels/layer/box.hpp"
 #include "kernels/layer/driver.hpp"
+#include "runtime/interrupt.hpp"
 
 namespace fastconv {
 namespace {
@@ -199,6 +200,7 @@ class Planes {
 
   FC_NOINLINE void add_outliers(const Strip& strip, Index top, const Sums<T>& sums, const V* weights,
                                 Index columns) const {
+    if (abandoned()) return;  // a large kernel over a large no-data region is slow
     const Axis &down = plan_.axes[1], &across = plan_.axes[2];
     for (Index plane = 0; plane < count; ++plane) {
       const Outliers& found = outliers_[(&strip - strips_) * count + plane];

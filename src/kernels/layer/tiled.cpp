@@ -5,6 +5,7 @@
 #include "kernels/layer/planes.hpp"
 #include "kernels/layer/product.hpp"
 #include "kernels/layer/winograd.hpp"
+#include "runtime/interrupt.hpp"
 
 namespace fastconv {
 namespace {
@@ -57,7 +58,7 @@ class TiledStage {
     const Index size = spectra_size(plan_);
     const Index point_step = plan_.fused_product ? kParts : size / points_;
     const Index plane_step = plan_.fused_product ? size / planes_.count : panel.columns * kParts;
-    for (Index plane = 0; plane < planes_.count; ++plane) {
+    for (Index plane = 0; plane < planes_.count && !interrupted(); ++plane) {
       for (Index column = 0; column < panel.columns; ++column) {
         const Index rows =
             planes_.gather_taps(plane, packed + column, panel.columns, transform_.filter_scale());
@@ -73,7 +74,7 @@ class TiledStage {
     strips_ = wave.strips;
     planes_.select(set, wave);
     const Index total = wave.strip_count * planes_.count;
-    for (Index first = 0; first < total; first += L) {
+    for (Index first = 0; first < total && !interrupted(); first += L) {
       const Index lanes = min(L, total - first);
       const auto [rows, tiles] = planes_.gather(first, lanes);
       for (Index tile = 0; tile < tiles; ++tile) {
@@ -130,6 +131,9 @@ class TiledStage {
   }
   static Index points(const LayerPlan& plan) { return plan.tile[0] * Transform::columns(plan); }
 
+  // With very large tiles, a single task can take seconds.
+  bool interrupted() const { return points_ > 4096 && abandoned(); }
+
   void compute_by_matrix(Index tiles) {
     const Index height = plan_.tile[0], width = columns_ * kParts, rows = round_up(tiles * kParts, 2);
     if (rows > tiles * kParts) sites_[rows - 1] = sites_[0];
@@ -140,7 +144,7 @@ class TiledStage {
                        products_,     spill_,      height * product_step_,
                        width,         kParts,      height,
                        site_step,     weight_step, product_step_};
-    for (Index u = 0; u < Transform::columns(plan_); ++u) {
+    for (Index u = 0; u < Transform::columns(plan_) && !interrupted(); ++u) {
       multiply<Operand::scalar, kParts == 2>(product);
       transform_.inverse_columns(products_, product_step_, tiles * columns_, u, middles_);
       product.weights += height * weight_step;
