@@ -61,6 +61,11 @@ def cut(regions: Regions, extent: int, longest: int, even: bool = False) -> Cut:
     )
 
 
+def patch_length(axis: Axis, outputs: int) -> int:
+    """What the direct algorithm packs for so many outputs: the input under them, or a run for each tap."""
+    return min(axis.kernel * outputs, (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1)
+
+
 def phase_kernel(axis: Axis) -> int:
     """The length of the unit-stride kernels that a strided or dilated one becomes."""
     return (axis.kernel - 1) * axis.dilation // axis.stride + 1

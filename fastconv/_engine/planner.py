@@ -17,6 +17,7 @@ from fastconv._engine.blocking import (
     ceil_div,
     cut,
     fourier_tilings,
+    patch_length,
     phase_kernel,
     tiling,
 )
@@ -60,11 +61,7 @@ def _direct(job: Job, lanes: str) -> Schedule:
     batch = 120
 
     def patch_bytes(extents: list[int]) -> int:
-        lengths = (
-            min(axis.kernel * n, (n - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1)
-            for axis, n in zip(axes, extents, strict=True)
-        )
-        return pixel_bytes * math.prod(lengths)
+        return pixel_bytes * math.prod(map(patch_length, axes, extents))
 
     # Halve the depth, then the height, until a unit is a fair task; whole rows make the best stores.
     extents = [min(axis.outputs, most) for axis, most in zip(axes, (8, 256, 2048), strict=True)]
