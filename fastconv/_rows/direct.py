@@ -62,6 +62,9 @@ def plan_direct(problem: Problem, summation: Summation = Summation.FASTEST) -> P
     loads = taps * (height + min(axes[1][1], height) * (rows - 1)) / height * ceil_div(filters, columns)
     slot_cycles = max(0.53 * taps * filters * rows, 1.15 * loads) + 2.5 * filters * rows + 3
 
+    if taps == 9 and rows == columns and axes[1][:3] == axes[2][:3] == (3, 1, 1):
+        slot_cycles = (0.53 * taps + 1) * rows  # the weights stay in registers
+
     def slots(block: list[int]) -> int:
         return block[0] * block[1] * ceil_div(block[2], rows) * ceil_div(block[3], lanes)
 
@@ -70,9 +73,10 @@ def plan_direct(problem: Problem, summation: Summation = Summation.FASTEST) -> P
         lines = channels * block[0] * prod(depth) * prod(down) * across[0]
         return lines, lines * ceil_div(across[1], lanes)
 
-    def packing_cycles(block: list[int]) -> int:
+    def packing_cycles(block: list[int]) -> float:
         lines, vectors = lines_and_vectors(block)
-        return 4 * lines + 3 * vectors + 60 * channels * block[0] * block[1]
+        first_touch = 3 * prod(block) / (prod(whole) * problem.groups)
+        return 4 * lines + (3 + first_touch) * vectors + 60 * channels * block[0] * block[1]
 
     def cycles_per_output(block: list[int]) -> float:
         tiles = ceil_div(slots(block), _TILE_VECTORS)

@@ -122,6 +122,15 @@ FC_INLINE V in_register(V value) {
   return value;
 }
 
+// Stops the compiler from putting off a computation until its use, which can spill all that it needs.
+template <class V>
+FC_INLINE V computed_here(V value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Loads and stores take any alignment.
 template <class T>
 FC_INLINE Vec<T> load(const void* source) {

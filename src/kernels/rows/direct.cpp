@@ -1,6 +1,6 @@
 // Direct sums with the lanes along the row. A task packs the input of one block of outputs, borders
 // included, and sweeps each tile of filters over it.
-#include "kernels/rows/sweep.hpp"
+#include "kernels/rows/window.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
 
@@ -23,6 +23,7 @@ class Direct {
     streams_ = streams_from_memory(x, kCachedBytes) && x.shape[1] == problem_.groups && plan.block[0] == 1 &&
                (blocks_[3] == 1 || plan.block[2] == 1);
     if (staged_) {
+      target_strides_[4] = sizeof(T);
       target_strides_[3] = round_up(plan.block[3], L) * sizeof(T);
       target_strides_[2] = target_strides_[3] * plan.block[2];
       target_strides_[0] = target_strides_[2] * plan.block[1];
@@ -61,7 +62,9 @@ class Direct {
 
   bool stores_in_place() const {
     const bool same_bits = std::is_integral_v<T> && out_.itemsize == sizeof(T) && out_.dtype < DType::f32;
-    return (same_bits || holds<T>(out_)) && (out_.strides[4] == sizeof(T) || out_.shape[4] == 1);
+    const bool narrows = plan_.summation != Summation::fastest && holds<float>(out_);
+    return (same_bits || narrows || holds<T>(out_)) &&
+           (out_.strides[4] == out_.itemsize || out_.shape[4] == 1);
   }
 
   Index slot_count(const Index* size) const {
@@ -69,8 +72,10 @@ class Direct {
   }
 
   Buffers buffers(Arena& arena) const {
-    return {arena.take<T>(problem_.weight.shape[1] * layout_.channel),
-            arena.take<Slot>(slot_count(plan_.block) + kTileVectors),
+    T* packed = arena.take<T>(problem_.weight.shape[1] * layout_.channel + L);
+    // Shifted so that the first sample of each row is aligned, since packing stores those.
+    const Index shift = -problem_.axes[2].before & (L - 1);
+    return {packed ? packed + shift : nullptr, arena.take<Slot>(slot_count(plan_.block) + kTileVectors),
             arena.take<char>(staged_ ? program_.filters * target_strides_[1] : 0)};
   }
 
@@ -107,7 +112,8 @@ class Direct {
           const Index target = n * target_strides_[0] + z * target_strides_[2] + y * target_strides_[3];
           const std::int32_t columns = min(program_.rows, size[2] - y) * program_.filters;
           for (Index x = 0; x < size[3]; x += L) {
-            *slot++ = {packed + x, target + x * Index(sizeof(T)), std::int32_t(min(L, size[3] - x)), columns};
+            *slot++ = {packed + x, target + x * target_strides_[4], std::int32_t(min(L, size[3] - x)),
+                       columns};
           }
         }
       }
@@ -189,9 +195,11 @@ class Direct {
         sweep.bias[sweep.columns] = element_or_zero<T>(problem_.bias, first + f);
       }
     }
+    sweep.narrows = !staged_ && out_.itemsize < Index(sizeof(T));
     if (tile == 0) sweep.next_input = following_input(block);
     constexpr bool kAlwaysFused = !std::is_same_v<T, double>;
-    plan_.summation == Summation::fastest ? run_sweep<T, true>(sweep) : run_sweep<T, kAlwaysFused>(sweep);
+    plan_.summation == Summation::fastest ? sweep_block<true>(sweep, layout_.row)
+                                          : sweep_block<kAlwaysFused>(sweep, layout_.row);
     if (staged_) unstage(block.size, count, own.staging, corner);
   }
 

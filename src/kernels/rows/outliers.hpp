@@ -47,6 +47,7 @@ class Outliers {
     values = arena.take<T>(size_);
     sees_nan_ = arena.take<std::uint8_t>(size_ + kVectorBytes);
     marks_ = arena.take<std::uint64_t>(size_ / 64 + 1);
+    changes_ = arena.take<std::uint64_t>(size_ / 64 + 1);
   }
 
   // Looks through `values`, and returns whether any stand out.
@@ -75,8 +76,9 @@ class Outliers {
       for (Index dy = 0; dy < min(kernel_[1], tile_[1] - y); ++dy) {
         const Index start = ((z + dz) * tile_[1] + y + dy) * tile_[2] + x;
         const Index end = start + min(count + kernel_[2] - 1, tile_[2] - x);
-        for (Index first = next_mark(start, end), last; first < end; first = next_mark(last, end)) {
-          for (last = first + 1; last < end && values[last] == values[first];) ++last;
+        for (Index first = next_bit(marks_, start, end), last; first < end;
+             first = next_bit(marks_, last, end)) {
+          last = min(end, next_bit(changes_, first + 1, end));
           add_run(taps, dz * kernel_[1] + dy, values[first], first - start, last - start, count, outputs);
         }
       }
@@ -119,17 +121,18 @@ class Outliers {
       sees_nan[i] = chunk[i] != chunk[i];
       nans += chunk[i] != chunk[i], wild += Guard<T>::magnitude(chunk[i]) > limit;
     }
-    std::uint64_t bits = 0;
+    std::uint64_t bits = 0, repeats = 0;
     for (Index i = 0; i < count && wild > nans; ++i) {
       bits |= std::uint64_t(Guard<T>::magnitude(chunk[i]) > limit && !sees_nan[i]) << i;
+      repeats |= std::uint64_t(first + i > 0 && chunk[i] == chunk[i - 1]) << i;
     }
-    marks_[first / 64] = bits;
+    marks_[first / 64] = bits, changes_[first / 64] = ~repeats;
     has_nans_ |= nans > 0, needs_taps |= bits != 0;
   }
 
-  Index next_mark(Index from, Index end) const {
+  static Index next_bit(const std::uint64_t* words, Index from, Index end) {
     for (; from < end; from = (from | 63) + 1) {
-      if (const std::uint64_t bits = marks_[from / 64] >> from % 64) return from + __builtin_ctzll(bits);
+      if (const std::uint64_t bits = words[from / 64] >> from % 64) return from + __builtin_ctzll(bits);
     }
     return end;
   }
@@ -193,6 +196,7 @@ class Outliers {
   bool has_nans_;
   std::uint8_t* sees_nan_;  // for each output
   std::uint64_t* marks_;    // a bit for each value that stands out and is no NaN
+  std::uint64_t* changes_;  // a bit wherever a run of one such value may end
 };
 
 }  // namespace

@@ -36,6 +36,7 @@ class Program {
     filters = min<Index>(group_filters, kMaxColumns);
     tiles = filters == group_filters ? 1 : ceil_div(group_filters, filters);
     taps_ = shape[1] * shape[2] * shape[3] * shape[4];
+    is_window = suits_a_window();
     // Zeros can split the columns that one place feeds into two segments.
     capacity_ = shape[1] * shape[2] * (shape[3] + plan.runs[1] * (rows - 1)) * shape[4] * (sparse() ? 2 : 1);
   }
@@ -57,8 +58,14 @@ class Program {
       for (Index tile = 0; tile < tiles; ++tile) {
         const Index count = min(filters, group_filters - tile * filters);
         finite &= read_filters(group * group_filters + tile * filters, count);
+        for (Index i = 0; i < taps_ && sparse(); ++i) skips_zeros |= plain_[i] == 0;
+        T* target = const_cast<T*>(weights(group, tile));
+        if (is_window && !skips_zeros) {
+          copy_run<T>(plain_, taps_, target);
+          continue;
+        }
         if (group + tile == 0) list_terms(layout, group_filters);
-        spread_weights(count, const_cast<T*>(weights(group, tile)));
+        spread_weights(count, target);
       }
     }
     return finite;
@@ -70,7 +77,16 @@ class Program {
     return weights_ + (group * tiles + tile) * capacity_ * kMaxColumns;
   }
 
+  const T* plain_weights() const { return plain_; }  // of the last filter
+
  private:
+  bool suits_a_window() const {
+    const RowProblem& problem = plan_.problem;
+    const auto is_dense = [](Axis axis) { return axis.kernel == 3 && axis.stride * axis.dilation == 1; };
+    return std::is_floating_point_v<T> && taps_ == 9 && rows == kMaxColumns && is_dense(problem.axes[1]) &&
+           is_dense(problem.axes[2]) && problem.activation <= Activation::relu;
+  }
+
   bool sparse() const { return plan_.summation == Summation::nonzero_in_order; }
 
   bool read_filters(Index first, Index count) {
@@ -135,7 +151,7 @@ class Program {
     const auto list = [&](Index x) {
       offsets[terms_] = offset + across.place(x), sources_[terms_++] = tap + x;
     };
-    if (!skips_zeros_) {
+    if (!skips_zeros) {
       for (Index x = 0; x < width; ++x) list(x);
       return append_rows(first, last, width);
     }
@@ -152,7 +168,6 @@ class Program {
   void list_window(const PackedLayout& layout) {
     const Index* shape = plan_.problem.weight.shape;
     const PackedAxis& down = layout.axes[1];
-    for (Index i = 0; i < taps_ && sparse(); ++i) skips_zeros_ |= plain_[i] == 0;
     for (Index c = 0; c < shape[1]; ++c) {
       for (Index z = 0; z < shape[2]; ++z) {
         const Index plane = c * layout.channel + layout.axes[0].place(z) * layout.plane;
@@ -215,13 +230,14 @@ class Program {
   const DirectRows& plan_;
   Index taps_, capacity_, terms_ = 0, in_chunk_ = 0, segment_count_ = 0;
   Segment *segments_, *last_tile_;  // which may have fewer filters
-  bool skips_zeros_ = false;
-  Index* sources_;  // for each term, the tap that output row 0 would take
+  Index* sources_;                  // for each term, the tap that output row 0 would take
   T *weights_, *plain_;
 
  public:
   Index rows, filters, tiles;  // of one tile, and the tiles of one group
   Index* offsets;
+  bool is_window;  // whether window.hpp takes the filter, whose weights then stay in plain order
+  bool skips_zeros = false;
   Index mirror = 0;  // a mirrored term at one offset has its partner at this minus that
 };
 

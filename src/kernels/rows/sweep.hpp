@@ -39,6 +39,7 @@ struct Sweep {
   char* targets[kMaxColumns];
   T bias[kMaxColumns];
   Stream next_input;
+  bool narrows;  // whether float64 sums are stored as float32
 };
 
 template <class Body>
@@ -48,6 +49,22 @@ FC_INLINE void for_each_sum(Body body) {
     FC_UNROLL
     for (int c = 0; c < kMaxColumns; ++c) body(r, c);
   }
+}
+
+template <int... I>
+FC_INLINE Vec<float> narrow(Vec<double> values, std::integer_sequence<int, I...>) {
+  typedef float Half __attribute__((vector_size(kVectorBytes / 2)));
+  const Half half = __builtin_convertvector(values, Half);
+  return __builtin_shufflevector(half, half, (I < kLanes<double> ? I : -1)...);
+}
+
+template <bool MayNarrow, class V>
+FC_INLINE void store_sums(char* target, V sums, Index lanes, bool narrows) {
+  if constexpr (MayNarrow) {
+    if (narrows)
+      return store_first(target, narrow(sums, std::make_integer_sequence<int, kLanes<float>>{}), lanes);
+  }
+  store_first(target, sums, lanes);
 }
 
 // Where a tile is in its program.
@@ -120,6 +137,7 @@ template <class T, bool Fused>
 FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
   const Program<T>& program = sweep.program;
   Stream next_input = sweep.next_input;
+  const bool narrows = sweep.narrows;
   for (const Slot* slots = sweep.slots; slots < sweep.slots + sweep.slot_count; slots += kTileVectors) {
     next_input.prefetch();
     const T* data[kTileVectors];
@@ -161,7 +179,7 @@ FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
       const int columns = min(slot.columns, sweep.columns);
       FC_UNROLL
       for (int c = 0; c < kMaxColumns; ++c) {
-        if (c < columns) store_first(targets[c] + slot.target, sums[r][c], slot.lanes);
+        if (c < columns) store_sums<!Fused>(targets[c] + slot.target, sums[r][c], slot.lanes, narrows);
       }
     }
   }
