@@ -144,9 +144,10 @@ def _filter(
 
 
 def _listed_axes(axes: Any, rank: int) -> list[int]:
-    if not (np.isscalar(axes) or np.iterable(axes)):
+    given: Any = [axes] if np.isscalar(axes) else axes
+    if not np.iterable(given):
         raise ValueError(f"axes must be an integer, iterable of integers, or None, not {axes!r}")
-    listed = [operator.index(a) for a in ([axes] if np.isscalar(axes) else axes)]
+    listed = [operator.index(a) for a in given]
     if not all(-rank <= a < rank for a in listed):
         raise ValueError(f"specified axis is out of range: {listed} for {rank} dimensions")
     if len({a % rank for a in listed}) < len(listed):

@@ -296,7 +296,8 @@ def choose_conv_method(
             "direct": _seconds(plan("direct"), a, b, threads),
         }
         return min(times, key=times.__getitem__), times
-    if not {a.dtype.kind, b.dtype.kind} <= set("biufc") or a.dtype.kind == b.dtype.kind == "b":
+    kinds = {a.dtype.kind, b.dtype.kind}
+    if not kinds <= set("biufc") or kinds == {"b"} or 0 in (a.size, b.size):
         return "direct"
     fastest = plan("fastest")
     exact = fastest.dtype.kind in "fc" or rounds_exactly(*((b, a) if fastest.swaps else (a, b)))

@@ -24,8 +24,7 @@ def sources(span: Span, boundary: str) -> np.ndarray:
 def gather(x: np.ndarray, axis: int, indices: np.ndarray, fill: np.ndarray | None) -> np.ndarray:
     shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
     gathered = np.zeros(shape, x.dtype) if fill is None else np.full(shape, fill[0], fill.dtype)
-    leading = (slice(None),) * axis
-    gathered[*leading, indices >= 0] = x[*leading, indices[indices >= 0]]
+    gathered.swapaxes(0, axis)[indices >= 0] = x.swapaxes(0, axis)[indices[indices >= 0]]
     return gathered
 
 

@@ -25,11 +25,11 @@ _L1_BYTES, _L2_BYTES, _L3_BYTES = 48 << 10, 1 << 20, 24 << 20
 @functools.cache
 def _factorings() -> dict[int, tuple[float, tuple[int, ...]]]:
     """The cost and the radices of each size that the transform takes."""
-    best = {1: (0.0, (1, 1))}
+    best: dict[int, tuple[float, tuple[int, ...]]] = {1: (0.0, (1, 1))}
     radices = [r for r in _PASS_CYCLES if r > 1]
-    choices = [(r, 1) for r in radices]
+    choices: list[tuple[int, ...]] = [(r, 1) for r in radices]
     for passes in range(2, _MOST_PASSES + 1):
-        choices += combinations_with_replacement(radices[::-1], passes)  # type: ignore[arg-type]
+        choices += combinations_with_replacement(radices[::-1], passes)
     for choice in choices:
         size = prod(choice)
         twiddles = 0 if lcm(*choice) == size else len(choice) - 1

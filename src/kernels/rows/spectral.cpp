@@ -187,6 +187,7 @@ class TileWorker {
   }
 
   FC_NOINLINE void convolve_guarded(const Window& input, const Window& output) {
+    if (status_ != Status::ok) return;
     const auto allocate = [&](Arena& arena, Outliers<T>& outliers, Taps<T>& taps) {
       outliers.allocate(arena, shape_, kernel_);
       taps.allocate(arena, kernel_[0] * kernel_[1], kernel_[2]);
@@ -277,23 +278,16 @@ Status correlate(const SpectralRows& plan) {
   for (int a = 0; a < 3; ++a) tasks *= ceil_div(problem.out.shape[a + 2], plan.step[a]);
   Arena size;
   TileWorker<T>(plan, fft, size);
-  const auto run = [&](Index task, Worker& worker) {
-    Arena arena(worker.scratch);
-    return TileWorker<T>(plan, fft, arena).run(task, worker.holds);
-  };
-  Status status = Status::ok;
-  if (plan.share_tiles) {
-    const Scratch scratch(size.used());
-    if (!scratch.data) return Status::no_memory;
-    Worker team = {scratch.data, -1};
-    for (Index task = 0; task < tasks && status == Status::ok; ++task) status = run(task, team);
-    return status;
-  }
-  bool starved = false;
-  status = parallel_for(tasks, problem.threads, size.used(), [&](Index task, Worker& worker) {
-    if (run(task, worker) != Status::ok) __atomic_store_n(&starved, true, __ATOMIC_RELAXED);
-  });
-  return starved && status == Status::ok ? Status::no_memory : status;
+  // Shared tiles go through the pool's loop too, on one thread, because that is where Ctrl-C is noticed.
+  int failure = int(Status::ok);
+  const Status status = parallel_for(
+      tasks, plan.share_tiles ? 1 : problem.threads, size.used(), [&](Index task, Worker& worker) {
+        if (Status(__atomic_load_n(&failure, __ATOMIC_RELAXED)) != Status::ok) return;
+        Arena arena(worker.scratch);
+        const Status own = TileWorker<T>(plan, fft, arena).run(task, worker.holds);
+        if (own != Status::ok) __atomic_store_n(&failure, int(own), __ATOMIC_RELAXED);
+      });
+  return status == Status::ok ? Status(failure) : status;
 }
 
 }  // namespace

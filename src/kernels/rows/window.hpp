@@ -11,7 +11,7 @@ namespace {
 // Returns false if it was to watch for NaNs, and made one.
 template <bool Fused, bool Narrows, class T>
 FC_NOINLINE bool sweep_window(const Sweep<T>& sweep, const T* taps, Index pitch, bool watch_for_nans) {
-  constexpr int kRows = kMaxColumns, kSlots = kRegisters >= 32 ? 3 : 2, kStoresAhead = 512;
+  constexpr int kRows = kMaxColumns, kSlots = kRegisters >= 32 ? 3 : 2;
   Vec<T> weights[9], total = {};
   FC_UNROLL
   for (int tap = 0; tap < 9; ++tap) weights[tap] = broadcast(taps[tap]);
@@ -51,8 +51,6 @@ FC_NOINLINE bool sweep_window(const Sweep<T>& sweep, const T* taps, Index pitch,
       FC_UNROLL
       for (int r = 0; r < kRows; ++r) {
         if (r >= slot.columns) break;
-        if (next_input.lines_per_tile)
-          __builtin_prefetch(target + slot.target + r * target_pitch + kStoresAhead, 1);
         store_sums<Narrows>(target + slot.target + r * target_pitch, sums[s][r], slot.lanes, true);
       }
     }
