@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastconv._arrays import empty_result
 from fastconv._dropin import routes
-from fastconv._dropin.job import Job, Run, Span, operand
+from fastconv._dropin.job import LARGE_RESULT, Job, Run, Span, operand
 from fastconv._extension import kernels
 from fastconv._rows import Summation
 from fastconv.runtime import thread_count
@@ -55,7 +56,8 @@ def _check_cval(cval: Any, x: np.ndarray, weight: np.ndarray) -> None:
 
 def _make_output(output: Any, x: np.ndarray, is_complex: bool) -> np.ndarray:
     if output is None:
-        return np.empty(x.shape, np.promote_types(x.dtype, np.complex64) if is_complex else x.dtype.char)
+        dtype = np.promote_types(x.dtype, np.complex64 if is_complex else x.dtype)
+        return np.empty(x.shape, dtype) if x.size < LARGE_RESULT else empty_result(x.shape, dtype)
     if isinstance(output, (type, np.dtype)) and is_complex and np.dtype(output).kind != "c":
         warnings.warn("promoting specified output dtype to complex", stacklevel=4)
         output = np.promote_types(output, np.complex64)
@@ -85,7 +87,6 @@ def _plan(
     summation: Summation,
     isa: int,
 ) -> Run:
-    _check_type(x_type, "input")
     spans = []
     for n, k, origin in zip(shape, kernel, origins, strict=True):
         before = (k - 1) // 2 - origin if convolve else k // 2 + origin
@@ -111,6 +112,7 @@ def _filter(
     """`weight` has the rank of `x`, and is already reversed for a convolution."""
     if not isinstance(mode, str) or mode not in _BOUNDARIES:
         raise RuntimeError(f"boundary mode not supported: {mode!r} is none of {', '.join(_BOUNDARIES)}")
+    _check_type(x.dtype, "input")
     boundary, is_complex = _BOUNDARIES[mode], x.dtype.kind == "c" or weight.dtype.kind == "c"
     value = complex(cval) if is_complex else float(cval)
     fill = np.array([value]) if value and boundary == "constant" else None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
-from numpy import empty
 
-from fastconv._arrays import check_result_size
+from fastconv._arrays import check_result_size, empty_result
 from fastconv._dropin import routes
-from fastconv._dropin.job import Job, Span
+from fastconv._dropin.job import LARGE_RESULT, Job, Span
 
 Shape = tuple[int, ...]
 
@@ -66,6 +66,8 @@ class Convolution:
         """`job` describes the call as given, but for its spans."""
         self.shape, self.dtype = tuple(map(len, ranges)), job.sum_type
         check_result_size(self.shape, self.dtype)
+        large = prod(self.shape) >= LARGE_RESULT and self.dtype.kind != "O"
+        self._empty: Callable[[Shape, np.dtype], np.ndarray] = empty_result if large else np.empty
         self._arguments = shape1, shape2, job, ranges, paired, correlate
         self._conjugates = correlate and job.weight_type.kind == "c"
         zero_padded = job.boundary == "constant" and not job.filled and 0 not in (*shape1, *shape2)
@@ -114,7 +116,8 @@ class Convolution:
             x = x[self._x_index]
         if self._weight_index:
             weight = weight[self._weight_index]
-        out, run = empty(self.shape, self.dtype), self._run
+        empty, run = self._empty, self._run
+        out = empty(self.shape, self.dtype)
         if run(x, weight, out, threads, fill) or not self._skips_padding:
             return out
         return self._with_wild_weights(in1, in2, threads)

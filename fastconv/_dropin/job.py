@@ -14,6 +14,9 @@ from fastconv._rows import Summation
 # run(x, weight, out, threads, fill) fills `out`, and returns whether the weights are finite.
 Run: TypeAlias = Callable[[np.ndarray, np.ndarray, np.ndarray, int, "np.ndarray | None"], bool]
 
+# Results of this many elements come straight from the system, and repay `empty_result`'s alignment.
+LARGE_RESULT = 2**22
+
 
 class Route(NamedTuple):
     run: Run
