@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._extension import kernels
+
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 # Kernel sizes, strides, dilations and paddings stop here, so that products of two fit in 64 bits.
@@ -80,18 +82,22 @@ def check_result_size(shape: tuple[int, ...], dtype: np.dtype) -> None:
         raise ValueError(f"a result of shape {shape} is too large: the limit is {MAX_RESULT_BYTES} bytes")
 
 
-def empty_result(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def empty_result(shape: tuple[int, ...], dtype: np.dtype, threads: int = 1) -> np.ndarray:
     """np.empty, but large arrays start on a cache line, and the largest on a huge page.
 
     An array that the allocator maps afresh is otherwise edged with a thousand small pages, whose faults take
-    as long as those of all the rest.
+    as long as those of all the rest. Give `threads` if they will write side by side: each would fault the
+    same huge page in, and all but one would throw theirs away.
     """
     size = math.prod(shape) * dtype.itemsize
     if size < 1 << 19:
         return np.empty(shape, dtype)
     alignment = 64 if size < 30 << 20 else 2 << 20
     memory = np.empty(size + 2 * alignment, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % alignment)
+    result = np.ndarray(shape, dtype, memory, -memory.ctypes.data % alignment)
+    if threads > 1 and alignment > 64:
+        kernels.touch_huge_pages(result, threads)
+    return result
 
 
 def _overlaps_itself(array: np.ndarray) -> bool:

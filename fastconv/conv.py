@@ -39,9 +39,9 @@ _CONV_DOC = """Cross-correlate a batch of {n}-D images with a bank of filters, a
     """
 
 
-def _output(plan: Plan, out: np.ndarray | None, *inputs: np.ndarray | None) -> np.ndarray:
+def _output(plan: Plan, out: np.ndarray | None, threads: int, *inputs: np.ndarray | None) -> np.ndarray:
     if out is None:
-        return empty_result(plan.out_shape, plan.dtype)
+        return empty_result(plan.out_shape, plan.dtype, threads)
     check_out(out, plan.out_shape, plan.dtype, *inputs)
     return out
 
@@ -114,7 +114,7 @@ def _convolution(spatial: int, axes: str) -> Callable[..., np.ndarray]:
             key = _hashable(key)
         plan, as_given = _plan_call(*key)
         threads = thread_count(workers)
-        out = _output(plan, out, x, weight, bias)
+        out = _output(plan, out, threads, x, weight, bias)
         if as_given and connections is None:
             bias = None if bias is None else for_kernels(bias, plan.dtype)
             plan.run(
@@ -199,11 +199,11 @@ class FilterBank:
         key = x.shape, x.dtype, kernels.get_isa()
         if progress is None and (ready := layer.ready.get(key)):
             plan, bias, prepared = ready
-            out = _output(plan, out, x)
+            out = _output(plan, out, threads, x)
             plan.run(x, out, None, bias, prepared, None, min(threads, plan.useful_threads))
         else:
             plan = layer.plan(x.shape, layer.dtype_for(x.dtype))
-            out = _output(plan, out, x)
+            out = _output(plan, out, threads, x)
             layer.apply(plan, x, out, threads, progress)
             layer.remember(key, plan, x.dtype)
         return out

@@ -54,6 +54,13 @@ cdef extern from "runtime/parallel.hpp" nogil:
     int fastconv_get_num_threads()
     void fastconv_set_num_threads(int threads)
 
+    cdef struct Worker "fastconv::Worker":
+        pass
+
+    ctypedef void (*TaskFunction)(const void* context, Index task, Worker& worker) noexcept nogil
+    Status run_tasks "fastconv::run_tasks" (Index tasks, int threads, Index scratch_bytes,
+                                            TaskFunction function, const void* context)
+
 
 cdef extern from *:
     """extern "C" unsigned long fastconv_source_checksum;  // written by setup.py"""
@@ -150,6 +157,25 @@ def _adopt_main_thread():
 cdef unsigned long main_thread = threading.main_thread().ident
 os.register_at_fork(after_in_child=_adopt_main_thread)
 set_interrupt_check(interrupted)
+
+
+cdef enum:
+    HUGE_PAGE = 1 << 21
+
+
+cdef void touch_huge_page(const void* memory, Index page, Worker& worker) noexcept nogil:
+    (<char*>memory)[page * HUGE_PAGE] = 0
+
+
+def touch_huge_pages(array, int threads):
+    """Write a byte in each huge page of a new, contiguous array, each thread taking its own pages."""
+    cdef Array memory
+    cdef Status status
+    cdef Index pages = array.nbytes // HUGE_PAGE
+    view(array, &memory, True)
+    with nogil:
+        status = run_tasks(pages, threads, 0, touch_huge_page, memory.data)
+    check(status)
 
 
 def supported_isa():
