@@ -73,8 +73,13 @@ extension = Extension(
     extra_link_args=["-pthread", *EXTRA_FLAGS],
 )
 
+modules = cythonize([extension], build_dir="build", language_level=3)
+# Cython copies headers beside its output, and Clang's `#pragma once` takes a copy for another header.
+for copy in Path("build/src").rglob("*.hpp"):
+    copy.unlink()
+
 setup(
-    ext_modules=cythonize([extension], build_dir="build", language_level=3),
+    ext_modules=modules,
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
