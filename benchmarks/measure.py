@@ -164,8 +164,8 @@ def measure(
     gc.collect()
     with held_to(threads):
         trial = case.build(threads)
+    ours = {name: measure_way(name, way, trial, 2 * budget, threads) for name, way in trial.ways.items()}
     with held_to(threads):  # again, for the libraries that building the trial loaded
-        ours = {name: measure_way(name, way, trial, 2 * budget, threads) for name, way in trial.ways.items()}
         peers = measure_peers(trial, budget) if saved is None else saved
         floor = best_time(trial.floor, budget / 2) if trial.floor else None
     results = []
