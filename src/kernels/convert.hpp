@@ -52,12 +52,17 @@ FC_INLINE Stored read_element(const char* source) {
   if constexpr (std::is_same_v<Stored, bool>) {
     return *source != 0;  // NumPy's booleans can hold any byte
   } else {
-    char bytes[sizeof(Stored)];
-    if constexpr (Swapped) {
-      for (unsigned i = 0; i < sizeof bytes; ++i) bytes[i] = source[sizeof bytes - 1 - i];
-    }
     Stored value;
-    __builtin_memcpy(&value, Swapped ? bytes : source, sizeof value);
+    if constexpr (Swapped) {
+      std::conditional_t<sizeof value == 2, std::uint16_t, std::make_unsigned_t<Bits<Stored>>> bits;
+      __builtin_memcpy(&bits, source, sizeof bits);
+      if constexpr (sizeof bits == 2) bits = __builtin_bswap16(bits);
+      if constexpr (sizeof bits == 4) bits = __builtin_bswap32(bits);
+      if constexpr (sizeof bits == 8) bits = __builtin_bswap64(bits);
+      __builtin_memcpy(&value, &bits, sizeof value);
+    } else {
+      __builtin_memcpy(&value, source, sizeof value);
+    }
     return value;
   }
 }
