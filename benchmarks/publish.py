@@ -47,6 +47,8 @@ def publish(suites: Sequence[Suite], record: Record, docs: Path = DOCS) -> None:
     by_suite = {suite.name: [one for one in record.results if one.suite == suite.name] for suite in suites}
     if missing := [name for name, results in by_suite.items() if not results]:
         raise ValueError(f"the manual shows a whole run, and this one lacks {', '.join(missing)}")
+    if not any(result.ratio for result in by_suite["layers"]):
+        raise ValueError('there is no ratio to publish: install the "peers" extra, and measure them')
     blocks = {
         "machine": f"{record.machine}. One core's peak is {record.peak / 1e9:.0f} GFLOP/s in float32.",
         "summary": report.summary(suites, record.results),
