@@ -135,6 +135,9 @@ conv2d = _convolution(2, "H, W")
 conv3d = _convolution(3, "D, H, W")
 
 
+_BANK_OPTIONS = {*Options._fields, "connections", "layout"} - {"channels_last"}
+
+
 def _frozen_copy(value: ArrayLike, name: str) -> np.ndarray:
     array = as_array(value, name).copy()
     array.flags.writeable = False
@@ -158,9 +161,7 @@ class FilterBank:
         groups: int = 1,
         **options: Any,
     ) -> None:
-        if unknown := options.keys() - {*Options._fields, "connections", "layout"} | options.keys() & {
-            "channels_last"
-        }:
+        if unknown := options.keys() - _BANK_OPTIONS:
             raise TypeError(f"FilterBank got an unexpected keyword argument {min(unknown)!r}")
         weight = _frozen_copy(weight, "weight")
         bias = None if bias is None else _frozen_copy(bias, "bias")

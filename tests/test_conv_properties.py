@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import fastconv as fc
-from fastconv._engine import layer, plan, planner
+from fastconv._engine import costs, layer, plan, planner
 
 EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33]  # around the vector lengths
 SEEDS = st.integers(0, 2**32 - 1)
@@ -124,6 +124,27 @@ def test_defaults_meet_the_contract_and_threads_change_no_bit(seed):
     result = conv(x, weight, bias, workers=1, **options)
     assert_within_contract(result, x, x, weight, bias, options)
     np.testing.assert_array_equal(conv(x, weight, bias, workers=5, **options), result)
+
+
+@settings(max_examples=40)
+@given(seed=SEEDS)
+def test_a_dilated_layer_as_lattices(isa, seed):
+    clean, weight, bias, options, rng = make_case(seed, "direct")
+    sizes = np.array(clean.shape[1:-1] if options["layout"] == "NHWC" else clean.shape[2:])
+    steps = np.minimum(rng.integers(2, 5, len(sizes)), sizes)
+    assume(steps.max() > 1 and max(np.array(weight.shape[2:])[steps > 1]) > 1)
+    halos = np.array(weight.shape[2:]) // 2 * steps
+    options = {name: value for name, value in options.items() if not name.startswith("pool")}
+    options |= {"stride": 1, "dilation": steps.tolist(), "padding": halos.tolist()}
+    x = clean.copy()
+    x.flat[rng.integers(x.size)] = np.nan
+    free = mock.patch.object(costs, "lattice_cycles", return_value=0)
+    with free as priced, mock.patch.object(layer, "make_plan", plan.make_plan.__wrapped__):
+        bank = fc.FilterBank(weight, bias, **options)
+        bank._layer.reused = bool(rng.integers(2))
+        result = bank(x)
+    assert priced.called
+    assert_within_contract(result, x, clean, weight, bias, options)
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "fft", "winograd"])

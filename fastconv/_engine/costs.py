@@ -267,6 +267,14 @@ def row_counts(job: Job, algorithm: str, own_estimate: float) -> Counts:
     }
 
 
+def lattice_cycles(job: Job, lattices: int, each: float, filter_bytes: int) -> float:
+    """A dilated layer as one call for each lattice. With channels first, values move one at a time."""
+    scattered = 0 if job.channels_last else CYCLES["row_scattered"] * sum(job.sizes)
+    preparing = 0 if job.reused else CYCLES["filter_pack"] * filter_bytes / job.isa.vector_bytes
+    memory = total(_memory(job)) * (1 if job.channels_last else job.geometry.axes[2].dilation)
+    return lattices * (each + 2 * CYCLES["setup"]) + scattered + preparing + memory
+
+
 def total(counted: Counts) -> float:
     return sum(CYCLES[name] * count for name, count in counted.items())
 

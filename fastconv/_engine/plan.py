@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ import numpy as np
 from fastconv import _rows, runtime
 from fastconv._arrays import FLOAT32, check_result_size
 from fastconv._engine import costs, planner
-from fastconv._engine.geometry import POOLS, Geometry, Options, Shape, describe
+from fastconv._engine.blocking import ceil_div
+from fastconv._engine.geometry import POOLS, Axis, Geometry, Options, Regions, Shape, describe
 from fastconv._engine.schedule import Job, Schedule
 from fastconv._extension import kernels
 
@@ -24,6 +26,7 @@ _ACTIVATIONS = {None: 0, "relu": 1, "split_relu": 1, "abs": 2, "sigmoid": 3, "ta
 _FLOAT32_CODE, _FLOAT64_CODE = 9, 10
 
 _CYCLES_WORTH_A_THREAD = 40_000
+_MOST_LATTICES = 1024
 _LONGEST_PLAIN_SUM = 96  # additions into one pooled total, before drift could pass the accuracy contract
 _MAX_SUMS = 2**52  # convolution outputs in a call: months of work, and far from overflowing an index
 
@@ -167,6 +170,49 @@ class LayerPlan(Plan):
         return prepared
 
 
+class LatticePlan(Plan):
+    """A dilated layer as undilated ones, each on every d-th pixel, which lets it use small tiles."""
+
+    def __init__(self, job: Job, options: Options, dtype: np.dtype, inner: LayerPlan) -> None:
+        steps = [axis.dilation for axis in job.geometry.axes[-len(options.stride) :]]
+        cycles = costs.lattice_cycles(job, math.prod(steps), inner.cycles, inner.filter_bytes)
+        super().__init__(job, options, dtype, inner.algorithm, cycles)
+        self.lanes, self.tile, self.filters_key = inner.lanes, inner.tile, inner.filters_key
+        self.filter_bytes, self.scratch_bytes = inner.filter_bytes, inner.scratch_bytes
+        self.useful_threads, self._inner = inner.useful_threads, inner
+        lattices = itertools.product(*([slice(start, None, step) for start in range(step)] for step in steps))
+        views = [(..., *lattice, *[slice(None)] * options.channels_last) for lattice in lattices]
+
+        def run(
+            x: np.ndarray, out: np.ndarray, weight: Any, bias: Any, prepared: Any, _: None, threads: int
+        ) -> None:
+            prepared = prepared if weight is None else inner.prepare(weight, threads)
+            for view in views:  # some are a pixel shorter than planned, which the kernels allow
+                inner.run(x[view], out[view], None, bias, prepared, None, threads)
+
+        self.run = run
+
+    def prepare(self, weight: np.ndarray, threads: int) -> np.ndarray:
+        return self._inner.prepare(weight, threads)
+
+
+def lattice_plans(job: Job, options: Options, dtype: np.dtype) -> Iterator[Plan]:
+    axes = job.geometry.axes
+    if job.pooled or job.scaled or not 1 < math.prod(axis.dilation for axis in axes) <= _MOST_LATTICES:
+        return
+    if any(a.stride > 1 or a.before % a.dilation or min(a.size, a.outputs) < a.dilation for a in axes):
+        return
+    thinned = []
+    for size, kernel, _, step, before, outputs, _ in axes:
+        outputs = ceil_div(outputs, step)
+        thinned.append(Axis(ceil_div(size, step), kernel, 1, 1, before // step, outputs, Regions(outputs)))
+    whole = job.geometry
+    out_shape = whole.images, whole.groups * whole.filters, *(axis.outputs for axis in thinned)
+    part = replace(job, geometry=whole._replace(axes=tuple(thinned), out_shape=out_shape), reused=True)
+    if chosen := planner.choose(part, options.algorithm):
+        yield LatticePlan(job, options, dtype, LayerPlan(part, options, dtype, *chosen))
+
+
 def _row_problem(job: Job, options: Options, dtype: np.dtype) -> _rows.Problem:
     geometry = job.geometry
     size, kernel, stride, dilation, before, outputs, _ = zip(
@@ -234,6 +280,8 @@ def make_plan(
     chosen = planner.choose(job, options.algorithm)
     plans: list[Plan] = [LayerPlan(job, options, dtype, *chosen)] if chosen else []
     plans += row_plans(job, options, dtype, chosen[1] if chosen else math.inf)
+    if options.algorithm == "auto":
+        plans += lattice_plans(job, options, dtype)
     if not plans:
         needs = (
             "spans at most 5 samples for each step (3, if a few taps outweigh the rest)"
