@@ -292,8 +292,9 @@ class Permutation {
     const int words = channels * kWords;
     const Vec<int> word = lane_numbers<int>();
     const auto pixel = __builtin_convertvector((lane_numbers<float>() + 0.5f) / float(words), Vec<int>);
+    const int gap = count > 1 ? (stride - 1) * words : 0;  // a lone pixel's stride may be huge
     Permutation result;
-    result.words_ = pixel < int(count) ? word + pixel * int((stride - 1) * words) : word % int(kWords);
+    result.words_ = pixel < int(count) ? word + pixel * gap : word % int(kWords);
     return result;
   }
 
