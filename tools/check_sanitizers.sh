@@ -11,8 +11,9 @@ check_address() {
     "PYTHONPATH=$PWD/build/address/lib" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
     UBSAN_OPTIONS=print_stacktrace=1 "$(python -c 'import sys; print(sys.executable)')")
   "${sanitized[@]}" tests/random_calls.py 100000
-  # Real data would add time and no new path through the kernels.
-  FASTCONV_DATA='' "${sanitized[@]}" -P -m pytest -q --capture=sys
+  # Real data would add time and no new path through the kernels. The scoreboard's tests load OpenVINO,
+  # which AddressSanitizer refuses.
+  FASTCONV_DATA='' "${sanitized[@]}" -P -m pytest -q --capture=sys --ignore tests/test_scoreboard.py
 }
 
 check_thread() {
