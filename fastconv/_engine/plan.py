@@ -181,7 +181,7 @@ class LatticePlan(Plan):
         self.filter_bytes, self.scratch_bytes = inner.filter_bytes, inner.scratch_bytes
         self.useful_threads, self._inner = inner.useful_threads, inner
         lattices = itertools.product(*([slice(start, None, step) for start in range(step)] for step in steps))
-        views = [(..., *lattice, *[slice(None)] * options.channels_last) for lattice in lattices]
+        views: list[Any] = [(..., *lattice, *[slice(None)] * options.channels_last) for lattice in lattices]
 
         def run(
             x: np.ndarray, out: np.ndarray, weight: Any, bias: Any, prepared: Any, _: None, threads: int
