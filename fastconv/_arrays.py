@@ -62,6 +62,10 @@ def integer(value: Any, name: str, least: int = 1) -> int:
     return number
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def is_sequence(value: Any) -> bool:
     return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._engine.blocking import ceil_div
+from fastconv._arrays import ceil_div
 from fastconv._extension import kernels
 from fastconv.runtime import INSTRUCTION_SETS
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._engine.blocking import ceil_div
+from fastconv._arrays import ceil_div
 from fastconv._engine.geometry import Shape
 from fastconv._extension import kernels
 from fastconv._filter_gradient import TASK_PRODUCTS, Axis, even_part

@@ -7,16 +7,13 @@ import itertools
 import math
 from typing import NamedTuple
 
+from fastconv._arrays import ceil_div
 from fastconv._engine.geometry import Axis, Regions
 
 # The butterflies that the kernels have, with the measured cycles that each takes for a point.
 RADICES = {1: 2.0, 2: 2.2, 3: 2.8, 4: 2.4, 5: 3.4, 6: 3.0, 7: 4.0, 8: 3.1, 9: 4.2, 10: 3.9, 12: 3.7}
 _TWIDDLE_CYCLES = 1.2
 _PASS_CYCLES = 14.0  # calls and loop ends
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Cut(NamedTuple):

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 
-from fastconv._engine.blocking import ceil_div, patch_length, phase_kernel
+from fastconv._arrays import ceil_div
+from fastconv._engine.blocking import patch_length, phase_kernel
 from fastconv._engine.schedule import Job, Schedule
 
 Counts = dict[str, float]

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from fastconv import _rows, runtime
-from fastconv._arrays import FLOAT32, check_result_size
+from fastconv._arrays import FLOAT32, ceil_div, check_result_size
 from fastconv._engine import costs, planner
-from fastconv._engine.blocking import ceil_div
 from fastconv._engine.geometry import POOLS, Axis, Geometry, Options, Regions, Shape, describe
 from fastconv._engine.schedule import Job, Schedule
 from fastconv._extension import kernels

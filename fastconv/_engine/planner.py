@@ -10,11 +10,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fastconv._arrays import ceil_div
 from fastconv._engine import costs
 from fastconv._engine.blocking import (
     Tiling,
     Transform,
-    ceil_div,
     cut,
     fourier_tilings,
     patch_length,

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from fastconv._engine.blocking import Cut, Tiling, ceil_div, phase_count
+from fastconv._arrays import ceil_div
+from fastconv._engine.blocking import Cut, Tiling, phase_count
 from fastconv._engine.geometry import Geometry
 from fastconv.runtime import InstructionSet
 

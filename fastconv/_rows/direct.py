@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 from math import gcd, prod
 
+from fastconv._arrays import ceil_div
 from fastconv._extension import kernels
-from fastconv._rows.problem import Plan, Problem, ceil_div, threads_worth, volume
+from fastconv._rows.problem import Plan, Problem, threads_worth, volume
 from fastconv.runtime import instruction_set
 
 _TILE_VECTORS = 6

@@ -68,9 +68,5 @@ def volume(values: tuple[int, ...], missing: int = 1) -> tuple[int, ...]:
     return (missing,) * (3 - len(values)) + values
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def threads_worth(cycles: float) -> int:
     return int(min(max(cycles / _CYCLES_PER_THREAD, 1), 2**16))
