@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._files import FileFormatError, StrPath, atomic_write, parsing, read_npz_array
+from fastconv._io.files import FileFormatError, StrPath, atomic_write, parsing, read_npz_array
 
 __all__ = ["FORMAT_VERSION", "load", "save"]
 

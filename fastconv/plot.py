@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._extras import needs_extra
+from fastconv._io.extras import needs_extra
 
 with needs_extra("learn", "fastconv.plot"):
     from matplotlib.axes import Axes

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import fastconv as fc
-from fastconv._extras import needs_extra
+from fastconv._io.extras import needs_extra
 from fastconv.cli._arguments import build_parser
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 
 from fastconv import datasets, learn
-from fastconv._files import FileFormatError
-from fastconv._progress import progress_bar
+from fastconv._io.files import FileFormatError
+from fastconv._io.progress import progress_bar
 from fastconv.datasets import Dataset
 from fastconv.datasets.images import IMAGE_SUFFIXES, Shape, list_images
 from fastconv.datasets.sources import from_files

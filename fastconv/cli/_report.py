@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from fastconv import plot
-from fastconv._files import atomic_write
+from fastconv._io.files import atomic_write
 from fastconv.cli._common import ImageModel
 
 

@@ -11,7 +11,7 @@ from scipy import signal
 
 import fastconv as fc
 from fastconv import datasets, learn
-from fastconv._pixels import to_unit_floats
+from fastconv._io.pixels import to_unit_floats
 from fastconv.cli._common import ImageModel
 from fastconv.cli.train import evaluate, fit
 

@@ -21,7 +21,7 @@ from typing import IO
 
 import numpy as np
 
-from fastconv._files import FileFormatError, atomic_write, naming
+from fastconv._io.files import FileFormatError, atomic_write, naming
 from fastconv.cli._common import check_output, csv_lines, open_model_and_images
 from fastconv.datasets import Dataset
 

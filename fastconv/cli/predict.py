@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from fastconv._files import FileFormatError, atomic_write
+from fastconv._io.files import FileFormatError, atomic_write
 from fastconv.cli._common import ImageModel, check_output, csv_lines, open_model_and_images
 from fastconv.datasets import Dataset
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fastconv import datasets, learn
-from fastconv._files import FileFormatError, parsing
-from fastconv._progress import progress_bar
+from fastconv._io.files import FileFormatError, parsing
+from fastconv._io.progress import progress_bar
 from fastconv.cli._common import ImageModel, check_output
 from fastconv.datasets import Dataset
 from fastconv.datasets.dataset import checked_labels, shrunk

@@ -7,8 +7,8 @@ dataset.py   `Dataset`, which they all return
 fetch.py     downloads and the bundled sample
 """
 
-from fastconv._extras import needs_extra
-from fastconv._files import FileFormatError
+from fastconv._io.extras import needs_extra
+from fastconv._io.files import FileFormatError
 
 with needs_extra("learn", "fastconv.datasets"):
     from fastconv.datasets.dataset import Dataset

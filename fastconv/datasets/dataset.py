@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastconv._files import FileFormatError, StrPath
-from fastconv._pixels import first_not_finite
+from fastconv._io.files import FileFormatError, StrPath
+from fastconv._io.pixels import first_not_finite
 from fastconv.datasets.images import LazyImages, Shape, check_channels, conform, image_shape, read_image
 
 MAX_DEFAULT_SIDE = 96

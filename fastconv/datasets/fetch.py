@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from fastconv._extras import needs_extra
-from fastconv._files import StrPath, atomic_write
-from fastconv._progress import on_terminal
+from fastconv._io.extras import needs_extra
+from fastconv._io.files import StrPath, atomic_write
+from fastconv._io.progress import on_terminal
 from fastconv.datasets.dataset import Dataset, from_arrays
 from fastconv.datasets.formats import read_npz
 from fastconv.datasets.sources import load

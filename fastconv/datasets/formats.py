@@ -11,7 +11,14 @@ from typing import IO, cast
 
 import numpy as np
 
-from fastconv._files import FileFormatError, StrPath, check_length, check_npy_header, parsing, read_npz_array
+from fastconv._io.files import (
+    FileFormatError,
+    StrPath,
+    check_length,
+    check_npy_header,
+    parsing,
+    read_npz_array,
+)
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _STL10_PLANES = (3, 96, 96)

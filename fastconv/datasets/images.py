@@ -11,8 +11,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 import fastconv as fc
-from fastconv._files import FileFormatError, StrPath, parsing
-from fastconv._pixels import first_not_finite, full_scale, to_unit_floats
+from fastconv._io.files import FileFormatError, StrPath, parsing
+from fastconv._io.pixels import first_not_finite, full_scale, to_unit_floats
 
 Shape = tuple[int, int, int]  # height, width, channels
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fastconv._files import FileFormatError, StrPath
-from fastconv._matfile import read_mat
+from fastconv._io.files import FileFormatError, StrPath
+from fastconv._io.matfile import read_mat
 from fastconv.datasets import formats
 from fastconv.datasets.dataset import Dataset, checked_labels, from_arrays
 from fastconv.datasets.images import IMAGE_SUFFIXES, is_clutter, join, list_images

@@ -7,7 +7,7 @@ presets.py joins them into pipelines. Everything that L-BFGS trains shares _lbfg
 spreads a full-batch cost over the threads. Samples are rows.
 """
 
-from fastconv._extras import needs_extra
+from fastconv._io.extras import needs_extra
 from fastconv.modelfile import load, save
 
 with needs_extra("learn", "fastconv.learn"):

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from fastconv._progress import progress_bar
+from fastconv._io.progress import progress_bar
 from fastconv.learn._blocks import block_sums
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from fastconv._pixels import first_not_finite, to_unit_floats
+from fastconv._io.pixels import first_not_finite, to_unit_floats
 from fastconv.learn._base import check_choice
 
 _BATCH_VALUES = 1 << 22

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import OptimizeResult, minimize
 
-from fastconv._progress import progress_bar
+from fastconv._io.progress import progress_bar
 
 Objective = Callable[[Sequence[np.ndarray]], tuple[float, Sequence[np.ndarray]]]
 

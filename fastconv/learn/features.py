@@ -12,8 +12,8 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
 
 import fastconv as fc
-from fastconv._pixels import full_scale
-from fastconv._progress import progress_bar
+from fastconv._io.pixels import full_scale
+from fastconv._io.progress import progress_bar
 from fastconv.learn._base import Seed, check_choice, check_count, check_real
 from fastconv.learn._blocks import slices
 from fastconv.learn._dictionaries import gaussian_filters, patch_filters, spherical_kmeans

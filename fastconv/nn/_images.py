@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fastconv._arrays import as_array, check_real
-from fastconv._pixels import full_scale
+from fastconv._io.pixels import full_scale
 from fastconv.nn._layer import Layer, Shape
 
 

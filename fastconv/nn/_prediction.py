@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fastconv._extension import kernels
-from fastconv._pixels import first_not_finite, full_scale
+from fastconv._io.pixels import first_not_finite, full_scale
 from fastconv.nn._chain import make_chain
 from fastconv.nn._fusion import Fused, Fuser, Unfused
 from fastconv.nn._images import framed, not_finite, pixel_scale

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._arrays import FLOAT32, FLOAT64, as_array, integer, is_sequence
-from fastconv._progress import progress_bar
+from fastconv._io.progress import progress_bar
 from fastconv.nn import _training
 from fastconv.nn._images import as_batch, network_input, pixel_scale
 from fastconv.nn._layer import Layer, Shape, blaming, fraction

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._pixels import first_not_finite
+from fastconv._io.pixels import first_not_finite
 from fastconv.nn._images import network_input, not_finite
 from fastconv.nn._layer import Layer, Shape, blame
 from fastconv.nn._loss import softmax_loss

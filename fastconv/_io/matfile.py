@@ -7,8 +7,8 @@ import tempfile
 
 import numpy as np
 
-from fastconv._extras import needs_extra
-from fastconv._files import FileFormatError, StrPath
+from fastconv._io.extras import needs_extra
+from fastconv._io.files import FileFormatError, StrPath
 
 _CONVERT_TO_NPZ = """
 import sys, numpy, scipy.io

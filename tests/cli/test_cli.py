@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pictures import stripes, write_folder
 from PIL import Image
 
-from fastconv import _progress, learn
+from fastconv import learn
+from fastconv._io import progress
 from fastconv.cli import extract, main
 from fastconv.datasets import dataset
 
@@ -234,7 +235,7 @@ def test_two_extractions_do_not_share_an_output(paths, fails):
 
 
 def test_progress_shows_on_a_terminal(paths, run, monkeypatch):
-    monkeypatch.setattr(_progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
     assert run("predict", "model.npz", "data").err == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "Predicting" in run("predict", "model.npz", "data").err

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fastconv._extras import needs_extra
+from fastconv._io.extras import needs_extra
 
 _DELAY_SECONDS = 1.0  # work that is over sooner shows nothing
 

@@ -17,7 +17,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from fastconv import datasets
-from fastconv._pixels import to_unit_floats
+from fastconv._io.pixels import to_unit_floats
 from fastconv.datasets import FileFormatError, fetch
 
 IMAGES, NAMES = stripes(6, (10, 14, 3))

@@ -1,0 +1,1 @@
+"""What readers, models and commands share: files, pixel values, progress bars and optional packages."""
