@@ -3,6 +3,7 @@
 import argparse
 
 import fastconv as fc
+from fastconv._io.files import STDOUT
 
 _MAX_SIDE = 4096
 _DATA_HELP = "a folder per class, or .npy, .npz, .mat, IDX or STL-10 files"
@@ -34,6 +35,12 @@ def seed(text: str) -> int:
     return int(text)
 
 
+def output(text: str) -> str:
+    if not text:
+        raise ValueError(text)
+    return STDOUT if text == "-" else text
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastconv", description="Learn image features, and classify with them."
@@ -52,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     train.add_argument("data", metavar="DATA", help=_DATA_HELP)
     train.add_argument(
-        "-o", "--output", metavar="MODEL", required=True, help="the model file to write (.npz)"
+        "-o", "--output", type=output, metavar="MODEL", required=True, help="the model file to write (.npz)"
     )
     train.add_argument(
         "--preset",
@@ -82,9 +89,15 @@ def build_parser() -> argparse.ArgumentParser:
             "images", metavar="IMAGES", nargs="+", help="image files, a folder or an array file"
         )
         applying.add_argument("--split", choices=("train", "test", "unlabeled"), help="if IMAGES has several")
-    predict.add_argument("-o", "--output", metavar="CSV", help="write here instead of standard output")
-    extract.add_argument("-o", "--output", metavar="NPY", required=True, help="the features file to write")
-    extract.add_argument("--names", metavar="CSV", help="also write the name of each row's image")
+    predict.add_argument(
+        "-o", "--output", type=output, metavar="CSV", help="write here instead of standard output"
+    )
+    extract.add_argument(
+        "-o", "--output", type=output, metavar="NPY", required=True, help="the features file to write"
+    )
+    extract.add_argument(
+        "--names", type=output, metavar="CSV", help="also write the name of each row's image"
+    )
 
     for reporting in (demo, train):
         reporting.add_argument("--report", metavar="DIR", help="write pictures of what was learned here")

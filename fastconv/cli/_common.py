@@ -1,6 +1,5 @@
-"""What the commands share: opening a model with its images, checking outputs early, and writing CSV."""
+"""What the commands share: opening a model with its images, and writing CSV."""
 
-import errno
 import os
 import re
 from argparse import Namespace
@@ -75,25 +74,6 @@ def _image_files(path: str) -> list[str]:
     if not path.lower().endswith(IMAGE_SUFFIXES):
         raise FileFormatError(path, "not an image or a folder of images; give an array file on its own")
     return [path]
-
-
-def check_output(path: str | None, inputs: Iterable[str | None]) -> None:
-    """Refuse now what would otherwise fail, or destroy an input, after all the work."""
-    if path is None:
-        return
-    folder = os.path.dirname(os.path.realpath(path))
-    if os.path.isdir(path):
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        return
-    if not os.path.isdir(folder):
-        raise OSError(errno.ENOENT, "its folder does not exist", path)
-    if not os.access(folder, os.W_OK):
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
-    if os.path.exists(path) and path.lower().endswith(IMAGE_SUFFIXES):
-        raise ValueError(f"{path}: that is an image, so this command will not write over it")
-    if any(other and os.path.realpath(other) == os.path.realpath(path) for other in inputs):
-        raise ValueError(f"{path}: this command also uses that file, so it will not write over it")
 
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:

@@ -4,14 +4,21 @@ import os
 
 import numpy as np
 
-from fastconv import plot
 from fastconv._io.files import atomic_write
 from fastconv.cli._common import ImageModel
+
+_PICTURES = ("filters", "feature_maps", "loss", "confusion_matrix")
+
+
+def picture_paths(folder: str | None) -> dict[str, str]:
+    return {name: os.path.join(folder, f"{name}.png") for name in _PICTURES} if folder else {}
 
 
 def write_report(
     folder: str, model: ImageModel, image: np.ndarray, truth: np.ndarray | None, predicted: np.ndarray | None
 ) -> None:
+    from fastconv import plot  # matplotlib is slow to import
+
     if model.features is not None:
         weight, maps = model.features.filters_, model.features.feature_maps(image)
         stages = {"Filters": model.features, "Classifier": model.estimator[-1]}
@@ -29,5 +36,5 @@ def write_report(
     if truth is not None and predicted is not None:
         figures["confusion_matrix"] = plot.confusion_matrix(truth, predicted)
     for name, figure in figures.items():
-        with atomic_write(os.path.join(folder, f"{name}.png")) as stream:
+        with atomic_write(picture_paths(folder)[name]) as stream:
             figure.savefig(stream, format="png", dpi=110)

@@ -6,12 +6,13 @@ the digest still matches, so mending the unreadable image that stopped a run doe
 Plain writes, unlike a memory map, keep memory flat and report a full disk as an error instead of a signal.
 """
 
-import fcntl
 import hashlib
 import io
 import json
 import os
+import shutil
 import sys
+import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -21,23 +22,34 @@ from typing import IO
 
 import numpy as np
 
-from fastconv._io.files import FileFormatError, atomic_write, naming
-from fastconv.cli._common import check_output, csv_lines, open_model_and_images
+from fastconv._io.files import (
+    FileFormatError,
+    atomic_write,
+    flush_to_disk,
+    is_locked_by_another,
+    is_stream,
+    naming,
+)
+from fastconv.cli._common import csv_lines, open_model_and_images
+from fastconv.cli._outputs import check_writable, messages_apart_from, refuse_overwriting
 from fastconv.datasets import Dataset
 
 _CHECKPOINT_SECONDS = 2.0  # all that a kill or a power cut can lose
 
 
 def run(args: Namespace) -> None:
-    check_output(args.output, [args.model, *args.images])
-    check_output(args.names, [args.model, args.output, *args.images])
-    if os.path.exists(args.output) and not os.path.isfile(args.output):
-        raise ValueError(f"{args.output}: features can only be written to a regular file")
+    check_writable(args.output, args.names)
     model, data = open_model_and_images(args)
     if model.features is None:
         raise FileFormatError(args.model, "holds a network, which has no pooled features to extract")
+    side_files = () if is_stream(args.output) else _side_files(args.output)
+    refuse_overwriting([args.output, *map(str, side_files), args.names], [args.model, *data.files()])
     shape = (len(data), model.features.n_features_out_)
-    with naming(args.output), _resumable(args.output, shape, _Inputs(args.model, data)) as output:
+    with (
+        naming(args.output),
+        _regular_file_for(args.output) as path,
+        _resumable(path, shape, _Inputs(args.model, data)) as output,
+    ):
         if output.rows:
             print(f"Resuming after {output.rows:,} of {len(data):,} images", file=sys.stderr)
         for _, features in model.apply(model.features.transform, data, "Extracting", output.rows):
@@ -45,7 +57,25 @@ def run(args: Namespace) -> None:
         if args.names:
             with atomic_write(args.names) as stream:
                 stream.write(csv_lines((name,) for name in ["name", *data.names()]))
-    print(f"Wrote {shape[0]:,} x {shape[1]:,} float32 features to {args.output}")
+    with messages_apart_from(args.output, args.names):
+        print(f"Wrote {shape[0]:,} x {shape[1]:,} float32 features to {args.output}")
+
+
+def _side_files(path: str) -> tuple[Path, Path]:
+    target = os.path.realpath(path)
+    return Path(f"{target}.partial"), Path(f"{target}.progress")
+
+
+@contextmanager
+def _regular_file_for(path: str) -> Iterator[str]:
+    """`path`, or for a stream a temporary file that is copied to it once complete."""
+    if not is_stream(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield (complete := os.path.join(folder, "features.npy"))
+        with open(complete, "rb") as source, atomic_write(path) as stream:
+            shutil.copyfileobj(source, stream)
 
 
 class _Inputs:
@@ -108,7 +138,7 @@ class _Output:
             self.checkpoint()
 
     def checkpoint(self) -> None:
-        os.fsync(self._stream.fileno())
+        flush_to_disk(self._stream)
         progress = json.dumps([self.rows, self._inputs.digest(self.rows)])
         with atomic_write(self._record) as stream:
             stream.write(progress.encode())
@@ -117,13 +147,10 @@ class _Output:
 
 @contextmanager
 def _resumable(path: str, shape: tuple[int, int], inputs: _Inputs) -> Iterator[_Output]:
-    target = os.path.realpath(path)
-    partial, record = Path(f"{target}.partial"), Path(f"{target}.progress")
+    partial, record = _side_files(path)
     with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"{path}: another run is writing it") from None
+        if is_locked_by_another(stream):
+            raise ValueError(f"{path}: another run is writing it")
         output = _Output(stream, record, shape, inputs)
         try:
             yield output
@@ -134,6 +161,6 @@ def _resumable(path: str, shape: tuple[int, int], inputs: _Inputs) -> Iterator[_
                 else:
                     partial.unlink()
             raise
-        os.fsync(stream.fileno())
-        os.replace(partial, target)
+        flush_to_disk(stream)
+        os.replace(partial, os.path.realpath(path))
         record.unlink(missing_ok=True)

@@ -4,17 +4,19 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from fastconv._io.files import FileFormatError, atomic_write
-from fastconv.cli._common import ImageModel, check_output, csv_lines, open_model_and_images
+from fastconv._io.files import STDOUT, FileFormatError, atomic_write
+from fastconv.cli._common import ImageModel, csv_lines, open_model_and_images
+from fastconv.cli._outputs import check_writable, refuse_overwriting
 from fastconv.datasets import Dataset
 
 
 def run(args: Namespace) -> None:
-    check_output(args.output, [args.model, *args.images])
+    check_writable(args.output)
     model, data = open_model_and_images(args)
+    refuse_overwriting([args.output], [args.model, *data.files()])
     if not hasattr(model.estimator, "predict_proba"):
         raise FileFormatError(args.model, "holds no classifier that gives probabilities")
-    if args.output:
+    if args.output not in (None, STDOUT):
         with atomic_write(args.output) as stream:
             stream.writelines(_table(model, data))
     elif hasattr(sys.stdout, "buffer"):

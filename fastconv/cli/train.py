@@ -12,7 +12,9 @@ import numpy as np
 from fastconv import datasets, learn
 from fastconv._io.files import FileFormatError, parsing
 from fastconv._io.progress import progress_bar
-from fastconv.cli._common import ImageModel, check_output
+from fastconv.cli._common import ImageModel
+from fastconv.cli._outputs import check_writable, messages_apart_from, refuse_overwriting
+from fastconv.cli._report import picture_paths, write_report
 from fastconv.datasets import Dataset
 from fastconv.datasets.dataset import checked_labels, shrunk
 from fastconv.datasets.formats import read_npy
@@ -24,11 +26,19 @@ _EPOCHS, _BATCH_SIZE, _LEAST_IMAGES_SHOWN = 20, 64, 20_000
 
 
 def run(args: Namespace) -> None:
-    check_output(args.output, [args.data, args.test, args.labels, args.filters])
+    check_writable(args.output)
+    with messages_apart_from(args.output):
+        _train(args)
+
+
+def _train(args: Namespace) -> None:
     preset = args.preset or ("ufldl" if args.filters else "fast")
     if args.filters and preset != "ufldl":
         raise ValueError(f"--filters goes with the ufldl preset, not {preset}")
-    train, test = _labelled_sets(args)
+    train, test, read = _labelled_sets(args)
+    refuse_overwriting(
+        [args.output, *picture_paths(args.report).values()], [args.labels, args.filters, *read]
+    )
     model = ImageModel(_untrained(preset, args.filters, args.seed, len(train.classes)))
     train = _checked(train.resized(_input_shape(train, preset, args)))
     if not (args.filters or train.image_shape[2] != 3):
@@ -74,8 +84,6 @@ def evaluate(model: ImageModel, train: Dataset, test: Dataset, report: str | Non
     else:
         print("No images were held out, so there is no score")
     if report:
-        from fastconv.cli._report import write_report
-
         write_report(report, model, np.asarray(train.images[0]), truth, predicted)
         print(f"Wrote pictures to {report}")
 
@@ -96,7 +104,7 @@ def _untrained(preset: str, filters: str | None, seed: int, n_classes: int) -> A
     return pipeline
 
 
-def _labelled_sets(args: Namespace) -> tuple[Dataset, Dataset | None]:
+def _labelled_sets(args: Namespace) -> tuple[Dataset, Dataset | None, list[str]]:
     splits = datasets.find_splits(args.data, layout=args.layout)
     if "train" not in splits:
         raise FileFormatError(args.data, f"has no train split, only: {', '.join(splits)}")
@@ -113,7 +121,10 @@ def _labelled_sets(args: Namespace) -> tuple[Dataset, Dataset | None]:
         test = offered["test" if "test" in offered else "train" if "train" in offered else "unlabeled"]()
         if test.labels is None:
             raise FileFormatError(args.test, "has no labels to score against")
-    elif "test" in splits and (test := splits["test"]()).labels is None:
+    elif "test" in splits:
+        test = splits["test"]()
+    read = [*train.files(), *(test.files() if test else ())]
+    if test is not None and test.labels is None:
         test = None
 
     if args.classes:
@@ -127,7 +138,7 @@ def _labelled_sets(args: Namespace) -> tuple[Dataset, Dataset | None]:
             raise FileFormatError(test.source, "has none of the classes that the training images have")
         if args.classes:
             test = test.subset(known)
-    return train, test
+    return train, test, read
 
 
 def _input_shape(train: Dataset, preset: str, args: Namespace) -> Shape:

@@ -28,6 +28,7 @@ class Dataset:
     class_names: tuple[str, ...] = ()
     root: str = ""
     wanted_shape: Shape | None = None
+    read_from: tuple[str, ...] = ()  # the array, label and class-name files behind it
 
     def __len__(self) -> int:
         return len(self.items)
@@ -65,6 +66,11 @@ class Dataset:
         if self.is_files:
             return list(self.items[rows])
         return [f"{os.path.basename(self.source)}[{row}]" for row in range(len(self))[rows]]
+
+    def files(self) -> list[str]:
+        """Every file that it has read or will read."""
+        images = [os.path.join(self.root, name) for name in self.items] if self.is_files else []
+        return [*self.read_from, *images]
 
     def resized(self, shape: Shape) -> Self:
         try:
@@ -117,6 +123,10 @@ def _pick(images: Any, row: int, shape: Shape) -> np.ndarray:
     return np.asarray(images[row])
 
 
+def also_read_from(data: Dataset, *paths: StrPath) -> Dataset:
+    return replace(data, read_from=(*data.read_from, *map(str, paths)))
+
+
 def shrunk(height: float, width: float) -> tuple[int, int]:
     """The size scaled down to an area of at most MAX_DEFAULT_SIDE², as more pixels mostly add time."""
     factor = min(1.0, MAX_DEFAULT_SIDE / math.sqrt(height * width))
@@ -152,7 +162,7 @@ def from_arrays(
         )
     if labels is not None:
         labels = checked_labels(source, labels, len(images), class_names)
-    return Dataset(os.fspath(source), images, labels, tuple(class_names))
+    return Dataset(os.fspath(source), images, labels, tuple(class_names), read_from=(os.fspath(source),))
 
 
 def checked_labels(

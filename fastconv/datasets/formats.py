@@ -20,6 +20,7 @@ from fastconv._io.files import (
     read_npz_array,
 )
 
+CLASS_NAMES_FILE = "class_names.txt"
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _STL10_PLANES = (3, 96, 96)
 _READ_BYTES = 1 << 24
@@ -76,7 +77,7 @@ def read_stl10(path: StrPath) -> np.ndarray:
 
 def read_class_names(folder: Path) -> list[str]:
     """The lines of the folder's class_names.txt, if it has one."""
-    path = folder / "class_names.txt"
+    path = folder / CLASS_NAMES_FILE
     if not path.exists():
         return []
     with parsing(path, "UTF-8 text file"):

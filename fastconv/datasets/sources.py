@@ -13,7 +13,7 @@ import numpy as np
 from fastconv._io.files import FileFormatError, StrPath
 from fastconv._io.matfile import read_mat
 from fastconv.datasets import formats
-from fastconv.datasets.dataset import Dataset, checked_labels, from_arrays
+from fastconv.datasets.dataset import Dataset, also_read_from, checked_labels, from_arrays
 from fastconv.datasets.images import IMAGE_SUFFIXES, is_clutter, join, list_images
 
 # Each split's reader. "all" is there when the path is simply some images: a file, or a folder of image files.
@@ -105,6 +105,7 @@ def _paired(
     path: Path, images: np.ndarray, beside: Path, labels: np.ndarray | None, layout: str | None
 ) -> Dataset:
     data = from_arrays(path, images, None, formats.read_class_names(path.parent), layout)
+    data = also_read_from(data, beside, path.parent / formats.CLASS_NAMES_FILE)
     if labels is None:
         return data
     if labels.size != len(data):  # either file may be the one that was cut short
@@ -131,7 +132,8 @@ def _named_arrays(path: Path, layout: str | None) -> Splits:
             class_names = formats.read_npz(path, [names["classnames"]])[0].astype(str).ravel().tolist()
         else:
             class_names = formats.read_class_names(path.parent)
-        return from_arrays(path, images, next(iter(labels), None), class_names, layout)
+        data = from_arrays(path, images, next(iter(labels), None), class_names, layout)
+        return also_read_from(data, path.parent / formats.CLASS_NAMES_FILE)
 
     splits: Splits = {}
     for split, words in _SPLIT_WORDS.items():
@@ -179,6 +181,7 @@ def _shards(paths: list[Path], layout: str | None) -> Dataset:
         source=str(paths[0].parent),
         items=join([part.items for part in parts]),
         labels=np.concatenate(labels) if labels else None,
+        read_from=tuple(path for part in parts for path in part.read_from),
     )
 
 
