@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import os
 import sys
 from contextlib import suppress
 from typing import Any, cast
@@ -12,6 +11,7 @@ import numpy as np
 
 from fastconv._arrays import check_out
 from fastconv._engine.geometry import Shape
+from fastconv._stream.overlap import overlaps
 
 _FAULT_REACH = 2 << 20  # touching a page also maps its neighbours, which may have been released already
 
@@ -62,33 +62,14 @@ def release_pages(part: np.ndarray) -> None:
         cast(mmap.mmap, whole.base).madvise(mmap.MADV_DONTNEED, start, used.stop - origin - start)
 
 
-def _overlap_in_a_file(x: Any, out: Any) -> bool:
-    """Two mappings of one file have different addresses, so NumPy takes them to be unrelated."""
-    source, target = _whole_mapping(x), _whole_mapping(out)
-    if source is None or target is None or source is target or not (source.filename and target.filename):
-        return False
-    read, written = _bytes_in_file(x, source), _bytes_in_file(out, target)
-    with suppress(OSError):  # a mapped file may have been deleted
-        same = os.path.samefile(source.filename, target.filename)
-        return same and out.size > 0 and read.start < written.stop and written.start < read.stop
-    return False
-
-
-def _place(array: Any) -> object:
-    """What two handles on one stored array have in common."""
-    if hasattr(array, "store_path"):  # Zarr
-        return str(array.store_path)
-    return array.id if hasattr(array, "file") and hasattr(array, "id") else id(array)  # HDF5, or any other
-
-
 def check_stored_out(out: Any, shape: Shape, dtype: np.dtype, x: Any) -> None:
     if isinstance(out, np.ndarray) or not is_stored(out):
-        check_out(out, shape, dtype, x if isinstance(x, np.ndarray) else None)
+        check_out(out, shape, dtype)
     elif is_dask(out):
         raise TypeError("out cannot be a Dask array: leave it out, and store the lazy result")
     elif tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}")
     elif out.dtype != dtype:
         raise TypeError(f"out has dtype {out.dtype}, but the result, of shape {shape}, has dtype {dtype}")
-    if (type(out) is type(x) and _place(out) == _place(x)) or _overlap_in_a_file(x, out):
+    if overlaps(out, x):
         raise ValueError(f"out, of shape {shape}, overlaps an input of shape {tuple(x.shape)}")

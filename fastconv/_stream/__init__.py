@@ -1,0 +1,1 @@
+"""Arrays that are read or written a piece at a time."""
