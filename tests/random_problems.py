@@ -60,6 +60,9 @@ def _layer_shapes(draw, spatial, most_taps, plain=False):
         groups = draw.pick(1, 1, 1, 2, 17)
         channels, filters = (draw.pick(*EDGES[: 15 if groups == 1 else 4]) for _ in range(2))
         kernel = [draw.between(1, most_taps) for _ in range(spatial)]
+        if draw.rng.random() < 0.25:  # long sums of short runs of taps
+            groups, channels, filters = 1, draw.between(100, 700), draw.pick(1, 2)
+            kernel[draw.between(0, spatial - 1)] = 1
         stride, dilation = ([1 if plain else draw.pick(1, 1, 1, 2, 3) for _ in kernel] for _ in range(2))
         padding = [draw.pick((0, 0), (draw.between(0, k + 1), draw.between(0, k + 1))) for k in kernel]
         spans = [(k - 1) * d + 1 - sum(p) for k, d, p in zip(kernel, dilation, padding, strict=True)]

@@ -42,8 +42,10 @@ class Program {
   }
 
   void allocate(Arena& arena) {
-    segments_ = arena.take<Segment>(capacity_ + 2);
-    last_tile_ = tiles > 1 ? arena.take<Segment>(capacity_ + 2) : segments_;
+    // At worst each term is a segment, and a marker follows each chunk and the whole list.
+    const Index most_segments = capacity_ + capacity_ / kChunk + 1;
+    segments_ = arena.take<Segment>(most_segments);
+    last_tile_ = tiles > 1 ? arena.take<Segment>(most_segments) : segments_;
     offsets = arena.take<Index>(capacity_);
     weights_ = arena.take<T>(plan_.problem.groups * tiles * capacity_ * kMaxColumns);
     sources_ = arena.take<Index>(capacity_);
