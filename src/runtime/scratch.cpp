@@ -10,11 +10,7 @@ namespace {
 
 constexpr Index kCacheLine = 64;
 constexpr Index kHugePage = 2 << 20;
-#if defined(__SANITIZE_ADDRESS__)
-constexpr bool kReuse = false;  // a roomier block would hide an overrun
-#else
-constexpr bool kReuse = true;
-#endif
+constexpr bool kReuse = !kAddressSanitizer;  // a roomier block would hide an overrun
 constexpr Index kLargestKept = 24 << 20;
 
 struct Block {
