@@ -78,6 +78,19 @@ def per_axis(value: Any, axes: int, name: str, least: int = 1) -> tuple[int, ...
     return tuple(integer(v, name, least) for v in values) * (axes // len(values))
 
 
+_PLAIN_TYPES = frozenset({int, float, str, bool, type(None)})
+_INTEGERS = frozenset({int})
+
+
+def _is_integers(value: Any) -> bool:
+    return type(value) is tuple and (_INTEGERS.issuperset(map(type, value)) or all(map(_is_integers, value)))
+
+
+def are_plain(values: tuple[Any, ...]) -> bool:
+    """Whether these raw arguments can key a typed cache. A tensor can change, and (2.0,) equals (2,)."""
+    return all(type(value) in _PLAIN_TYPES or _is_integers(value) for value in values)
+
+
 def check_result_size(shape: tuple[int, ...], dtype: np.dtype) -> None:
     size = dtype.itemsize
     for length in shape:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import as_array, check_out, check_real, empty_result, is_sequence
+from fastconv._arrays import are_plain, as_array, check_out, check_real, empty_result, is_sequence
 from fastconv._engine import streaming
 from fastconv._engine.geometry import Options, Shape, parse_options
 from fastconv._engine.layer import Layer, Progress, check_bias, for_kernels, result_type
@@ -102,17 +102,13 @@ def _convolution(spatial: int, axes: str) -> Callable[..., np.ndarray]:
     ) -> np.ndarray:
         x, weight = as_array(x, "x"), as_array(weight, "weight")
         bias = None if bias is None else as_array(bias, "bias")
-        key = (
-            *(spatial, kernels.get_isa(), x.shape, x.dtype, weight.shape, weight.dtype),
-            None if bias is None else (bias.shape, bias.dtype),
+        arrays = spatial, kernels.get_isa(), x.shape, x.dtype, weight.shape, weight.dtype
+        arguments = (
             *(stride, padding, dilation, groups, activation, threshold, normalize),
             *(pool, pool_size, pool_stride, pool_grid, layout, algorithm),
         )
-        try:
-            hash(key)
-        except TypeError:
-            key = _hashable(key)
-        plan, as_given = _plan_call(*key)
+        planner = _plan_call if are_plain(arguments) else _plan_call.__wrapped__
+        plan, as_given = planner(*arrays, None if bias is None else (bias.shape, bias.dtype), *arguments)
         threads = thread_count(workers)
         out = _output(plan, out, threads, x, weight, bias)
         if as_given and connections is None:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import FLOAT32, as_array, check_real, empty_result, float_type
+from fastconv._arrays import FLOAT32, are_plain, as_array, check_real, empty_result, float_type
 from fastconv._engine.geometry import Shape, describe, parse_options
 from fastconv._engine.layer import connection_table
 from fastconv._filter_gradient import Axis, filter_gradient
 from fastconv._input_gradient import input_gradient
-from fastconv.conv import Padding, Sizes, _hashable
+from fastconv.conv import Padding, Sizes
 from fastconv.runtime import thread_count
 
 
@@ -76,11 +76,7 @@ def conv2d_backward(
         dilation,
         groups,
     )
-    try:
-        hash(key)
-    except TypeError:
-        key = _hashable(key)
-    axes, groups, channels_last, dtype = _check(*key)
+    axes, groups, channels_last, dtype = (_check if are_plain(key[2:]) else _check.__wrapped__)(*key)
     threads = thread_count(workers)
     table = None if connections is None else connection_table(connections, weight.shape)
     dx = empty_result(x.shape, dtype) if need_dx else None

@@ -129,7 +129,14 @@ class LayerPlan(Plan):
         kernel = kernels.Layer(self._fields(job.geometry), isa, spatial, options.channels_last)
         self.run = kernel.run
         self.filter_bytes, self.scratch_bytes = kernel.sizes()
-        spectra = schedule.keep_spectra and (schedule.algorithm, schedule.tile, schedule.fused_product)
+        # Where a tap lies in a transformed tile depends on the steps between taps.
+        steps = [(axis.stride, axis.dilation) for axis in job.geometry.axes]
+        spectra = schedule.keep_spectra and (
+            schedule.algorithm,
+            schedule.tile,
+            schedule.fused_product,
+            *steps,
+        )
         self.filters_key = isa, dtype, schedule.lanes, schedule.columns, spectra
 
     def _fields(self, geometry: Geometry) -> dict[str, object]:
