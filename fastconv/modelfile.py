@@ -30,6 +30,8 @@ _CLASSES = (
     _BANK,
     "fastconv.learn.CalibratedRidgeClassifier",
     "fastconv.learn.ConvFeatures",
+    "fastconv.learn.RidgeRegressor",
+    "fastconv.learn.presets.WeightedPipeline",
     "fastconv.learn.SoftmaxClassifier",
     "fastconv.learn.SparseAutoencoder",
     "fastconv.learn.StackedAutoencoderClassifier",

@@ -12,6 +12,7 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from fastconv._io.weights import ClassWeight, combined_weights
 from fastconv.learn._lbfgs import Minimum
 
 FLOATS = [np.float64, np.float32]  # anything else is converted to the first
@@ -62,15 +63,24 @@ class Classifier(ClassifierMixin, Estimator):
     def _logits(self, X: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def _training_set(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """Set `classes_`, and return the samples with each one's index into it."""
+    def _training_set(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        class_weight: ClassWeight = None,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Set `classes_`, and return the samples, each one's index into it, and each one's weight."""
         data, labels = validate_data(self, X, y, dtype=FLOATS, order="C")
         check_classification_targets(labels)
-        classes, targets = np.unique(labels, return_inverse=True)
+        weights = combined_weights(labels, sample_weight, class_weight)
+        targets = np.zeros(len(labels), np.intp)
+        classes, targets[weights > 0] = np.unique(labels[weights > 0], return_inverse=True)
         if len(classes) < 2:
-            raise ValueError(f"the labels hold only one class ({classes[0]}); a classifier needs two or more")
+            held = "labels hold" if weights.all() else "weights leave"
+            raise ValueError(f"the {held} only one class ({classes[0]}); a classifier needs two or more")
         self.classes_ = classes
-        return data, targets
+        return data, targets, weights
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
         """A score for each class; with two classes, one score that is positive for the second."""

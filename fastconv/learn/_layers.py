@@ -26,10 +26,17 @@ class CrossEntropyCost:
     """
 
     def __init__(
-        self, X: np.ndarray, targets: np.ndarray, total: BlockSum, weight_decay: float, fit_intercept: bool
+        self,
+        X: np.ndarray,
+        targets: np.ndarray,
+        total: BlockSum,
+        weight_decay: float,
+        fit_intercept: bool,
+        sample_weight: np.ndarray | None = None,
     ) -> None:
         self.X, self.targets, self.total = X, targets, total
         self.weight_decay, self.fit_intercept = weight_decay, fit_intercept
+        self.shares = np.ones(len(X)) if sample_weight is None else sample_weight / sample_weight.mean()
 
     def __call__(self, parameters: Sequence[np.ndarray]) -> tuple[float, list[np.ndarray]]:
         weights = [weight.astype(self.X.dtype) for weight in parameters[0::2]]
@@ -44,6 +51,7 @@ class CrossEntropyCost:
             # The floor keeps subnormal numbers, which slow the products down, out of the gradient.
             delta = np.exp(np.maximum(log_probability, -50)).astype(self.X.dtype)
             delta[truth] -= 1
+            delta *= self.shares[rows, None]
             gradients: list[np.ndarray] = []
             for weight in reversed(weights):
                 x = inputs.pop()
@@ -52,7 +60,7 @@ class CrossEntropyCost:
                     delta = delta @ weight.T
                     delta *= x
                     delta *= np.subtract(1, x, out=x)
-            return [-log_probability[truth].sum(), *gradients]
+            return [-(log_probability[truth] * self.shares[rows]).sum(), *gradients]
 
         cost, *gradients = (term / len(self.X) for term in self.total(terms))
         top = parameters[-2]

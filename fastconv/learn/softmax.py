@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
 
+from fastconv._io.weights import ClassWeight
 from fastconv.learn._base import Classifier, Seed, check_count, check_real
 from fastconv.learn._blocks import block_sums
 from fastconv.learn._layers import CrossEntropyCost, sigmoid_layer
@@ -22,6 +23,7 @@ class SoftmaxClassifier(Classifier):
     weight_decay : penalty on the squared weights; the intercept is free.
     max_iter : L-BFGS iterations.
     fit_intercept : False gives the UFLDL exercise's model, which has none.
+    class_weight : "balanced", or a dict of factors on each class's samples.
 
     Attributes
     ----------
@@ -29,18 +31,25 @@ class SoftmaxClassifier(Classifier):
     loss_, loss_curve_, n_iter_ : the final cost, the cost after each iteration, and their number.
     """
 
-    def __init__(self, weight_decay: float = 1e-4, max_iter: int = 200, fit_intercept: bool = True) -> None:
+    def __init__(
+        self,
+        weight_decay: float = 1e-4,
+        max_iter: int = 200,
+        fit_intercept: bool = True,
+        class_weight: ClassWeight = None,
+    ) -> None:
         self.weight_decay = weight_decay
         self.max_iter = max_iter
         self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         check_count(max_iter=self.max_iter)
         check_real(weight_decay=self.weight_decay)
-        data, targets = self._training_set(X, y)
+        data, targets, weights = self._training_set(X, y, sample_weight, self.class_weight)
         start = [np.zeros((data.shape[1], len(self.classes_))), np.zeros(len(self.classes_))]
         with block_sums(len(data)) as total:
-            cost = CrossEntropyCost(data, targets, total, self.weight_decay, self.fit_intercept)
+            cost = CrossEntropyCost(data, targets, total, self.weight_decay, self.fit_intercept, weights)
             found = lbfgs(cost, start, self.max_iter, "Softmax")
         self.coef_, self.intercept_ = (array.T.copy() for array in found.parameters)
         self._record(found)
@@ -94,7 +103,7 @@ class StackedAutoencoderClassifier(Classifier):
             raise ValueError(f"hidden must list each layer's size, such as (200, 200), got {self.hidden!r}")
         check_count(**{f"hidden[{layer}]": size for layer, size in enumerate(self.hidden)})
         check_real(softmax_decay=self.softmax_decay, weight_decay=self.weight_decay)
-        data, targets = self._training_set(X, y)
+        data, targets, _ = self._training_set(X, y)
         rng = check_random_state(self.random_state)
         parameters, features = [], data
         for size in self.hidden:

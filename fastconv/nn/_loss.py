@@ -11,10 +11,13 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     return powers / powers.sum(axis=1, keepdims=True)
 
 
-def softmax_loss(scores: np.ndarray, targets: np.ndarray, smoothing: float = 0.0) -> tuple[float, np.ndarray]:
+def softmax_loss(
+    scores: np.ndarray, targets: np.ndarray, smoothing: float = 0.0, weights: np.ndarray | None = None
+) -> tuple[float, np.ndarray]:
     """The mean cross-entropy of (N, classes) scores against N class numbers, and its gradient.
 
-    `smoothing` is the share of each target's probability that is spread evenly over all classes.
+    `smoothing` is the share of each target's probability that is spread evenly over all classes. `weights`
+    multiply each sample's loss.
     """
     count, classes = scores.shape
     # With the classes down the rows, NumPy reduces over them a whole batch at a time.
@@ -24,5 +27,8 @@ def softmax_loss(scores: np.ndarray, targets: np.ndarray, smoothing: float = 0.0
     wanted[targets, np.arange(count)] = 1 - smoothing + smoothing / classes
     powers = np.exp(shifted)
     totals = powers.sum(axis=0)
-    loss = float(np.log(totals).sum() - (wanted * shifted).sum()) / count
-    return loss, np.multiply((powers / totals - wanted).T, 1 / count, order="C")
+    losses, slopes = np.log(totals) - (wanted * shifted).sum(axis=0), powers / totals - wanted
+    if weights is not None:
+        losses *= weights
+        slopes *= weights
+    return float(losses.sum()) / count, np.multiply(slopes.T, 1 / count, order="C")

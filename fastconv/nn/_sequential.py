@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastconv._arrays import FLOAT32, FLOAT64, as_array, integer, is_sequence
 from fastconv._io.progress import progress_bar
+from fastconv._io.weights import ClassWeight, combined_weights
 from fastconv.nn import _training
 from fastconv.nn._images import as_batch, network_input, pixel_scale
 from fastconv.nn._layer import Layer, Shape, blaming, fraction
@@ -116,6 +117,8 @@ class Sequential:
         schedule: str | Schedule = "linear",
         shift: int = 0,
         label_smoothing: float = 0.05,
+        class_weight: ClassWeight = None,
+        sample_weight: ArrayLike | None = None,
         validation: tuple[ArrayLike, ArrayLike] | None = None,
         progress: bool | Callable[[int], object] = False,
     ) -> Sequential:
@@ -136,6 +139,8 @@ class Sequential:
             Each time an image is shown, it is moved by up to this many pixels along each axis.
         label_smoothing
             The share of each target's probability that is spread over all classes.
+        class_weight, sample_weight
+            Factors on the loss: "balanced" or a dict for the classes, and one for each image.
         validation
             Images and labels to score after each epoch.
         progress
@@ -145,7 +150,10 @@ class Sequential:
         optimizer, schedule = get_optimizer(optimizer), get_schedule(schedule)
         smoothing = fraction(label_smoothing, "label_smoothing")
         images = as_array(images, "images")
-        labels = _as_labels(labels, images)
+        labels, weights = _as_labels(labels, images), None
+        if class_weight is not None or sample_weight is not None:
+            weights = combined_weights(labels, sample_weight, class_weight)
+            weights = weights / weights.mean()
         if not self._shapes:
             self._build(images.shape[1:])
         batch, shape = self._as_batch(images), self.input_shape
@@ -156,7 +164,7 @@ class Sequential:
         classes, targets = self._encode(labels)
         rng = np.random.default_rng([self.seed, 1 + len(self.loss_curve_)])
         batches = _training.Batches(
-            batch, targets, shape, pixel_scale(batch), self.dtype, batch_size, shift, rng
+            batch, targets, weights, shape, pixel_scale(batch), self.dtype, batch_size, shift, rng
         )
         batches.check_finite(self._layers[0])
         update = optimizer.start([array for layer in self._layers for array in layer.parameters()])

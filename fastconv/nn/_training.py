@@ -40,12 +40,13 @@ def backpropagate(
     classes: int,
     smoothing: float = 0.0,
     rng: np.random.Generator | None = None,
+    weights: np.ndarray | None = None,
 ) -> tuple[float, list[np.ndarray]]:
     """The loss, and its gradient at every parameter in order. Outputs past the classes take no part."""
     tape = forward(layers, x, rng)
     output = tape[-1][0]
     scores = output.reshape(len(x), -1)
-    loss, dscores = softmax_loss(scores[:, :classes], targets, smoothing)
+    loss, dscores = softmax_loss(scores[:, :classes], targets, smoothing, weights)
     if not math.isfinite(loss):
         broken = (layer for layer, (y, _) in zip(layers, tape, strict=True) if not np.isfinite(y).all())
         raise FloatingPointError(f"the loss became {loss}: layer {next(broken, layers[-1]).name} overflowed")
@@ -66,6 +67,7 @@ class Batches:
 
     images: np.ndarray
     targets: np.ndarray
+    weights: np.ndarray | None  # with a mean of 1
     shape: Shape
     scale: float
     dtype: np.dtype
@@ -80,13 +82,14 @@ class Batches:
         size = self.batch_size * max(1, _BLOCK_VALUES // (self.batch_size * math.prod(self.shape)))
         return [order[start : start + size] for start in range(0, len(order), size)]
 
-    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
         for chosen in self._blocks(self.rng.permutation(len(self.images))):
             shifts = self.rng.integers(-self.shift, self.shift + 1, (len(chosen), 2)) if self.shift else None
             x = network_input(self.images[chosen], self.shape, self.scale, self.dtype, shifts)
-            targets = self.targets[chosen]
             for start in range(0, len(x), self.batch_size):
-                yield x[start : start + self.batch_size], targets[start : start + self.batch_size]
+                rows = chosen[start : start + self.batch_size]
+                weights = None if self.weights is None else self.weights[rows]
+                yield x[start : start + self.batch_size], self.targets[rows], weights
 
     def check_finite(self, first_layer: Layer) -> None:
         for block in self._blocks(np.arange(len(self.images) * (self.images.dtype.kind == "f"))):
@@ -124,9 +127,9 @@ class Trainer:
         # which is never touched, a step would spend a quarter of its time faulting the same pages in again.
         np.empty(_HEAP_HINT_BYTES, np.uint8)
         steps, total = len(self.batches), 0.0
-        for step, (x, targets) in enumerate(self.batches, epoch * steps):
+        for step, (x, targets, weights) in enumerate(self.batches, epoch * steps):
             loss, gradients = backpropagate(
-                self.layers, x, targets, self.classes, self.smoothing, self.batches.rng
+                self.layers, x, targets, self.classes, self.smoothing, self.batches.rng, weights
             )
             self.update(gradients, self.schedule((step + 0.5) / (steps * self.epochs)))
             Layer.edits += 1

@@ -10,7 +10,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from fastconv import learn
-from fastconv.learn import _blocks, ridge
+from fastconv.learn import _blocks, _least_squares, ridge
 from fastconv.learn._layers import CrossEntropyCost
 from fastconv.learn.autoencoder import AutoencoderCost
 
@@ -47,6 +47,7 @@ def assert_gradients_match_differences(cost, parameters):
         learn.SoftmaxClassifier(max_iter=20),
         learn.StackedAutoencoderClassifier((4,), max_iter=20),
         learn.CalibratedRidgeClassifier(),
+        learn.RidgeRegressor(),
     ],
     ids=lambda estimator: type(estimator).__name__,
 )
@@ -156,14 +157,14 @@ def test_zca_without_epsilon_drops_directions_that_never_vary():
 
 @pytest.mark.parametrize("n", [40, 100], ids=["wide", "tall"])
 def test_ridge_matches_refitting_without_each_sample(digits, n, monkeypatch):
-    monkeypatch.setattr(ridge, "_BLOCK_VALUES", 1000)
+    monkeypatch.setattr(_least_squares, "_BLOCK_VALUES", 1000)
     X, y = digits[0][:n], digits[1][:n]
     model = learn.CalibratedRidgeClassifier(alpha=20.0).fit(X, y)
-    Z, onehot = ridge._Standardised(X).block(), np.eye(10)[y]
+    Z, onehot = _least_squares.Standardised(X, np.arange(n), np.ones(n)).block(), np.eye(10)[y]
     left_out = [
         Ridge(20.0).fit(np.delete(Z, i, 0), np.delete(onehot, i, 0)).predict(Z[[i]])[0] for i in range(n)
     ]
-    loss, accuracy, sharpness = ridge._calibrate(np.array(left_out), onehot)
+    loss, accuracy, sharpness, _ = ridge._calibrate(np.array(left_out), onehot, np.ones(n), np.zeros(10))
     assert (model.loo_loss_, model.loo_accuracy_) == pytest.approx((loss, accuracy))
     assert_allclose(model.decision_function(X), sharpness * Ridge(20.0).fit(Z, onehot).predict(Z), atol=1e-6)
 
@@ -171,8 +172,8 @@ def test_ridge_matches_refitting_without_each_sample(digits, n, monkeypatch):
 def test_ridge_too_large_to_factor_still_fits_every_sample(digits, monkeypatch):
     X, y, unseen, _ = digits
     exact = learn.CalibratedRidgeClassifier(alpha=30.0).fit(X, y).decision_function(unseen)
-    monkeypatch.setattr(ridge, "_MAX_ORDER", 50)
-    monkeypatch.setattr(ridge, "_SKETCH_RANK", 20)
+    monkeypatch.setattr(_least_squares, "_MAX_ORDER", 50)
+    monkeypatch.setattr(_least_squares, "_SKETCH_RANK", 20)
     iterated = learn.CalibratedRidgeClassifier(alpha=30.0).fit(X, y).decision_function(unseen)
     assert_allclose(iterated / iterated.std(), exact / exact.std(), atol=5e-3)
 
