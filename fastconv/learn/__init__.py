@@ -14,7 +14,7 @@ with needs_extra("learn", "fastconv.learn"):
     from fastconv.learn.autoencoder import SparseAutoencoder
     from fastconv.learn.features import ConvFeatures
     from fastconv.learn.patches import sample_patches
-    from fastconv.learn.presets import make_classifier, make_regressor
+    from fastconv.learn.presets import WeightedPipeline, make_classifier, make_regressor
     from fastconv.learn.ridge import CalibratedRidgeClassifier, RidgeRegressor
     from fastconv.learn.softmax import SoftmaxClassifier, StackedAutoencoderClassifier
     from fastconv.learn.whitening import ZCA
@@ -27,6 +27,7 @@ __all__ = [
     "SoftmaxClassifier",
     "SparseAutoencoder",
     "StackedAutoencoderClassifier",
+    "WeightedPipeline",
     "load",
     "make_classifier",
     "make_regressor",

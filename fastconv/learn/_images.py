@@ -1,12 +1,15 @@
 """Batches of images as the estimators take them: any sliceable array, read a bounded part at a time."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 
-from fastconv._io.pixels import first_not_finite, to_unit_floats
+from fastconv._io.pixel_scale import MANY_IMAGES, SAMPLE_IMAGES, PixelScale, spread_rows
+from fastconv._io.pixels import in_memory
 from fastconv.learn._base import check_choice
 
 _BATCH_VALUES = 1 << 22
@@ -17,12 +20,8 @@ def as_images(X: Any, layout: str) -> tuple[Any, tuple[int, int, int]]:
     check_choice("layout", layout, ("NHWC", "NCHW"))
     if issparse(X):
         raise TypeError("images must be a dense array, not a sparse one")
-    if np.ma.is_masked(X):
-        raise ValueError("the images have masked pixels; fill them first, as in images.filled(0)")
-    if isinstance(X, list | tuple) and len(shapes := {np.shape(image) for image in X}) > 1:
-        raise ValueError(f"the images differ in shape, as {sorted(shapes)[:2]} do; resize them to one")
     if not hasattr(X, "shape"):
-        X = np.asarray(X)
+        X = in_memory(X)
     shape = tuple(X.shape)
     if len(shape) == 3:
         return X, (shape[1], shape[2], 1)
@@ -32,22 +31,45 @@ def as_images(X: Any, layout: str) -> tuple[Any, tuple[int, int, int]]:
     return X, shape[1:] if layout == "NHWC" else (shape[2], shape[3], shape[1])
 
 
+def layout_advice(layout: str) -> str:
+    return f'should it be layout="{"NCHW" if layout == "NHWC" else "NHWC"}"?'
+
+
 def batch_size(X: Any) -> int:
     return max(1, _BATCH_VALUES // max(1, math.prod(X.shape[1:])))
 
 
 def read_batch(X: Any, rows: slice | np.ndarray, layout: str) -> np.ndarray:
-    """Those images, in their own type, with four axes."""
-    batch = np.asarray(X[rows])
+    """Those images, in their own type and with their mask, with four axes."""
+    batch = in_memory(X[rows])
     if batch.dtype.kind not in "buif":
         raise TypeError(f"images must hold real numbers, not {batch.dtype}")
     return batch if batch.ndim == 4 else np.expand_dims(batch, layout.index("C"))
 
 
-def unit_batch(X: Any, rows: slice | np.ndarray, layout: str, white: float) -> np.ndarray:
-    """Those images as finite float32, with 1 for white."""
-    batch = to_unit_floats(read_batch(X, rows, layout), white)
-    if (bad := first_not_finite(batch)) is not None:
-        index = rows.start + bad if isinstance(rows, slice) else rows[bad]
-        raise ValueError(f"image {index} holds NaN or infinite pixels")
-    return batch
+@dataclass
+class ScaledImages:
+    """Images that read as finite float32 batches on a model's scale."""
+
+    images: Any
+    layout: str
+    scale: PixelScale
+    fill: bool = False
+    check: bool = True
+    first: int = 0  # the number by which messages name the first image
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.images.shape)
+
+    @cached_property
+    def unit(self) -> float:
+        """Decided once for all batches, so that a run of dark images is judged with the rest."""
+        rows = spread_rows(self.shape[0], min(SAMPLE_IMAGES, max(MANY_IMAGES, batch_size(self) // 4)))
+        sample = read_batch(self.images, rows, self.layout)
+        return self.scale.unit_of(sample, self.layout.index("C"), self.check)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        numbers = self.first + (np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows)
+        batch, bands = read_batch(self.images, rows, self.layout), self.layout.index("C")
+        return self.scale.apply(batch, bands, self.unit, numbers, fill=self.fill, check=self.check)

@@ -1,42 +1,40 @@
 """Features from a bank of filters learned without labels."""
 
-import math
 import sys
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
-from sklearn.utils import Tags, check_consistent_length, check_random_state
-from sklearn.utils.multiclass import type_of_target
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 import fastconv as fc
-from fastconv._io.pixels import full_scale
+from fastconv._io.no_data import NO_DATA_CHOICES
+from fastconv._io.pixel_survey import survey
+from fastconv._io.pixels import has_bands_at_other_end, in_memory
 from fastconv._io.progress import progress_bar
 from fastconv.learn._base import Seed, check_choice, check_count, check_real
 from fastconv.learn._blocks import slices
 from fastconv.learn._dictionaries import gaussian_filters, patch_filters, spherical_kmeans
-from fastconv.learn._images import as_images, batch_size, read_batch, unit_batch
+from fastconv.learn._images import ScaledImages, as_images, batch_size, layout_advice, read_batch
+from fastconv.learn._probe import mirroring_is_safe
 from fastconv.learn.autoencoder import SparseAutoencoder
 from fastconv.learn.patches import kernel_shape, normalize_patches, sample_patches
-from fastconv.learn.ridge import CalibratedRidgeClassifier
 from fastconv.learn.whitening import ZCA
 
 _METHODS = ("autoencoder", "kmeans", "patches", "gaussian")
 _VARIANCE_OFFSET = 10 / 255**2  # Coates, Lee and Ng's 10, for pixels in [0, 1]
-# Images whose brightest pixel lies in this range, standardised ones included, suit the default settings.
-_DIMMEST_PEAK, _BRIGHTEST_PEAK = 0.25, 8.0
 _FEATURE_VALUES = 1 << 22
-_PROBE_IMAGES, _PROBE_FILTERS = 2000, 64
 
 
 class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Learns filters from patches, and turns each image into their pooled responses.
 
     Whitening is folded into the filters, so one fused `FilterBank` call does all the work. Images are read a
-    batch at a time from any sliceable array; a Dask array gives a lazy result. uint8 and uint16 pixels are
-    scaled to [0, 1], and (N, H, W) is a batch of grey images.
+    batch at a time from any sliceable array; a Dask array gives a lazy result. Each band is scaled to about
+    [0, 1], by what the training images show. (N, H, W) is a batch of grey images.
 
     Parameters
     ----------
@@ -55,14 +53,16 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     n_patches : patches to learn from, or as many as the images have if that is fewer.
     max_iter : iterations of the autoencoder (400) or rounds of k-means (10).
     layout : "NHWC" or "NCHW".
+    no_data : "raise" refuses NaN and masked pixels; "fill" gives them the mean of their image's band.
+    check_images : refuse images that are plainly on another scale, or in the other layout.
     random_state : seeds the patches and the starting filters.
 
     Attributes
     ----------
-    bank_ : the `FilterBank`, for float images in [0, 1].
+    bank_ : the `FilterBank`, for images that `scale_images` has scaled.
     filters_ : (n_filters, channels, height, width), whitening included.
     image_shape_ : (height, width, channels) of the training images. `transform` takes other sizes too.
-    white_ : what images other than uint8 and uint16 are divided by: 1, unless training showed raw counts.
+    black_, white_ : each band's values that become 0 and 1, with uint8 and uint16 counted from 0 to 1.
     mirror_ : whether mirror images are averaged in.
     loss_curve_ : the cost at each iteration; empty for filters that are not optimised.
     """
@@ -86,6 +86,8 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         n_patches: int = 100_000,
         max_iter: int | None = None,
         layout: str = "NHWC",
+        no_data: str = "raise",
+        check_images: bool = True,
         random_state: Seed = None,
     ) -> None:
         self.n_filters = n_filters
@@ -104,6 +106,8 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         self.n_patches = n_patches
         self.max_iter = max_iter
         self.layout = layout
+        self.no_data = no_data
+        self.check_images = check_images
         self.random_state = random_state
 
     def __sklearn_tags__(self) -> Tags:
@@ -116,6 +120,17 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """Learn the filters. `y` matters only to ``mirror="auto"``."""
         self._check_parameters()
         images, shape = as_images(X, self.layout)
+        if not all(images.shape):
+            raise ValueError(f"there are no images to learn from: the shape is {tuple(images.shape)}")
+        if (
+            self.check_images
+            and len(images.shape) == 4
+            and has_bands_at_other_end(images.shape[1:], self.layout)
+        ):
+            raise ValueError(
+                f"read as {self.layout}, images of shape {tuple(images.shape)} have {shape[2]} channels of "
+                f"{shape[0]}x{shape[1]} pixels; {layout_advice(self.layout)} If not, set check_images=False"
+            )
         ready = None if isinstance(self.filters, str) else self._ready_filters(shape[2])
         kernel = kernel_shape(self.kernel_size if ready is None else ready[0].shape[2:], images, self.layout)
         options = self._bank_options()
@@ -126,24 +141,21 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         rng = check_random_state(self.random_state)
         positions = images.shape[0] * (shape[0] - kernel[0] + 1) * (shape[1] - kernel[1] + 1)
         count = max(1, min(self.n_patches, positions))
-        patches = sample_patches(images, kernel, count, layout=self.layout, random_state=rng)
-        self.white_, gain = _exposure(patches, read_batch(images, slice(0, 1), self.layout).dtype)
+        read, bands = partial(read_batch, images, layout=self.layout), self.layout.index("C")
+        self.pixel_scale_ = survey(read, images.shape[0], bands, batch_size(images), adapt=ready is None)
+        scaled = self._scaled(images)
         self.loss_curve_: list[float] = []
         if ready is None:
-            patches *= gain / self.white_
+            patches = sample_patches(scaled, kernel, count, layout=self.layout, random_state=rng)
             weight, bias = self._learn(patches, (shape[2], *kernel), options["normalize"], rng)
-            if options["normalize"] is None:
-                weight = weight * gain
-            else:
-                options["normalize"] /= gain**2
+            del patches
         else:
             weight, bias = ready
-        del patches
 
         self.filters_ = weight.astype(np.float32)
         self.bank_ = fc.FilterBank(self.filters_, bias.astype(np.float32), **options)
         self.image_shape_, self.n_features_out_ = shape, per_filter * len(weight)
-        self.mirror_ = self._mirroring_is_safe(images, y, rng) if self.mirror == "auto" else bool(self.mirror)
+        self.mirror_ = mirroring_is_safe(self, scaled, y, rng) if self.mirror == "auto" else bool(self.mirror)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -152,30 +164,46 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         images, shape = as_images(X, self.layout)
         kernel_shape(self.filters_.shape[2:], images, self.layout)
         if shape[2] != self.image_shape_[2]:
+            at_other_end = (
+                len(images.shape) == 4 and images.shape[4 - self.layout.index("C")] == self.image_shape_[2]
+            )
+            hint = f"; {layout_advice(self.layout)}" if at_other_end else ""
             raise ValueError(
                 f"the filters have {self.image_shape_[2]} channels, but images of {tuple(images.shape)} "
-                f"have {shape[2]} in layout {self.layout}"
+                f"have {shape[2]} in layout {self.layout}{hint}"
             )
         dask = sys.modules.get("dask.array")
         if dask is not None and isinstance(images, dask.Array):
             whole = images.rechunk(dict.fromkeys(range(1, images.ndim), -1))
             return whole.map_blocks(
-                self._features,
-                workers=1,  # Dask runs a block on every core already
+                self._transform_block,
                 drop_axis=range(2, images.ndim),
                 chunks=(whole.chunks[0], (self.n_features_out_,)),
                 meta=np.empty((0, 0), np.float32),
             )
         with progress_bar("Features", images.shape[0]) as advance:
-            return self._features(images, advance=advance)
+            return self._transform(self._scaled(images), advance=advance)
 
     def feature_maps(self, image: ArrayLike) -> np.ndarray:
         """One image's activations before pooling, (maps, height, width)."""
         check_is_fitted(self, "bank_")
-        batch = unit_batch(np.asarray(image)[None], slice(0, 1), self.layout, self.white_)
+        batch = self.scale_images(in_memory(image)[None])
         options = {name: value for name, value in self.bank_.options.items() if not name.startswith("pool")}
         maps = fc.FilterBank(self.bank_.weight, self.bank_.bias, **options)(batch)
         return np.moveaxis(maps, self.layout.index("C"), 1)[0]
+
+    def scale_images(self, X: Any) -> np.ndarray:
+        """The float32 images that the filters see, with four axes."""
+        check_is_fitted(self, "bank_")
+        return self._scaled(as_images(X, self.layout)[0])[:]
+
+    @property
+    def black_(self) -> np.ndarray:
+        return self.pixel_scale_.black
+
+    @property
+    def white_(self) -> np.ndarray:
+        return self.pixel_scale_.white
 
     @property
     def _n_features_out(self) -> int:
@@ -186,6 +214,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         check_count(max_iter=1 if self.max_iter is None else self.max_iter)
         check_real(epsilon=self.epsilon or 0, context=self.context)
         check_choice("pool", self.pool, ("mean", "max", "sum"))
+        check_choice("no_data", self.no_data, NO_DATA_CHOICES)
         check_choice("mirror", self.mirror, (False, True, "auto"))
         if not (isinstance(self.filters, tuple | list) and len(self.filters) == 2):
             check_choice("filters, unless a (weight, bias) pair,", self.filters, _METHODS)
@@ -245,54 +274,31 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             else fc.fold_whitening(weight, bias, zca.whitening_, zca.mean_)
         )
 
-    def _features(self, images: Any, workers: int | None = None, advance: Any = None) -> np.ndarray:
+    def _scaled(self, images: Any) -> ScaledImages:
+        return ScaledImages(images, self.layout, self.pixel_scale_, self.no_data == "fill", self.check_images)
+
+    def _transform_block(self, images: Any, block_info: dict[Any, Any]) -> np.ndarray:
+        scaled = self._scaled(images)
+        scaled.first = block_info[0]["array-location"][0][0]
+        return self._transform(scaled, workers=1)  # Dask runs a block on every core already
+
+    def _transform(self, images: ScaledImages, workers: int | None = None, advance: Any = None) -> np.ndarray:
         features = np.empty((images.shape[0], self.n_features_out_), np.float32)
         step = min(batch_size(images), max(8 * fc.get_num_threads(), _FEATURE_VALUES // self.n_features_out_))
         for rows in slices(len(features), step):
-            batch = unit_batch(images, rows, self.layout, self.white_)
-            if self.white_ == 1 and (peak := batch.max()) > 16 * _BRIGHTEST_PEAK:
-                raise ValueError(
-                    f"pixels reach {peak:g}, but the model was fitted on images in about [0, 1]; "
-                    "pass uint8 images, or divide by 255"
-                )
-            pooled = self.bank_(batch, workers=workers)
-            if self.mirror_:
-                pooled += self.bank_(np.flip(batch, self.layout.index("W")), workers=workers)
-                pooled /= 2
-            if self.sqrt:
-                pooled = np.copysign(np.sqrt(np.abs(pooled)), pooled)
-            if self.context:
-                regions = self.layout.index("H"), self.layout.index("W")
-                pooled += self.context * pooled.mean(axis=regions, keepdims=True)
-            features[rows] = pooled.reshape(len(batch), -1)
+            features[rows] = self._pooled(images[rows], workers)
             if advance:
-                advance(len(batch))
+                advance(rows.stop - rows.start)
         return features
 
-    def _mirroring_is_safe(self, images: Any, y: ArrayLike | None, rng: np.random.RandomState) -> bool:
-        """Whether a small classifier does about as well when it cannot tell left from right."""
-        if y is None or type_of_target(y) not in ("binary", "multiclass"):
-            return False
-        check_consistent_length(range(images.shape[0]), y)
-        rows = np.sort(rng.permutation(images.shape[0])[:_PROBE_IMAGES])
-        labels = np.ravel(y)[rows]
-        if len(np.unique(labels)) < 2:
-            return False
-        options = {name: self.bank_.options[name] for name in ("activation", "normalize")}
-        few = (self.filters_[:_PROBE_FILTERS], np.asarray(self.bank_.bias)[:_PROBE_FILTERS])
-        probe = clone(self).set_params(filters=few, mirror=False, **options).fit(images)
-        losses = []
-        for probe.mirror_ in (False, True):
-            parts = slices(len(rows), batch_size(images))
-            features = np.concatenate([probe._features(np.asarray(images[rows[part]])) for part in parts])
-            losses.append(CalibratedRidgeClassifier().fit(features, labels).loo_loss_)
-        return losses[1] < losses[0]
-
-
-def _exposure(patches: np.ndarray, dtype: np.dtype) -> tuple[float, float]:
-    """White in images of this type, and the gain that then brings dim ones (12 bits in 16) up to it."""
-    peak, white = float(max(patches.max(), -patches.min())), 1.0
-    if full_scale(dtype) is None and peak > _BRIGHTEST_PEAK:
-        white = max(peak, 255.0)
-    brightest = peak / white
-    return white, 1 / brightest if math.sqrt(np.finfo(np.float32).tiny) < brightest < _DIMMEST_PEAK else 1.0
+    def _pooled(self, batch: np.ndarray, workers: int | None = None) -> np.ndarray:
+        pooled = self.bank_(batch, workers=workers)
+        if self.mirror_:
+            pooled += self.bank_(np.flip(batch, self.layout.index("W")), workers=workers)
+            pooled /= 2
+        if self.sqrt:
+            pooled = np.copysign(np.sqrt(np.abs(pooled)), pooled)
+        if self.context:
+            regions = self.layout.index("H"), self.layout.index("W")
+            pooled += self.context * pooled.mean(axis=regions, keepdims=True)
+        return pooled.reshape(len(batch), -1)

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from sklearn.utils import check_random_state
 
+from fastconv._io.pixel_scale import PixelScale
 from fastconv.learn._base import Seed, check_count
 from fastconv.learn._blocks import slices
-from fastconv.learn._images import as_images, batch_size, unit_batch
+from fastconv.learn._images import ScaledImages, as_images, batch_size, layout_advice
 
 
 def kernel_shape(kernel_size: int | tuple[int, int], X: Any, layout: str) -> tuple[int, int]:
@@ -20,8 +21,7 @@ def kernel_shape(kernel_size: int | tuple[int, int], X: Any, layout: str) -> tup
         check_count(kernel_size=side)
     height, width, channels = as_images(X, layout)[1]
     if sides[0] > height or sides[-1] > width:
-        other = "NCHW" if layout == "NHWC" else "NHWC"
-        hint = f'; should it be layout="{other}"?' if channels > min(height, width) else ""
+        hint = f"; {layout_advice(layout)}" if channels > min(height, width) else ""
         raise ValueError(
             f"a {sides[0]}x{sides[-1]} kernel does not fit {height}x{width} images "
             f"(shape {tuple(X.shape)}, read as {layout}){hint}"
@@ -52,10 +52,11 @@ def sample_patches(
     top = rng.randint(height - kernel[0] + 1, size=n_patches)
     left = rng.randint(width - kernel[1] + 1, size=n_patches)
 
+    scaled = X if isinstance(X, ScaledImages) else ScaledImages(X, layout, PixelScale.by_type(), check=False)
     used, position = np.unique(image, return_inverse=True)
     patches = np.empty((n_patches, channels, *kernel), np.float32)
     for part in slices(len(used), batch_size(X)):
-        batch = unit_batch(X, used[part], layout, white=1.0)
+        batch = scaled[used[part]]
         windows = sliding_window_view(np.moveaxis(batch, layout.index("C"), 1), kernel, axis=(2, 3))
         mine = np.flatnonzero((position >= part.start) & (position < part.stop))
         patches[mine] = windows[position[mine] - part.start, :, top[mine], left[mine]]

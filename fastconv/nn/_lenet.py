@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastconv.nn._arguments import Seed
 from fastconv.nn._layer import Layer
 from fastconv.nn._linear import Conv2d, Dense, Subsample
 from fastconv.nn._pooling import AvgPool2d
-from fastconv.nn._sequential import Seed, Sequential
+from fastconv.nn._sequential import Sequential
 
 
 def c3_connections() -> np.ndarray:

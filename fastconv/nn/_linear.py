@@ -59,15 +59,17 @@ class Linear(Layer):
         """Whether each filter reads all of such an input. A batch then runs best as one row of pixels."""
         return False
 
-    def _adopt(self, weight: np.ndarray, dtype: np.dtype) -> None:
-        """Start from these weights, unless the layer brings its own from another network."""
-        if "_weight" not in vars(self):
-            self._weight, self._bias = weight.astype(dtype), np.zeros(len(weight), dtype)
-        elif (self._weight.shape, self._weight.dtype) != (weight.shape, dtype):
+    def _needs_weights(self, shape: Shape, dtype: np.dtype) -> bool:
+        """False if the layer brings its own, from another network or a file. They must fit."""
+        if "_weight" in vars(self) and (self._weight.shape, self._weight.dtype) != (shape, dtype):
             raise ValueError(
                 f"it already has {self._weight.dtype} weights of shape {self._weight.shape}, "
-                f"but here it needs {dtype} ones of shape {weight.shape}"
+                f"but here it needs {dtype} ones of shape {shape}"
             )
+        return "_weight" not in vars(self)
+
+    def _start_from(self, weight: np.ndarray, dtype: np.dtype) -> None:
+        self._weight, self._bias = weight.astype(dtype), np.zeros(len(weight), dtype)
 
     def _random_weights(self, shape: Shape, inputs: ArrayLike, rng: np.random.Generator) -> np.ndarray:
         # Keeps the variance from layer to layer; a ReLU discards half of it.
@@ -148,10 +150,12 @@ class Conv2d(Linear):
         if shape[0] % self.groups:
             raise ValueError(f"its {shape[0]} input maps cannot be divided into {self.groups} groups")
         size = (self.n_filters, shape[0] // self.groups, *self.kernel_size)
+        is_new = self._needs_weights(size, dtype)
         output = fc.conv2d(np.empty((0, *shape), dtype), np.zeros(size, dtype), **self._options())
-        reads = self._reads(size[1])[..., None, None]
-        inputs = reads.sum(axis=1, keepdims=True) * math.prod(self.kernel_size)
-        self._adopt(self._random_weights(size, inputs, rng) * reads, dtype)
+        if is_new:
+            reads = self._reads(size[1])[..., None, None]
+            inputs = reads.sum(axis=1, keepdims=True) * math.prod(self.kernel_size)
+            self._start_from(self._random_weights(size, inputs, rng) * reads, dtype)
         return output.shape[1:]
 
     def _reads(self, channels: int) -> np.ndarray:
@@ -189,7 +193,8 @@ class Dense(Linear):
 
     def build(self, shape: Shape, rng: np.random.Generator, dtype: np.dtype) -> Shape:
         inputs = math.prod(shape)
-        self._adopt(self._random_weights((self.units, inputs), inputs, rng), dtype)
+        if self._needs_weights((self.units, inputs), dtype):
+            self._start_from(self._random_weights((self.units, inputs), inputs, rng), dtype)
         return (self.units,)
 
     def count_connections(self, output_shape: Shape) -> int:
@@ -223,7 +228,8 @@ class Subsample(Linear):
 
     def build(self, shape: Shape, rng: np.random.Generator, dtype: np.dtype) -> Shape:
         check_maps(shape)
-        self._adopt(np.full(shape[0], 1 / math.prod(self.size)), dtype)
+        if self._needs_weights(shape[:1], dtype):
+            self._start_from(np.full(shape[0], 1 / math.prod(self.size)), dtype)
         return shape[0], -(-shape[1] // self.size[0]), -(-shape[2] // self.size[1])
 
     def count_connections(self, output_shape: Shape) -> int:

@@ -27,7 +27,7 @@ class Pool(Layer):
 
     def build(self, shape: Shape, rng: np.random.Generator, dtype: np.dtype) -> Shape:
         check_maps(shape)
-        return self.forward(np.zeros((1, *shape), dtype))[0].shape[1:]
+        return self.forward(np.zeros((0, *shape), dtype))[0].shape[1:]
 
     def count_connections(self, output_shape: Shape) -> int:
         return math.prod(output_shape) * math.prod(self.kernel_size)

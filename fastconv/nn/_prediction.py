@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fastconv._extension import kernels
-from fastconv._io.pixels import first_not_finite, full_scale
+from fastconv._io.pixels import first_not_finite
 from fastconv.nn._chain import make_chain
 from fastconv.nn._fusion import Fused, Fuser, Unfused
-from fastconv.nn._images import framed, not_finite, pixel_scale
+from fastconv.nn._images import framed, not_finite
 from fastconv.nn._layer import Layer, Shape
 
 _BLOCK_VALUES = 1 << 21  # images go through the banks in blocks whose largest maps stay in cache
@@ -20,16 +20,20 @@ _FEW_IMAGES = 10  # too few to fill the lanes of a vector or to pay for the bank
 
 
 class Predictor:
-    """The layers as they are now, for images of one shape and type."""
+    """The layers as they are now, for images of one shape and type that only need dividing by a number."""
 
     def __init__(
-        self, layers: Sequence[Layer], shapes: Sequence[Shape], batch: np.ndarray, dtype: np.dtype
+        self,
+        layers: Sequence[Layer],
+        shapes: Sequence[Shape],
+        batch: np.ndarray,
+        dtype: np.dtype,
+        divisor: float,
     ) -> None:
         self.edits, self.first_layer, self.dtype = Layer.edits, layers[0], dtype
         self.given_shape, self.shape, self.outputs = batch.shape[1:], shapes[0], math.prod(shapes[-1])
         self.block = max(1, _BLOCK_VALUES // max(map(math.prod, shapes)))
-        self.checks_range = batch.dtype.kind != "f" and full_scale(batch.dtype) is None
-        fuser = Fuser(pixel_scale(batch))
+        fuser = Fuser(1 / divisor)
         for layer, shape, output_shape in zip(layers, shapes, shapes[1:], strict=False):
             fuser.add(layer, shape, output_shape)
         if fuser.scale != 1 or not fuser.stages:
@@ -59,8 +63,6 @@ class Predictor:
 
     def scores(self, images: np.ndarray) -> np.ndarray:
         """The last layer's outputs, one row for each image."""
-        if self.checks_range:
-            pixel_scale(images)
         count = len(images)
         scores = np.empty((count, self.outputs), self.dtype)
         if count <= _FEW_IMAGES and self.chain and self.chain.run(images.reshape(self.chain_shape), scores):

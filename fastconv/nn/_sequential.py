@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT32, FLOAT64, as_array, integer, is_sequence
-from fastconv._io.progress import progress_bar
+from fastconv._arrays import FLOAT32, FLOAT64, integer, is_sequence
+from fastconv._io.no_data import NO_DATA_CHOICES
+from fastconv._io.pixel_scale import PixelScale
+from fastconv._io.pixels import in_memory
 from fastconv._io.weights import ClassWeight, combined_weights
 from fastconv.nn import _training
-from fastconv.nn._images import as_batch, network_input, pixel_scale
+from fastconv.nn._arguments import Seed, as_labels, as_seed, named_layers, reporting
+from fastconv.nn._images import BY_TYPE, Scaler, as_batch, check_axis_order, find_scale, framed
 from fastconv.nn._layer import Layer, Shape, blaming, fraction
+from fastconv.nn._linear import Conv2d, Subsample
 from fastconv.nn._loss import softmax
 from fastconv.nn._optimizers import Optimizer, Schedule, get_optimizer, get_schedule
+from fastconv.nn._pooling import Pool
 from fastconv.nn._prediction import Predictor
 from fastconv.nn._summary import LayerSummary, Summary
-
-Seed = int | np.random.Generator | np.random.RandomState | None
 
 
 class Sequential:
@@ -42,6 +42,10 @@ class Sequential:
         Decides the first weights, the order of the images, the shifts and every draw in a layer.
     dtype
         float32 or float64.
+    no_data
+        "raise" refuses NaN and masked pixels; "fill" gives them the mean of their image's band.
+    check_images
+        Refuse images that are plainly on another scale than the training images, or have channels last.
 
     Attributes
     ----------
@@ -61,13 +65,17 @@ class Sequential:
         margin: int = 0,
         random_state: Seed = None,
         dtype: DTypeLike = np.float32,
+        no_data: str = "raise",
+        check_images: bool = True,
     ) -> None:
-        self._layers = _named(layers)
+        self._layers = named_layers(layers)
         self.margin = integer(margin, "margin", least=0)
-        self.seed = _seed(random_state)
+        self.seed = as_seed(random_state)
         self.dtype = np.dtype(dtype)
         if self.dtype not in (FLOAT32, FLOAT64):
             raise TypeError(f"dtype must be float32 or float64, not {self.dtype}")
+        self.no_data, self.check_images, self.pixel_scale_ = no_data, check_images, BY_TYPE
+        self._scaler(BY_TYPE)
         self.loss_curve_: list[float] = []
         self.validation_scores_: list[float] = []
         self._shapes: list[Shape] = []  # of the input, then of each layer's output
@@ -127,7 +135,7 @@ class Sequential:
         Parameters
         ----------
         images
-            (N, C, H, W), or (N, H, W) if grey. Integer pixels are scaled to [0, 1]; floats are not.
+            (N, C, H, W), or (N, H, W) if grey. The first training set fixes the scale of each band.
         labels
             N integers or strings.
         optimizer
@@ -149,28 +157,39 @@ class Sequential:
         epochs, batch_size = integer(epochs, "epochs"), integer(batch_size, "batch_size")
         optimizer, schedule = get_optimizer(optimizer), get_schedule(schedule)
         smoothing = fraction(label_smoothing, "label_smoothing")
-        images = as_array(images, "images")
-        labels, weights = _as_labels(labels, images), None
+        images = in_memory(images)
+        labels, weights = as_labels(labels, images), None
         if class_weight is not None or sample_weight is not None:
             weights = combined_weights(labels, sample_weight, class_weight)
             weights = weights / weights.mean()
+        is_spatial = any(isinstance(layer, (Conv2d, Subsample, Pool)) for layer in self._layers)
+        if (
+            self.check_images
+            and is_spatial
+            and not self.loss_curve_
+            and self._shapes[:1] in ([], [images.shape[1:]])
+        ):
+            check_axis_order(images.shape)
         if not self._shapes:
             self._build(images.shape[1:])
         batch, shape = self._as_batch(images), self.input_shape
         if integer(shift, "shift", least=0) and (len(shape) != 3 or shift >= min(shape[1:])):
             raise ValueError(f"inputs of shape {shape} cannot be shifted by {shift} pixels")
         if validation is not None:
-            _as_labels(validation[1], self._as_batch(validation[0]))
+            as_labels(validation[1], self._as_batch(validation[0]))
         classes, targets = self._encode(labels)
         rng = np.random.default_rng([self.seed, 1 + len(self.loss_curve_)])
+        scale = self.pixel_scale_ if self.loss_curve_ else find_scale(batch)
         batches = _training.Batches(
-            batch, targets, weights, shape, pixel_scale(batch), self.dtype, batch_size, shift, rng
+            batch, targets, weights, shape, self._scaler(scale), batch_size, shift, rng
         )
-        batches.check_finite(self._layers[0])
+        if validation is not None:
+            batches.scaler.unit_of(self._as_batch(validation[0]))
         update = optimizer.start([array for layer in self._layers for array in layer.parameters()])
         trainer = _training.Trainer(self._layers, batches, len(classes), epochs, update, schedule, smoothing)
-        with _reporting(progress, epochs * len(batch)) as advance:
+        with reporting(progress, epochs * len(batch)) as advance:
             self.classes_, self.image_shape_ = classes, (*batch.shape[2:], batch.shape[1])
+            self.pixel_scale_ = scale
             for epoch in range(epochs):
                 self.loss_curve_.append(trainer.run_epoch(epoch, advance))
                 if validation is not None:
@@ -179,14 +198,12 @@ class Sequential:
 
     def decision_function(self, images: ArrayLike) -> np.ndarray:
         """The (N, classes) scores that enter the softmax."""
-        images = as_array(images, "images")
-        key = (images.shape[1:], images.dtype)
-        predictor = self._predictors.get(key)
-        if predictor is None or predictor.edits != Layer.edits:
-            predictor = Predictor(self._layers, self._shapes, self._as_batch(images), self.dtype)
-            self._predictors[key] = predictor
-        scores, classes = predictor.scores(images), len(self.classes_)
-        return scores if classes == predictor.outputs else scores[:, :classes]
+        batch, scaler = self._as_batch(images), self._scaler(self.pixel_scale_)
+        if divisor := scaler.divisor(batch):
+            scores = self._scores(batch, divisor)
+        else:
+            scores = np.concatenate([self._scores(block, 1.0) for block in scaler.blocks(batch)])
+        return scores if len(self.classes_) == scores.shape[1] else scores[:, : len(self.classes_)]
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
         """The probability of each of `classes_`, for each image."""
@@ -200,7 +217,7 @@ class Sequential:
     def score(self, images: ArrayLike, labels: ArrayLike) -> float:
         """The fraction of images that get their label."""
         predicted = self.predict(images)
-        labels = _as_labels(labels, predicted)
+        labels = as_labels(labels, predicted)
         if isinstance(labels[0], str) != isinstance(predicted[0], str):
             raise ValueError(f"labels such as {labels[0]!r} cannot match classes such as {predicted[0]!r}")
         return float(np.mean(predicted == labels))
@@ -216,7 +233,7 @@ class Sequential:
         Layers that draw at random make the same draws in every call.
         """
         x = self._input(images)
-        classes, targets = self._encode(_as_labels(labels, x))
+        classes, targets = self._encode(as_labels(labels, x))
         return _training.backpropagate(
             self._layers, x, targets, len(classes), rng=np.random.default_rng(self.seed)
         )
@@ -246,7 +263,21 @@ class Sequential:
 
     def _input(self, images: ArrayLike) -> np.ndarray:
         batch = self._as_batch(images)
-        return network_input(batch, self.input_shape, pixel_scale(batch), self.dtype)
+        return framed(np.concatenate(list(self._scaler(self.pixel_scale_).blocks(batch))), self.input_shape)
+
+    def _scaler(self, scale: PixelScale) -> Scaler:
+        if self.no_data not in NO_DATA_CHOICES:
+            raise ValueError(f"no_data must be one of {NO_DATA_CHOICES}, not {self.no_data!r}")
+        return Scaler(scale, self.no_data == "fill", self.check_images, self.dtype, self._layers[0])
+
+    def _scores(self, batch: np.ndarray, divisor: float) -> np.ndarray:
+        key = (batch.shape[1:], batch.dtype, divisor)
+        predictor = self._predictors.get(key)
+        if predictor is None or predictor.edits != Layer.edits:
+            predictor = self._predictors[key] = Predictor(
+                self._layers, self._shapes, batch, self.dtype, divisor
+            )
+        return predictor.scores(batch)
 
     def _encode(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The classes to train with, and each label's position among them."""
@@ -263,53 +294,3 @@ class Sequential:
                 f"layer {last.name} has {math.prod(shape)} outputs, too few for {len(found)} classes"
             )
         return found, inverse
-
-
-def _named(layers: Iterable[Layer]) -> tuple[Layer, ...]:
-    layers = tuple(layers)
-    if not layers:
-        raise ValueError("a network needs at least one layer")
-    for position, layer in enumerate(layers):
-        if not isinstance(layer, Layer):
-            raise TypeError(f"layer {position} must be an instance of a Layer, not {layer!r}")
-    taken = Counter(layer.name for layer in layers)
-    for layer in layers:
-        if layer.name is None:
-            names = (f"{type(layer).__name__.lower()}_{number}" for number in range(1, len(layers) + 1))
-            layer.name = next(name for name in names if not taken[name])
-        taken[layer.name] += 1
-    for name, count in Counter(layer.name for layer in layers).items():
-        if count > 1:
-            raise ValueError(f"layer {name} appears {count} times: each needs its own instance and name")
-    return layers
-
-
-def _seed(random_state: Seed) -> int:
-    if random_state is None:
-        random_state = np.random.default_rng()
-    if isinstance(random_state, (np.random.Generator, np.random.RandomState)):
-        return int.from_bytes(random_state.bytes(7), "little")
-    if not isinstance(random_state, (int, np.integer)) or random_state < 0:
-        raise ValueError(f"random_state must be None, a generator or an integer from 0, not {random_state!r}")
-    return operator.index(random_state)
-
-
-def _as_labels(labels: ArrayLike, images: np.ndarray) -> np.ndarray:
-    labels = as_array(labels, "labels")
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim != 1 or labels.shape != images.shape[:1]:
-        raise ValueError(f"labels must have shape {images.shape[:1]}, one for each image, not {labels.shape}")
-    if not len(labels):
-        raise ValueError("there are no images")
-    if (missing := labels != labels).any():
-        raise ValueError(f"label {missing.argmax()} is NaN")
-    return labels
-
-
-def _reporting(
-    progress: bool | Callable[[int], object], total: int
-) -> AbstractContextManager[Callable[[int], object]]:
-    if callable(progress):
-        return nullcontext(progress)
-    return progress_bar("Training", total) if progress else nullcontext(lambda count: None)

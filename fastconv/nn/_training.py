@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._io.pixels import first_not_finite
-from fastconv.nn._images import network_input, not_finite
+from fastconv.nn._images import Scaler, framed
 from fastconv.nn._layer import Layer, Shape, blame
 from fastconv.nn._loss import softmax_loss
 from fastconv.nn._optimizers import Schedule, Update
@@ -69,11 +68,16 @@ class Batches:
     targets: np.ndarray
     weights: np.ndarray | None  # with a mean of 1
     shape: Shape
-    scale: float
-    dtype: np.dtype
+    scaler: Scaler
     batch_size: int
     shift: int
     rng: np.random.Generator
+
+    def __post_init__(self) -> None:
+        self.unit = self.scaler.unit_of(self.images)
+        if not self.scaler.scale.divisor(self.images, self.unit):
+            for _ in self.scaler.blocks(self.images):  # a bad image is refused before any weight changes
+                pass
 
     def __len__(self) -> int:
         return -(-len(self.images) // self.batch_size)
@@ -85,16 +89,13 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
         for chosen in self._blocks(self.rng.permutation(len(self.images))):
             shifts = self.rng.integers(-self.shift, self.shift + 1, (len(chosen), 2)) if self.shift else None
-            x = network_input(self.images[chosen], self.shape, self.scale, self.dtype, shifts)
+            x = np.ascontiguousarray(
+                framed(self.scaler.scaled(self.images[chosen], self.unit, chosen), self.shape, shifts)
+            )
             for start in range(0, len(x), self.batch_size):
                 rows = chosen[start : start + self.batch_size]
                 weights = None if self.weights is None else self.weights[rows]
                 yield x[start : start + self.batch_size], self.targets[rows], weights
-
-    def check_finite(self, first_layer: Layer) -> None:
-        for block in self._blocks(np.arange(len(self.images) * (self.images.dtype.kind == "f"))):
-            if (bad := first_not_finite(self.images[block[0] : block[-1] + 1])) is not None:
-                raise not_finite(block[bad], first_layer)
 
 
 @dataclass

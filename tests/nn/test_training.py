@@ -164,7 +164,7 @@ def test_an_image_with_a_nan_is_named(bars):
     ("change", "message"),
     [
         ({"images": np.zeros((400, 30, 30))}, r"layer C1 takes .*\(N, 32, 32\) or \(N, 28, 28\)"),
-        ({"images": np.full((400, 28, 28), 300)}, "0 to 255"),
+        ({"validation": (np.full((9, 28, 28), 300.0), [0] * 9)}, "divide by 255"),
         ({"images": np.zeros((0, 28, 28)), "labels": []}, "no images"),
         ({"labels": np.zeros(399)}, r"labels must have shape \(400,\)"),
         ({"labels": np.full(400, np.nan)}, "label 0 is NaN"),

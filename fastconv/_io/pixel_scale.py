@@ -1,0 +1,207 @@
+"""The one meaning of pixel values: how a model brings images to the range that it was trained on.
+
+Values pass through two steps. The *unit* of their type takes them to the training images' units, in which
+uint8 and uint16 run from 0 to 1 and other types are as they are. Each band's `black` and `white` then take
+those to about 0 to 1. `pixel_survey.py` finds all of these from the training images.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastconv._io import no_data
+from fastconv._io.pixels import full_scale
+
+Numbers = Sequence[int] | np.ndarray
+
+SAMPLE_IMAGES = 32  # of a call, spread over it, decide what its values mean
+MANY_IMAGES = 8  # one image may well be dark; that so many all are says more
+_TOO_BRIGHT = 8  # times the brightest training image
+_TOO_DIM, _FAR_TOO_DIM = 6, 100  # times less than the dimmest training image, and than a typical one
+_OVERRIDE = "If that is meant, set check_images=False on the model"
+
+
+@cache
+def type_of(dtype: np.dtype) -> str:
+    return dtype.name if full_scale(dtype) else "float" if dtype.kind == "f" else "integer"
+
+
+def spread_rows(count: int, most: int) -> np.ndarray:
+    """Rows from all over a set that may be sorted or periodic, the same ones every time."""
+    if count <= most:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
+
+
+def extremes(planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest value of each image's bands, but for a few stray pixels; NaN if it has none."""
+    ordered = np.sort(planes, axis=2)  # NaN goes last
+    last = np.maximum(planes.shape[2] - 1 - np.isnan(ordered).sum(axis=2, keepdims=True), 0)
+    stray = np.minimum(1 + last // 1000, last // 8)
+    least, low, high, most = (
+        np.take_along_axis(ordered, at, 2)[..., 0] for at in (0 * last, stray, last - stray, last)
+    )
+    # In a nearly empty image, those few pixels are all there is.
+    return np.where(low < high, low, least), np.where(low < high, high, most)
+
+
+def _all_bands(value: float) -> Callable[[], np.ndarray]:
+    return partial(np.full, 1, value, np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class PixelScale:
+    """Each array has a value for each band, or one for all. The defaults suit an untrained model."""
+
+    units: dict[str, list[float]]  # what each type of image may have to be divided by, likeliest first
+    black: np.ndarray = field(default_factory=_all_bands(0))
+    white: np.ndarray = field(default_factory=_all_bands(1))
+    limit: float = math.inf  # scaled values are clipped to this, either side of zero
+    trained_on: str | None = None
+    whole_numbers: bool = False
+    fills: list[float] = field(default_factory=list)  # seen in training, beyond the usual ones
+    # What the training images' bands usually span, and the magnitudes that single images reach.
+    low: np.ndarray = field(default_factory=_all_bands(-math.inf))
+    high: np.ndarray = field(default_factory=_all_bands(math.inf))
+    dimmest: np.ndarray = field(default_factory=_all_bands(0))
+    typical: np.ndarray = field(default_factory=_all_bands(0))
+    brightest: np.ndarray = field(default_factory=_all_bands(math.inf))  # after scaling
+
+    @classmethod
+    def by_type(cls, integers: float = 1, floats: float = 1) -> PixelScale:
+        """The scale that an image's type implies, with these whites for the types that imply none."""
+        return cls({"uint8": [255], "uint16": [65535], "bool": [1], "integer": [integers], "float": [floats]})
+
+    @cached_property
+    def _plain(self) -> tuple[float, float, float, float]:
+        """The white of all bands, or NaN if they differ; a range that needs no clipping and holds no
+        surprise; and a peak from which a few images are bright enough."""
+        shared = not self.black.any() and np.ptp(self.white) == 0 and 1e-30 < self.white[0] < 1e30
+        white = float(self.white[0]) if shared else math.nan
+        reach = white * min(self.limit, _TOO_BRIGHT * self.brightest.min())
+        return white, -reach, reach, float(self.typical.max()) / _FAR_TOO_DIM
+
+    def divisor(self, batch: np.ndarray, unit: float, least_peak: float = 0.0) -> float | None:
+        """The one number that scales this batch, if that is all it needs."""
+        white, least, most, _ = self._plain
+        if type(batch) is not np.ndarray or math.isnan(white):
+            return None
+        if not batch.size or (batch.itemsize == 1 and not least_peak and most * unit >= 255):
+            return unit * white
+        low, high = float(batch.min()), float(batch.max())
+        if not least * unit < low <= high < most * unit or max(-low, high) < least_peak * unit:
+            return None
+        may_be_fill = low <= no_data.LEAST_NEGATIVE_FILL or (
+            high >= no_data.LEAST_POSITIVE_FILL and high > self.high.min() * unit
+        )
+        return None if may_be_fill and self.trained_on else unit * white
+
+    def quick_divisor(self, batch: np.ndarray) -> float | None:
+        """For a few ordinary images, what `unit_of` and `apply` come to, in microseconds."""
+        kind = type_of(batch.dtype)
+        if len(batch) >= MANY_IMAGES and self.trained_on:
+            return None
+        trusted = kind == self.trained_on and batch.itemsize == 1
+        return self.divisor(batch, self.units[kind][0], 0.0 if trusted else self._plain[3])
+
+    def unit_of(self, sample: np.ndarray, band_axis: int, check: bool = True) -> float:
+        """The first unit of the images' type under which they resemble the training images."""
+        units = self.units[type_of(sample.dtype)]
+        if not sample.size or (len(units) == 1 and not check) or self.quick_divisor(sample):
+            return units[0]
+        faults = []
+        for unit in units:
+            planes = no_data.as_planes(sample, band_axis)
+            planes[self._find_fills(planes, unit)[0]] = np.nan
+            faults.append(self._fault(planes, unit, sample.dtype))
+            if faults[-1] is None:
+                return unit
+        if check:
+            raise ValueError(f"{faults[0]}. {_OVERRIDE}")
+        return units[0]
+
+    def _find_fills(self, planes: np.ndarray, unit: float) -> tuple[np.ndarray, np.ndarray]:
+        return no_data.find_fills(planes, self.low * unit, self.high * unit, self.fills)
+
+    def _scaled(self, values: np.ndarray, unit: float) -> np.ndarray:
+        """In place, for (images, bands, pixels)."""
+        values -= self.black[:, None] * unit
+        with np.errstate(over="ignore"):
+            values /= (self.white - self.black)[:, None] * unit
+        return values
+
+    def _fault(self, planes: np.ndarray, unit: float, dtype: np.dtype) -> str | None:
+        """How these values are plainly on another scale than the training images', if they are."""
+        ends = np.nan_to_num(bounds := np.stack(extremes(planes), axis=2))
+        scaled = np.nan_to_num(abs(self._scaled(bounds, unit))).max(axis=2)
+        bright = (scaled / _TOO_BRIGHT > self.brightest).sum(axis=0) > (scaled > 0).sum(axis=0) / 2
+
+        peak, many = abs(ends).max(axis=(0, 2)) / unit, len(planes) >= MANY_IMAGES
+        unseen = peak < self.dimmest / (_TOO_DIM if many else 2)
+        fractions = self.whole_numbers and unit == 1 and bool(np.nansum(planes % 1))
+        far_below = (peak > 0) & (peak < self.typical / _FAR_TOO_DIM) & (unseen | fractions)
+        if dtype.itemsize == 1 and type_of(dtype) == self.trained_on:  # its type leaves little doubt
+            dim = far_below & many & (far_below | (peak == 0)).all()
+        elif (((unseen & many) | far_below) | (peak == 0)).all():
+            dim = peak > 0
+        else:
+            dim = far_below & unseen & many
+        if not (wrong := bright | dim).any():
+            return None
+
+        band = int(wrong.argmax())
+        which = "the pixels" if wrong.all() else f"the pixels of band {band}"
+        low, high = (np.broadcast_to(end, wrong.shape)[band] * unit for end in (self.low, self.high))
+        known = (
+            f"values from about {low:.4g} to {high:.4g}" if self.trained_on else "values from about 0 to 1"
+        )
+        ratio = abs(ends[:, band]).max() / (max(-low, high) or 1 if self.trained_on else 1)
+        advice = "bring them to that scale" if wrong.all() else "check the bands' order and units"
+        if wrong.all() and 100 < max(ratio, 1 / ratio) < 1000:
+            advice = f"{'divide' if ratio > 1 else 'multiply'} by 255, if that is how their scales differ"
+        return (
+            f"{which} run from {ends[:, band].min():.4g} to {ends[:, band].max():.4g}, but in {dtype.name} "
+            f"images the model's training leads it to expect {known}: {advice}"
+        )
+
+    def apply(
+        self,
+        batch: np.ndarray,
+        band_axis: int,
+        unit: float,
+        numbers: Numbers,
+        *,
+        fill: bool,
+        check: bool,
+        dtype: DTypeLike = np.float32,
+    ) -> np.ndarray:
+        """The batch scaled, clipped, and with its gaps filled. `numbers` name its images in messages."""
+        if divisor := self.divisor(batch, unit):
+            with np.errstate(over="ignore"):
+                return np.divide(batch, divisor, dtype=dtype, order="C")
+        no_data.check_present(batch, numbers, fill)
+        planes = no_data.as_planes(batch, band_axis)
+        stray, missing = self._find_fills(planes, unit)
+        planes[missing] = np.nan
+        self._scaled(planes, unit)
+        if check:
+            far_off = ((abs(planes) > _TOO_BRIGHT * self.limit) & ~stray).mean(axis=2) > 0.1
+            for image, band in np.argwhere(far_off)[:1]:
+                given = no_data.as_planes(batch[image : image + 1], band_axis)[0, band]
+                raise ValueError(
+                    f"image {numbers[image]} is on another scale than the training images: its band {band} "
+                    f"runs from {np.nanmin(given):.4g} to {np.nanmax(given):.4g}. {_OVERRIDE}"
+                )
+        np.clip(planes, -self.limit, self.limit, out=planes)
+        middle = (
+            ((self.low + self.high) / 2 - self.black) / (self.white - self.black) if self.trained_on else 0.5
+        )
+        no_data.fill_gaps(planes, np.asarray(middle))
+        shape = np.moveaxis(batch, band_axis, 1).shape
+        return np.moveaxis(planes.reshape(shape), 1, band_axis).astype(dtype, order="C")
