@@ -24,7 +24,9 @@ SAMPLE_IMAGES = 32  # of a call, spread over it, decide what its values mean
 MANY_IMAGES = 8  # one image may well be dark; that so many all are says more
 _TOO_BRIGHT = 8  # times the brightest training image
 _TOO_DIM, _FAR_TOO_DIM = 6, 100  # times less than the dimmest training image, and than a typical one
-_OVERRIDE = "If that is meant, set check_images=False on the model"
+_UNIT_SLIP = 30  # values that stop at 1 are suspect from this many times less than a typical image's
+_FAR_BELOW = 1000  # ranges of a band, where no measurement lies
+_OVERRIDE = "To go on anyway, set check_images=False on the model"
 
 
 @cache
@@ -85,7 +87,7 @@ class PixelScale:
         shared = not self.black.any() and np.ptp(self.white) == 0 and 1e-30 < self.white[0] < 1e30
         white = float(self.white[0]) if shared else math.nan
         reach = white * min(self.limit, _TOO_BRIGHT * self.brightest.min())
-        return white, -reach, reach, float(self.typical.max()) / _FAR_TOO_DIM
+        return white, -reach, reach, float(self.typical.max()) / _UNIT_SLIP
 
     def divisor(self, batch: np.ndarray, unit: float, least_peak: float = 0.0) -> float | None:
         """The one number that scales this batch, if that is all it needs."""
@@ -146,6 +148,9 @@ class PixelScale:
         unseen = peak < self.dimmest / (_TOO_DIM if many else 2)
         fractions = self.whole_numbers and unit == 1 and bool(np.nansum(planes % 1))
         far_below = (peak > 0) & (peak < self.typical / _FAR_TOO_DIM) & (unseen | fractions)
+        if dtype.kind == "f" and 0 < peak.max() * unit <= 1:
+            slipped = (peak > 0) & (peak < self.typical / _UNIT_SLIP)
+            far_below |= slipped & (peak.max() * unit > 0.25) & (unseen | fractions | many)
         if dtype.itemsize == 1 and type_of(dtype) == self.trained_on:  # its type leaves little doubt
             dim = far_below & many & (far_below | (peak == 0)).all()
         elif (((unseen & many) | far_below) | (peak == 0)).all():
@@ -164,10 +169,10 @@ class PixelScale:
         ratio = abs(ends[:, band]).max() / (max(-low, high) or 1 if self.trained_on else 1)
         advice = "bring them to that scale" if wrong.all() else "check the bands' order and units"
         if wrong.all() and 100 < max(ratio, 1 / ratio) < 1000:
-            advice = f"{'divide' if ratio > 1 else 'multiply'} by 255, if that is how their scales differ"
+            advice = f"you may have to {'divide' if ratio > 1 else 'multiply'} by 255"
         return (
-            f"{which} run from {ends[:, band].min():.4g} to {ends[:, band].max():.4g}, but in {dtype.name} "
-            f"images the model's training leads it to expect {known}: {advice}"
+            f"{which} run from {ends[:, band].min():.4g} to {ends[:, band].max():.4g}, but from its training "
+            f"the model expects {dtype.name} {known}: {advice}"
         )
 
     def apply(
@@ -191,13 +196,19 @@ class PixelScale:
         planes[missing] = np.nan
         self._scaled(planes, unit)
         if check:
-            far_off = ((abs(planes) > _TOO_BRIGHT * self.limit) & ~stray).mean(axis=2) > 0.1
+            # A bright object leaves most of its image as it was; another scale moves all but the zeros.
+            sizes = np.where(stray, 0, abs(planes))
+            outside, lit = (sizes > self.limit).sum(axis=2), (sizes > 0).sum(axis=2)
+            far_off = (outside > 0.75 * lit) & ((sizes > _TOO_BRIGHT * self.limit).mean(axis=2) > 0.02)
+            far_off &= self.typical > 0
             for image, band in np.argwhere(far_off)[:1]:
                 given = no_data.as_planes(batch[image : image + 1], band_axis)[0, band]
                 raise ValueError(
                     f"image {numbers[image]} is on another scale than the training images: its band {band} "
                     f"runs from {np.nanmin(given):.4g} to {np.nanmax(given):.4g}. {_OVERRIDE}"
                 )
+        if self.trained_on:  # a fill value that training did not show
+            planes[planes < -_FAR_BELOW] = np.nan
         np.clip(planes, -self.limit, self.limit, out=planes)
         middle = (
             ((self.low + self.high) / 2 - self.black) / (self.white - self.black) if self.trained_on else 0.5

@@ -92,7 +92,7 @@ def _are_alike(low: np.ndarray, high: np.ndarray) -> bool:
     if not varies.any():
         return True
     spans, reach = (high - low)[varies], high[varies].max() - low[varies].min()
-    return bool(reach <= 2 * spans.min() and peak.max() <= 4 * reach)
+    return bool(reach <= 2 * spans.min() and peak.max() <= 2 * reach)
 
 
 def _units(dtype: np.dtype, white: float, whole_numbers: bool) -> dict[str, list[float]]:

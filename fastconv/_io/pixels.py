@@ -32,6 +32,8 @@ def in_memory(images: Any) -> np.ndarray:
         parts = [in_memory(image) for image in images]
         if len(shapes := {part.shape for part in parts}) > 1:
             raise ValueError(f"the images differ in shape, as {sorted(shapes)[:2]} do; resize them to one")
+        if len({full_scale(part.dtype) for part in parts}) > 1 and all(map(_has_a_known_white, parts)):
+            parts = [to_unit_floats(part) for part in parts]
         return np.ma.stack(parts) if any(map(np.ma.is_masked, parts)) else np.array(parts)
     if hasattr(images, "__dask_graph__"):
         images = images.compute()
@@ -43,6 +45,10 @@ def in_memory(images: Any) -> np.ndarray:
         return np.from_dlpack(images)
     images = np.asanyarray(images)
     return images if np.ma.is_masked(images) else np.asarray(images)
+
+
+def _has_a_known_white(image: np.ndarray) -> bool:
+    return bool(full_scale(image.dtype) or (image.dtype.kind == "f" and not (image > 1).any()))
 
 
 def _holds_plain_numbers(nested: Any) -> bool:

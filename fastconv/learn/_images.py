@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from fastconv._io.pixel_scale import MANY_IMAGES, SAMPLE_IMAGES, PixelScale, spread_rows
-from fastconv._io.pixels import in_memory
+from fastconv._io.pixels import has_bands_at_other_end, in_memory
 from fastconv.learn._base import check_choice
 
 _BATCH_VALUES = 1 << 22
@@ -33,6 +33,29 @@ def as_images(X: Any, layout: str) -> tuple[Any, tuple[int, int, int]]:
 
 def layout_advice(layout: str) -> str:
     return f'should it be layout="{"NCHW" if layout == "NHWC" else "NHWC"}"?'
+
+
+def check_training_shape(X: Any, layout: str, check_order: bool) -> None:
+    shape, (height, width, channels) = tuple(X.shape), as_images(X, layout)[1]
+    if not all(shape):
+        raise ValueError(f"there are no images to learn from: the shape is {shape}")
+    if check_order and len(shape) == 4 and has_bands_at_other_end(shape[1:], layout):
+        raise ValueError(
+            f"read as {layout}, images of shape {shape} have {channels} channels of {height}x{width} pixels; "
+            f"{layout_advice(layout)} If not, set check_images=False"
+        )
+
+
+def check_channels(X: Any, layout: str, wanted: int) -> None:
+    shape, channels = tuple(X.shape), as_images(X, layout)[1][2]
+    if channels != wanted:
+        at_other_end = len(shape) == 4 and shape[4 - layout.index("C")] == wanted
+        hint = f"; {layout_advice(layout)}" if at_other_end else ""
+        if len(shape) == 3 and shape[layout.index("C") - 1] == wanted:
+            hint = "; for one image, pass image[None]"
+        raise ValueError(
+            f"the filters have {wanted} channels, but {layout} images of {shape} have {channels}{hint}"
+        )
 
 
 def batch_size(X: Any) -> int:

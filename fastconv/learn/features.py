@@ -13,13 +13,21 @@ from sklearn.utils.validation import check_is_fitted
 import fastconv as fc
 from fastconv._io.no_data import NO_DATA_CHOICES
 from fastconv._io.pixel_survey import survey
-from fastconv._io.pixels import has_bands_at_other_end, in_memory
+from fastconv._io.pixels import in_memory
 from fastconv._io.progress import progress_bar
 from fastconv.learn._base import Seed, check_choice, check_count, check_real
 from fastconv.learn._blocks import slices
 from fastconv.learn._dictionaries import gaussian_filters, patch_filters, spherical_kmeans
-from fastconv.learn._images import ScaledImages, as_images, batch_size, layout_advice, read_batch
-from fastconv.learn._probe import mirroring_is_safe
+from fastconv.learn._images import (
+    ScaledImages,
+    as_images,
+    batch_size,
+    check_channels,
+    check_training_shape,
+    read_batch,
+)
+from fastconv.learn._mirror import mirroring_is_safe
+from fastconv.learn._summaries import Summariser, feature_count
 from fastconv.learn.autoencoder import SparseAutoencoder
 from fastconv.learn.patches import kernel_shape, normalize_patches, sample_patches
 from fastconv.learn.whitening import ZCA
@@ -46,6 +54,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     normalize : the eps of patch normalisation, or None. "auto" is on where "split_relu" is.
     epsilon : of the ZCA whitening, or None for no whitening.
     sqrt : take the signed square root of the features, which helps a linear classifier.
+    band_statistics : add each band's mean, standard deviation and mean slope in each region.
     context : add this multiple of the mean over all regions to each region, last of all. A penalised
         classifier then prefers what an image holds to where it holds it, which helps when labels are few.
     mirror : average each image's features with those of its left-right mirror image. "auto" does so unless
@@ -81,6 +90,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         pool: str = "mean",
         pool_grid: int | tuple[int, int] = 3,
         sqrt: bool = False,
+        band_statistics: bool = False,
         context: float = 0.0,
         mirror: bool | str = False,
         n_patches: int = 100_000,
@@ -101,6 +111,7 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         self.pool = pool
         self.pool_grid = pool_grid
         self.sqrt = sqrt
+        self.band_statistics = band_statistics
         self.context = context
         self.mirror = mirror
         self.n_patches = n_patches
@@ -120,23 +131,12 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """Learn the filters. `y` matters only to ``mirror="auto"``."""
         self._check_parameters()
         images, shape = as_images(X, self.layout)
-        if not all(images.shape):
-            raise ValueError(f"there are no images to learn from: the shape is {tuple(images.shape)}")
-        if (
-            self.check_images
-            and len(images.shape) == 4
-            and has_bands_at_other_end(images.shape[1:], self.layout)
-        ):
-            raise ValueError(
-                f"read as {self.layout}, images of shape {tuple(images.shape)} have {shape[2]} channels of "
-                f"{shape[0]}x{shape[1]} pixels; {layout_advice(self.layout)} If not, set check_images=False"
-            )
+        check_training_shape(images, self.layout, self.check_images)
         ready = None if isinstance(self.filters, str) else self._ready_filters(shape[2])
         kernel = kernel_shape(self.kernel_size if ready is None else ready[0].shape[2:], images, self.layout)
         options = self._bank_options()
-        blank = np.zeros([{"N": 1, **dict(zip("HWC", shape, strict=True))}[axis] for axis in self.layout])
         # The kernels check their own options; asking them now fails before the training, not after it.
-        per_filter = fc.FilterBank(np.zeros((1, shape[2], *kernel)), **options)(blank).size
+        feature_count(fc.FilterBank(np.zeros((1, shape[2], *kernel)), **options), shape, False)
 
         rng = check_random_state(self.random_state)
         positions = images.shape[0] * (shape[0] - kernel[0] + 1) * (shape[1] - kernel[1] + 1)
@@ -154,24 +154,21 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
         self.filters_ = weight.astype(np.float32)
         self.bank_ = fc.FilterBank(self.filters_, bias.astype(np.float32), **options)
-        self.image_shape_, self.n_features_out_ = shape, per_filter * len(weight)
-        self.mirror_ = mirroring_is_safe(self, scaled, y, rng) if self.mirror == "auto" else bool(self.mirror)
+        self.image_shape_, self.n_features_out_ = (
+            shape,
+            feature_count(self.bank_, shape, self.band_statistics),
+        )
+        self.mirror_ = bool(self.mirror)
+        if self.mirror == "auto":
+            self.mirror_ = mirroring_is_safe(self._summariser(False), scaled, y, rng)
         return self
 
     def transform(self, X: Any) -> Any:
         """float32 features, (n_images, n_features_out_)."""
         check_is_fitted(self, "bank_")
-        images, shape = as_images(X, self.layout)
+        images = as_images(X, self.layout)[0]
+        check_channels(images, self.layout, self.image_shape_[2])
         kernel_shape(self.filters_.shape[2:], images, self.layout)
-        if shape[2] != self.image_shape_[2]:
-            at_other_end = (
-                len(images.shape) == 4 and images.shape[4 - self.layout.index("C")] == self.image_shape_[2]
-            )
-            hint = f"; {layout_advice(self.layout)}" if at_other_end else ""
-            raise ValueError(
-                f"the filters have {self.image_shape_[2]} channels, but images of {tuple(images.shape)} "
-                f"have {shape[2]} in layout {self.layout}{hint}"
-            )
         dask = sys.modules.get("dask.array")
         if dask is not None and isinstance(images, dask.Array):
             whole = images.rechunk(dict.fromkeys(range(1, images.ndim), -1))
@@ -277,6 +274,9 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _scaled(self, images: Any) -> ScaledImages:
         return ScaledImages(images, self.layout, self.pixel_scale_, self.no_data == "fill", self.check_images)
 
+    def _summariser(self, mirror: bool) -> Summariser:
+        return Summariser(self.bank_, mirror, self.sqrt, self.context, self.band_statistics)
+
     def _transform_block(self, images: Any, block_info: dict[Any, Any]) -> np.ndarray:
         scaled = self._scaled(images)
         scaled.first = block_info[0]["array-location"][0][0]
@@ -284,21 +284,10 @@ class ConvFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
 
     def _transform(self, images: ScaledImages, workers: int | None = None, advance: Any = None) -> np.ndarray:
         features = np.empty((images.shape[0], self.n_features_out_), np.float32)
+        summarise = self._summariser(self.mirror_)
         step = min(batch_size(images), max(8 * fc.get_num_threads(), _FEATURE_VALUES // self.n_features_out_))
         for rows in slices(len(features), step):
-            features[rows] = self._pooled(images[rows], workers)
+            features[rows] = summarise(images[rows], workers)
             if advance:
                 advance(rows.stop - rows.start)
         return features
-
-    def _pooled(self, batch: np.ndarray, workers: int | None = None) -> np.ndarray:
-        pooled = self.bank_(batch, workers=workers)
-        if self.mirror_:
-            pooled += self.bank_(np.flip(batch, self.layout.index("W")), workers=workers)
-            pooled /= 2
-        if self.sqrt:
-            pooled = np.copysign(np.sqrt(np.abs(pooled)), pooled)
-        if self.context:
-            regions = self.layout.index("H"), self.layout.index("W")
-            pooled += self.context * pooled.mean(axis=regions, keepdims=True)
-        return pooled.reshape(len(batch), -1)

@@ -56,6 +56,11 @@ def make_classifier(
 def make_regressor(preset: str = "fast", random_state: Seed = None) -> Pipeline:
     """A Pipeline of "features" and "regressor", for one target an image, (N,), or several, (N, targets).
 
-    The presets are those of `make_classifier`, under a `RidgeRegressor`. `fit` takes a `sample_weight`.
+    The presets' filters are those of `make_classifier`, under a `RidgeRegressor`. A value often depends on
+    how bright a band is, so patches are not normalised, and each band's statistics join the features. `fit`
+    takes a `sample_weight`.
     """
-    return WeightedPipeline([("features", _features(preset, random_state)), ("regressor", RidgeRegressor())])
+    features = _features(preset, random_state).set_params(band_statistics=True, context=4.0, mirror=False)
+    if preset != "ufldl":
+        features.set_params(normalize=None, threshold=0.1, epsilon=0.03)
+    return WeightedPipeline([("features", features), ("regressor", RidgeRegressor())])

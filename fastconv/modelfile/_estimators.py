@@ -54,16 +54,15 @@ def _build(cls: type, record: Record) -> Any:
 
 
 def _build_features(cls: type, record: Record) -> Any:
+    from fastconv.learn._summaries import feature_count
+
     features = _build(cls, record)
     if hasattr(features, "bank_"):
         _limits.check_shape(features.image_shape_, "the model's images")
         _limits.check_shape((features.n_features_out_,), "the model's features")
-        sizes = dict(zip("NHWC", (1, *features.image_shape_), strict=True))
-        plan = features.bank_.explain([sizes[axis] for axis in features.bank_.options["layout"]])
-        if math.prod(plan.out_shape) != features.n_features_out_:
-            raise ValueError(
-                f"its filters give {plan.out_shape[1:]} features, not {features.n_features_out_}"
-            )
+        count = feature_count(features.bank_, features.image_shape_, features.band_statistics)
+        if count != features.n_features_out_:
+            raise ValueError(f"its filters give {count} features, not {features.n_features_out_}")
     return features
 
 

@@ -16,4 +16,6 @@ def build(name: str, attributes: dict[str, Any]) -> Any:
         scale = PixelScale.by_type(white, white)
         # A model of images from 0 to 1 refused values past 128, which is eight times this.
         attributes["pixel_scale_"] = replace(scale, brightest=np.full(1, 16.0)) if white == 1 else scale
+    elif name == "fastconv.nn.Sequential":
+        attributes["pixel_scale_"] = PixelScale.by_type(integers=255)
     return _classes.build(name, _classes.KINDS[name].describe(cls, attributes))

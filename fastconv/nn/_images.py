@@ -15,7 +15,8 @@ from fastconv._io.pixel_survey import survey
 from fastconv._io.pixels import first_not_finite, has_bands_at_other_end, in_memory
 from fastconv.nn._layer import Layer, Shape
 
-BY_TYPE = PixelScale.by_type(integers=255)  # until a network has seen training images
+# Until a network has seen training images. Wide integers are 8-bit pixels, unless none of them passes 1.
+BY_TYPE = PixelScale(PixelScale.by_type().units | {"integer": [255, 1]})
 _BATCH_VALUES = 1 << 22
 _LAYOUT_ADVICE = "networks take the layout NCHW, so if channels come last, pass images.transpose(0, 3, 1, 2)"
 
@@ -48,6 +49,11 @@ def check_axis_order(shape: Shape) -> None:
         )
 
 
+def layout_hint(input_shape: Shape) -> str:
+    is_last = len(input_shape) == 3 and has_bands_at_other_end(input_shape, "NCHW")
+    return "; in the layout NCHW, input_shape is (channels, height, width)" if is_last else ""
+
+
 def _with_bands(batch: np.ndarray, has_bands: bool) -> np.ndarray:
     return batch if has_bands else batch.reshape(len(batch), 1, 1, math.prod(batch.shape[1:]))
 
@@ -72,7 +78,8 @@ class Scaler(NamedTuple):
     def unit_of(self, batch: np.ndarray) -> float:
         if self.scale.trained_on is None:
             _check_eight_bits(batch)
-            return self.scale.units[type_of(batch.dtype)][0]
+            units = self.scale.units[type_of(batch.dtype)]
+            return units[-1] if len(units) > 1 and batch.size and batch.max() <= 1 else units[0]
         sample = batch[spread_rows(len(batch), SAMPLE_IMAGES)] if len(batch) > SAMPLE_IMAGES else batch
         return self.scale.unit_of(_with_bands(sample, batch.ndim == 4), 1, self.check)
 

@@ -63,17 +63,17 @@ class Layer:
         return f"{type(self).__name__}({', '.join(settings)})"
 
 
-def blame(layer: Layer, error: Exception) -> Exception:
+def blame(layer: Layer, error: Exception, hint: str = "") -> Exception:
     """The same kind of error, naming the layer."""
-    return (TypeError if isinstance(error, TypeError) else ValueError)(f"layer {layer.name}: {error}")
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"layer {layer.name}: {error}{hint}")
 
 
 @contextmanager
-def blaming(layer: Layer) -> Iterator[None]:
+def blaming(layer: Layer, hint: str = "") -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise blame(layer, error) from error
+        raise blame(layer, error, hint) from error
 
 
 def check_maps(shape: Shape) -> None:

@@ -16,7 +16,7 @@ from fastconv._io.pixels import in_memory
 from fastconv._io.weights import ClassWeight, combined_weights
 from fastconv.nn import _training
 from fastconv.nn._arguments import Seed, as_labels, as_seed, named_layers, reporting
-from fastconv.nn._images import BY_TYPE, Scaler, as_batch, check_axis_order, find_scale, framed
+from fastconv.nn._images import BY_TYPE, Scaler, as_batch, check_axis_order, find_scale, framed, layout_hint
 from fastconv.nn._layer import Layer, Shape, blaming, fraction
 from fastconv.nn._linear import Conv2d, Subsample
 from fastconv.nn._loss import softmax
@@ -250,7 +250,7 @@ class Sequential:
             raise ValueError(f"a margin of {self.margin} does not fit an input of shape {shape}")
         rng = np.random.default_rng([self.seed, 0])
         for layer in self._layers:
-            with blaming(layer):
+            with blaming(layer, layout_hint(shapes[0])):
                 shapes.append(layer.build(shapes[-1], rng, self.dtype))
         self._shapes, self.classes_ = shapes, np.arange(math.prod(shapes[-1]))
 

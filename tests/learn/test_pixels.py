@@ -146,6 +146,39 @@ def test_dark_blank_and_bright_images_are_no_other_scale(make):
         model(uneven[rows])
 
 
+def test_near_black_training_images_do_not_hide_another_scale(make):
+    resized = UNIT * 254.5
+    resized[:3] /= 400
+    with pytest.raises(ValueError, match="multiply by 255"):
+        make().fit(resized)(UNIT)
+
+
+def test_a_rare_bright_object_is_no_other_scale(make):
+    images = UNIT.copy()
+    images[17, 4:10, 4:10] += 200
+    assert np.isfinite(make().fit(images)(images)).all()
+
+
+def test_an_offset_is_taken_off(make):
+    assert_alike(make().fit(UNIT * 250 - 1000)(UNIT * 250 - 1000), make().fit(UNIT + 3)(UNIT + 3))
+
+
+def test_a_list_may_mix_types():
+    model = Features().fit(IMAGES)
+    assert_alike(model([IMAGES[0], UNIT[1], FORMS["16 bits"][2]]), model(IMAGES[:3]))
+    assert_alike(model([IMAGES[0], FORMS["int64"][1]]), model(IMAGES[:2]))
+
+
+def test_an_untrained_network_goes_by_the_type():
+    network, masks = nn.Sequential([nn.Dense(2)], (16, 16)), IMAGES[..., 0] > 128
+    for given in masks, masks * 1, masks * 255:
+        assert_alike(network.decision_function(given), network.decision_function(masks * 1.0))
+    with pytest.raises(ValueError, match="0 to 255"):
+        network.predict(masks * 300)
+    with pytest.raises(ValueError, match=r"input_shape is \(channels"):
+        nn.Sequential([nn.Conv2d(2, 5)], (32, 32, 3))
+
+
 def with_gaps(images, every):
     gaps = np.zeros(images.shape, bool)
     gaps[3::every, 9:12, 5:11] = True
@@ -175,7 +208,13 @@ def test_a_fill_value_is_a_missing_pixel(make, images, fill, every):
 def test_a_gap_takes_the_mean_of_its_band(make):
     masked, model = with_gaps(UNIT, 2), make(no_data="fill").fit(UNIT)
     expected = model(np.where(masked.mask, masked.mean(axis=(1, 2), keepdims=True), UNIT))
-    for given in masked, masked.filled(np.nan), masked.filled(-9999), with_gaps(IMAGES, 2):
+    for given in (
+        masked,
+        masked.filled(np.nan),
+        masked.filled(-9999),
+        masked.filled(-5000),
+        with_gaps(IMAGES, 2),
+    ):
         assert_alike(model(given), expected)
     assert np.isfinite(model(UNIT * np.nan)).all()
     with pytest.raises(ValueError, match="image 3 holds infinite"):

@@ -57,3 +57,30 @@ def test_a_regressor_finds_the_angle_of_stripes_and_is_saved(tmp_path):
     assert model.fit(images[:150], angle.ravel()[:150]).score(images[150:], angle.ravel()[150:]) > 0.95
     learn.save(model, tmp_path / "model.npz")
     assert_array_equal(learn.load(tmp_path / "model.npz").predict(images), model.predict(images))
+
+
+@pytest.mark.parametrize("preset", ["fast", "accurate", "ufldl"])
+def test_a_band_in_metres_beside_reflectances(preset):
+    rng = np.random.default_rng(0)
+    green, texture, height, roughness = targets = rng.random((4, 200, 1, 1))
+    images = rng.normal(0.2, 0.02, (200, 16, 16, 4))
+    images[..., 1] += 0.1 * green
+    images[..., 2] += 0.1 * texture * np.sin(np.arange(16) + rng.uniform(0, 7, green.shape))
+    images[..., 3] = 3000 * height + 30 * roughness * rng.normal(size=(200, 16, 16))
+    targets = targets.reshape(4, 200).T
+    model = learn.make_regressor(preset, 0)
+    model.set_params(features__n_filters=16, features__n_patches=2000, features__max_iter=10)
+    predicted = model.fit(images[:150], targets[:150]).predict(images[150:])
+    assert r2_score(targets[150:], predicted, multioutput="raw_values").min() > 0.92
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_band_statistics_follow_the_filters_in_each_region(layout):
+    images = np.random.default_rng(0).random((3, 10, 12, 2))
+    options = {"pool_grid": 2, "band_statistics": True, "n_patches": 99, "layout": layout}
+    given = images if layout == "NHWC" else np.moveaxis(images, 3, 1)
+    found = learn.ConvFeatures(1, 3, "gaussian", **options).fit_transform(given)
+    found = found.reshape(3, 2, 2, 8) if layout == "NHWC" else np.moveaxis(found.reshape(3, 8, 2, 2), 1, 3)
+    region, slope = images[:, 5:, :6], np.hypot(*np.gradient(images, axis=(1, 2)))[:, 5:, :6]
+    expected = np.hstack([region.mean((1, 2)), region.std((1, 2)), slope.mean((1, 2))])
+    assert_allclose(found[:, 1, 0, 2:], expected, rtol=1e-5)
