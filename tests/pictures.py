@@ -1,6 +1,7 @@
 """Small synthetic image sets that a working pipeline classifies almost perfectly."""
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 DIRECTIONS = {"across": (1, 0), "down": (0, 1), "rising": (1, 1), "falling": (1, -1)}
@@ -31,3 +32,15 @@ def idx_bytes(array):
     return (
         bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype("u1").tobytes()
     )
+
+
+def write_geotiff(path, pixels, no_data=None, **options):
+    """An (H, W, bands) tile with a map's tags, its bands in planes of their own unless `options` differ."""
+    tags = [(33550, "d", 3, (10.0, 10.0, 0.0)), (34735, "H", 4, (1, 1, 0, 0))]
+    tags += [] if no_data is None else [(42113, "s", 0, str(no_data))]
+    options = {"photometric": "minisblack", "planarconfig": "separate", "metadata": None} | options
+    if pixels.shape[2] == 1:
+        pixels, options["planarconfig"] = pixels[..., 0], None
+    elif options["planarconfig"] == "separate":
+        pixels = np.moveaxis(pixels, 2, 0)
+    tifffile.imwrite(path, pixels, software="", extratags=tags + options.pop("extratags", []), **options)

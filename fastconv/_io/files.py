@@ -9,7 +9,7 @@ import secrets
 import stat
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,17 @@ class FileFormatError(ValueError):
 
     def __str__(self) -> str:
         return "{}: {}".format(*self.args)
+
+
+class UnreadableFilesError(FileFormatError):
+    """Image files that cannot be used, each with its own error in `errors`."""
+
+    def __init__(self, errors: Sequence[FileFormatError]) -> None:
+        ValueError.__init__(self, list(errors))
+        self.errors = list(errors)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.errors))
 
 
 @contextmanager

@@ -12,9 +12,11 @@ from fastconv._io.files import FileFormatError, StrPath
 
 _CONVERT_TO_NPZ = """
 import sys, numpy, scipy.io
-found = scipy.io.loadmat(sys.stdin.buffer).items()
+# MATLAB stores logicals and whole doubles as bytes. loadmat's mat_dtype would drop imaginary parts.
+types = {k: "bool" if kind == "logical" else kind for k, _, kind in scipy.io.whosmat(sys.stdin.buffer)}
+found = ((k, v) for k, v in scipy.io.loadmat(sys.stdin.buffer).items() if k in types and k[:2] != "__")
 numeric = {k: v for k, v in found if isinstance(v, numpy.ndarray) and v.dtype.kind in "buif"}
-numpy.savez(sys.stdout.buffer, list(numeric), *numeric.values())
+numpy.savez(sys.stdout.buffer, list(numeric), *(v.astype(types[k], copy=False) for k, v in numeric.items()))
 """
 
 

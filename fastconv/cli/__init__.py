@@ -11,7 +11,9 @@ from contextlib import contextmanager
 
 import fastconv as fc
 from fastconv._io.extras import needs_extra
+from fastconv._io.files import UnreadableFilesError
 from fastconv.cli._arguments import build_parser
+from fastconv.cli._text import complain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _terminate_like_interrupt(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")  # about metadata; unreadable pixels raise
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
             if getattr(args, "threads", None):
                 fc.set_num_threads(args.threads)
             if args.command == "info":
@@ -38,16 +41,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError as error:
         return _fail(f"out of memory: {error}")
+    except UnreadableFilesError as error:
+        *earlier, last = error.errors
+        for each in earlier:
+            complain(str(each))
+        return _fail(
+            f"{last}; --skip-unreadable goes on without "
+            + (f"these {len(error.errors):,} files" if earlier else "it")
+        )
     except (ValueError, ModuleNotFoundError) as error:
         return _fail(str(error))
     return 0
 
 
 def _fail(message: str, status: int = 1) -> int:
-    # File names may hold line breaks and terminal escapes.
-    line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
-    print(f"fastconv: {line}", file=sys.stderr)
+    complain(message)
     return status
+
+
+def _show_warning(message: Warning | str, *details: object) -> None:
+    complain(f"warning: {message}")
 
 
 @contextmanager

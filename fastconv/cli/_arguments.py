@@ -6,7 +6,7 @@ import fastconv as fc
 from fastconv._io.files import STDOUT
 
 _MAX_SIDE = 4096
-_DATA_HELP = "a folder per class, or .npy, .npz, .mat, IDX or STL-10 files"
+_DATA_HELP = "a folder per class, images with --labels, or .npy, .npz, .mat, IDX or STL-10 files"
 
 
 def count(text: str) -> int:
@@ -43,7 +43,7 @@ def output(text: str) -> str:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="fastconv", description="Learn image features, and classify with them."
+        prog="fastconv", description="Learn image features, and classify or regress with them."
     )
     parser.add_argument("--version", action="version", version=f"fastconv {fc.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -52,8 +52,8 @@ def build_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     demo = command("demo", "run the whole pipeline on a bundled sample, offline")
-    train = command("train", "learn a classifier and print its held-out accuracy")
-    predict = command("predict", "print a CSV of name, label and probability")
+    train = command("train", "learn a classifier or a regression, and print its held-out score")
+    predict = command("predict", "print a CSV of each image's label and probability, or its values")
     extract = command("extract", "stream pooled features into an .npy file; run it again to resume")
     command("info", "print the version, instruction set and threads")
 
@@ -68,10 +68,27 @@ def build_parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--classes", metavar="A,B", help="use only these classes")
     train.add_argument("--filters", metavar="MAT", help="use the filters in the exercise's STL10Features.mat")
-    train.add_argument("--labels", metavar="NPY", help="one label for each image in DATA")
+    train.add_argument(
+        "--labels", metavar="CSV", help="a table of file names and labels, or an .npy of labels"
+    )
+    train.add_argument("--name-column", metavar="C", help="default: the column that names the images")
+    train.add_argument(
+        "--label-column",
+        metavar="C",
+        action="append",
+        default=[],
+        help="the column of labels, or several targets as A,B",
+    )
+    train.add_argument("--task", choices=("classify", "regress"), help="default: classify")
+    train.add_argument(
+        "--class-weight",
+        choices=("balanced", "none"),
+        help="default: balanced if the classes are very uneven",
+    )
     train.add_argument(
         "--test", metavar="DATA", help="images to score on (default: DATA's test split, if any)"
     )
+    train.add_argument("--test-labels", metavar="CSV", help="labels of the test images, if not in --labels")
     train.add_argument(
         "--holdout",
         type=fraction,
@@ -88,7 +105,9 @@ def build_parser() -> argparse.ArgumentParser:
         applying.add_argument(
             "images", metavar="IMAGES", nargs="+", help="image files, a folder or an array file"
         )
-        applying.add_argument("--split", choices=("train", "test", "unlabeled"), help="if IMAGES has several")
+        applying.add_argument(
+            "--split", choices=("train", "validation", "test", "unlabeled"), help="if IMAGES has several"
+        )
     predict.add_argument(
         "-o", "--output", type=output, metavar="CSV", help="write here instead of standard output"
     )
@@ -104,6 +123,14 @@ def build_parser() -> argparse.ArgumentParser:
     for reading in (train, predict, extract):
         reading.add_argument(
             "--layout", choices=("NHWC", "NCHW"), help="of .npy and .npz images (default: NHWC)"
+        )
+        reading.add_argument(
+            "--skip-unreadable",
+            action="store_true",
+            help="list unreadable image files and go on without them",
+        )
+        reading.add_argument(
+            "--unchecked", action="store_true", help="accept pixels on a scale unlike the training images'"
         )
     for working in (demo, train, predict, extract):
         working.add_argument("--threads", type=count, metavar="N", help="default: every usable core")

@@ -1,13 +1,14 @@
 """The pictures that --report writes."""
 
 import os
+import warnings
 
 import numpy as np
 
 from fastconv._io.files import atomic_write
 from fastconv.cli._common import ImageModel
 
-_PICTURES = ("filters", "feature_maps", "loss", "confusion_matrix")
+_PICTURES = ("filters", "feature_maps", "loss", "confusion_matrix", "predictions")
 
 
 def picture_paths(folder: str | None) -> dict[str, str]:
@@ -34,7 +35,11 @@ def write_report(
     if curves:
         figures["loss"] = plot.loss_curve(curves)
     if truth is not None and predicted is not None:
-        figures["confusion_matrix"] = plot.confusion_matrix(truth, predicted)
+        if model.target_names:
+            figures["predictions"] = plot.predictions(truth, predicted, model.target_names)
+        else:
+            figures["confusion_matrix"] = plot.confusion_matrix(truth, predicted)
     for name, figure in figures.items():
-        with atomic_write(picture_paths(folder)[name]) as stream:
+        with atomic_write(picture_paths(folder)[name]) as stream, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # one for each letter that the font lacks
             figure.savefig(stream, format="png", dpi=110)

@@ -13,7 +13,8 @@ import fastconv as fc
 from fastconv import datasets, learn
 from fastconv._io.pixels import to_unit_floats
 from fastconv.cli._common import ImageModel
-from fastconv.cli.train import evaluate, fit
+from fastconv.cli._scores import evaluate
+from fastconv.cli.train import fit
 
 _FASTCONV_IMAGES, _SCIPY_IMAGES = 1000, 30
 

@@ -11,7 +11,6 @@ import io
 import json
 import os
 import shutil
-import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -30,9 +29,10 @@ from fastconv._io.files import (
     is_stream,
     naming,
 )
-from fastconv.cli._common import csv_lines, open_model_and_images
+from fastconv.cli._common import csv_lines, list_skipped, open_model_and_images
 from fastconv.cli._outputs import check_writable, messages_apart_from, refuse_overwriting
-from fastconv.datasets import Dataset
+from fastconv.cli._text import complain, say
+from fastconv.datasets.dataset import Dataset, Unreadable
 
 _CHECKPOINT_SECONDS = 2.0  # all that a kill or a power cut can lose
 
@@ -44,21 +44,24 @@ def run(args: Namespace) -> None:
         raise FileFormatError(args.model, "holds a network, which has no pooled features to extract")
     side_files = () if is_stream(args.output) else _side_files(args.output)
     refuse_overwriting([args.output, *map(str, side_files), args.names], [args.model, *data.files()])
-    shape = (len(data), model.features.n_features_out_)
+    width, inputs = model.features.n_features_out_, _Inputs(args.model, data, args.skip_unreadable)
     with (
         naming(args.output),
         _regular_file_for(args.output) as path,
-        _resumable(path, shape, _Inputs(args.model, data)) as output,
+        _resumable(path, width, inputs) as output,
     ):
-        if output.rows:
-            print(f"Resuming after {output.rows:,} of {len(data):,} images", file=sys.stderr)
-        for _, features in model.apply(model.features.transform, data, "Extracting", output.rows):
-            output.append(np.asarray(features))
+        if output.done:
+            complain(f"Resuming after {output.done:,} of {len(data):,} images")
+        skipped = output.skipped if args.skip_unreadable else None
+        for rows, features in model.apply(model.features.transform, data, "Extracting", output.done, skipped):
+            output.append(np.asarray(features), int(rows[-1]) + 1)
+        list_skipped(skipped, len(data))
         if args.names:
+            names = [name for row, name in enumerate(data.names()) if row not in output.skipped]
             with atomic_write(args.names) as stream:
-                stream.write(csv_lines((name,) for name in ["name", *data.names()]))
+                stream.write(csv_lines((name,) for name in ["name", *names]))
     with messages_apart_from(args.output, args.names):
-        print(f"Wrote {shape[0]:,} x {shape[1]:,} float32 features to {args.output}")
+        say(f"Wrote {output.rows:,} x {width:,} float32 features to {args.output}")
 
 
 def _side_files(path: str) -> tuple[Path, Path]:
@@ -81,8 +84,8 @@ def _regular_file_for(path: str) -> Iterator[str]:
 class _Inputs:
     """Digests of the model with the first so many images, computed incrementally."""
 
-    def __init__(self, model_path: str, data: Dataset) -> None:
-        self._data = data
+    def __init__(self, model_path: str, data: Dataset, may_skip: bool) -> None:
+        self._data, self.may_skip = data, may_skip
         with open(model_path, "rb") as stream:
             self._model = hashlib.file_digest(stream, "sha256")
         self._digest, self._rows = self._model.copy(), 0
@@ -99,59 +102,70 @@ class _Inputs:
     def _identity(self, item: str | np.ndarray) -> bytes:
         if isinstance(item, np.ndarray):
             return item.tobytes()
-        status = os.stat(os.path.join(self._data.root, item))
-        return ascii((item, status.st_size, status.st_mtime_ns)).encode()
+        try:
+            status = os.stat(os.path.join(self._data.root, item))
+        except OSError:  # a broken link, which may have been skipped
+            return ascii(item).encode()
+        return ascii((item, status.st_size, status.st_mtime_ns, status.st_mode)).encode()
 
 
 class _Output:
-    """The growing file and its progress record."""
+    """The growing file and its progress record. `rows` were made from the first `done` images."""
 
-    def __init__(self, stream: IO[bytes], record: Path, shape: tuple[int, int], inputs: _Inputs) -> None:
-        self._stream, self._record, self._inputs = stream, record, inputs
-        # NumPy pads the header so that its length does not depend on the number of rows.
-        header = io.BytesIO()
-        np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        self.rows = self._rows_to_keep(shape[0], header.tell(), 4 * shape[1])
+    def __init__(self, stream: IO[bytes], record: Path, width: int, inputs: _Inputs) -> None:
+        self._stream, self._record, self._width, self._inputs = stream, record, width, inputs
+        self.skipped: Unreadable = {}
+        self.rows = self.done = 0
+        header_bytes = self.write_header()
+        self._resume((os.fstat(stream.fileno()).st_size - header_bytes) // (4 * width))
         if not self.rows:
             record.unlink(missing_ok=True)
-        stream.truncate(header.tell() + self.rows * 4 * shape[1])
-        self._write(header.getbuffer())
+        stream.truncate(header_bytes + self.rows * 4 * width)
         stream.seek(0, os.SEEK_END)
         self._checkpoint_time = time.monotonic()
 
-    def _rows_to_keep(self, total: int, header_bytes: int, row_bytes: int) -> int:
-        try:
-            rows, digest = json.loads(self._record.read_bytes())
-            on_disk = (os.fstat(self._stream.fileno()).st_size - header_bytes) // row_bytes
-            return rows if 0 < rows <= min(total, on_disk) and self._inputs.digest(rows) == digest else 0
-        except (FileNotFoundError, ValueError, TypeError):
-            return 0
+    def _resume(self, rows_on_disk: int) -> None:
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            done, causes, digest = json.loads(self._record.read_bytes())
+            skipped = {row: FileFormatError(path, cause) for row, path, cause in causes}
+            usable = 0 < done - len(skipped) <= rows_on_disk and (self._inputs.may_skip or not skipped)
+            if usable and self._inputs.digest(done) == digest:
+                self.rows, self.done, self.skipped = done - len(skipped), done, skipped
+
+    def write_header(self) -> int:
+        """NumPy pads the header so that its length, which this returns, does not depend on the rows."""
+        header, shape = io.BytesIO(), (self.rows, self._width)
+        np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        self._stream.seek(0)
+        self._write(header.getbuffer())
+        return header.tell()
 
     def _write(self, data: memoryview) -> None:
         while data:  # the file is unbuffered, so a write may be short
             data = data[self._stream.write(data) :]
 
-    def append(self, features: np.ndarray) -> None:
+    def append(self, features: np.ndarray, done: int) -> None:
         self._write(np.ascontiguousarray(features, "<f4").data.cast("B"))
-        self.rows += len(features)
+        self.rows, self.done = self.rows + len(features), done
         if time.monotonic() - self._checkpoint_time > _CHECKPOINT_SECONDS:
             self.checkpoint()
 
     def checkpoint(self) -> None:
         flush_to_disk(self._stream)
-        progress = json.dumps([self.rows, self._inputs.digest(self.rows)])
+        causes = [(row, *map(str, error.args)) for row, error in self.skipped.items() if row < self.done]
+        progress = json.dumps([self.done, causes, self._inputs.digest(self.done)])
         with atomic_write(self._record) as stream:
             stream.write(progress.encode())
         self._checkpoint_time = time.monotonic()
 
 
 @contextmanager
-def _resumable(path: str, shape: tuple[int, int], inputs: _Inputs) -> Iterator[_Output]:
+def _resumable(path: str, width: int, inputs: _Inputs) -> Iterator[_Output]:
     partial, record = _side_files(path)
     with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as stream:
         if is_locked_by_another(stream):
             raise ValueError(f"{path}: another run is writing it")
-        output = _Output(stream, record, shape, inputs)
+        output = _Output(stream, record, width, inputs)
         try:
             yield output
         except BaseException:
@@ -161,6 +175,7 @@ def _resumable(path: str, shape: tuple[int, int], inputs: _Inputs) -> Iterator[_
                 else:
                     partial.unlink()
             raise
+        output.write_header()
         flush_to_disk(stream)
         os.replace(partial, os.path.realpath(path))
         record.unlink(missing_ok=True)

@@ -1,9 +1,10 @@
 """Readers for images as users have them, and public data sets.
 
-sources.py   recognises a path and offers its splits
-formats.py   .npy, .npz, .mat, IDX and STL-10 files, as arrays
-images.py    image files, through Pillow
-dataset.py   `Dataset`, which they all return
+sources.py   recognises a path and offers its splits: folders.py for image files, formats.py and arrays.py
+             for .npy, .npz, .mat, IDX and STL-10 files
+dataset.py   `Dataset`, which they all return; lazy.py reads its files on demand, or once into a store
+images.py    decodes one image file (TIFF in tiff.py), and pixels.py brings it to the wanted shape and type
+labels.py    joins a CSV (table.py) to the images by their names (names.py)
 fetch.py     downloads and the bundled sample
 """
 

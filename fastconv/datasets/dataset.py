@@ -2,20 +2,33 @@
 
 import math
 import os
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from fastconv._io.files import FileFormatError, StrPath
+from fastconv._io.files import FileFormatError, StrPath, UnreadableFilesError
 from fastconv._io.pixels import first_not_finite
-from fastconv.datasets.images import LazyImages, Shape, check_channels, conform, image_shape, read_image
+from fastconv._io.progress import progress_bar
+from fastconv.datasets.images import image_shape, read_for_shape
+from fastconv.datasets.lazy import ImageStore, LazyImages, StoredImages, read_each
+from fastconv.datasets.pixels import (
+    Shape,
+    channels_convert,
+    check_channels,
+    conform,
+)
 
 MAX_DEFAULT_SIDE = 96
 _BATCH_VALUES, _BATCH_IMAGES = 1 << 23, 256
+_SAMPLED_HEADERS = 101  # enough for a median, and a small share of the time to read any large set
+
+Unreadable = dict[int, FileFormatError]  # by row
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +42,8 @@ class Dataset:
     root: str = ""
     wanted_shape: Shape | None = None
     read_from: tuple[str, ...] = ()  # the array, label and class-name files behind it
+    passed_over: tuple[tuple[str, str], ...] = ()  # each file that was left out, with the reason
+    file_names: np.ndarray | None = None  # what `names()` gave before the images were decoded
 
     def __len__(self) -> int:
         return len(self.items)
@@ -43,38 +58,67 @@ class Dataset:
         return np.unique([] if self.labels is None else self.labels)
 
     @cached_property
-    def image_shape(self) -> Shape:
-        """For files, unless resized: their median size, in colour if any is, and scaled down if large."""
+    def typical_shape(self) -> Shape:
+        """`image_shape`, with files that are grey or colour taken for colour. It opens only a few."""
         if self.wanted_shape or not self.is_files:
             return self.wanted_shape or self.items.shape[1:]
-        shapes = np.array([image_shape(os.path.join(self.root, name)) for name in self.items])
-        return (*shrunk(*np.median(shapes[:, :2], axis=0)), int(shapes[:, 2].max()))
+        order = np.random.default_rng(0).permutation(len(self))
+        errors: Unreadable = {}
+        for start in range(0, len(self), _SAMPLED_HEADERS):
+            rows = order[start : start + _SAMPLED_HEADERS]
+            headers = [self._headers(slice(row, row + 1))[0] for row in rows]
+            if shapes := [shape for shape in headers if isinstance(shape, tuple)]:
+                channels = Counter(3 if shape[2] == 1 else shape[2] for shape in shapes).most_common(1)[0][0]
+                return (*shrunk(*np.median([shape[:2] for shape in shapes], axis=0)), channels)
+            errors |= dict(zip(rows, headers, strict=True))
+        raise UnreadableFilesError([errors[row] for row in sorted(errors)])
+
+    @cached_property
+    def image_shape(self) -> Shape:
+        """For files, unless resized: their median size, in colour if any is, and scaled down if large."""
+        height, width, channels = self.typical_shape
+        if self.wanted_shape or not self.is_files or channels != 3:
+            return height, width, channels
+        for start in range(0, len(self), _SAMPLED_HEADERS):
+            headers = self._headers(slice(start, start + _SAMPLED_HEADERS))
+            if any(isinstance(shape, tuple) and shape[2] == 3 for shape in headers):
+                return height, width, 3
+        return height, width, 1
+
+    def _headers(self, rows: slice) -> list[Any]:
+        return read_each(lambda name: image_shape(os.path.join(self.root, name)), self.items[rows])
 
     @property
     def images(self) -> np.ndarray | LazyImages:
         """An (N, H, W, C) array, or a lazy stand-in that `np.asarray` loads."""
+        shape, root, items = self.typical_shape, os.path.join(self.root, ""), self.items
         if self.is_files:
-            return LazyImages(self.items, self._read_file, self.image_shape)
-        same = self.image_shape == self.items.shape[1:]
-        return self.items if same else LazyImages(self.items, conform, self.image_shape)
+            channels = shape[2] if self.wanted_shape else lambda: self.image_shape[2]
+            return LazyImages(items, lambda name: read_for_shape(root + name, shape), shape[:2], channels)
+        if shape == items.shape[1:]:
+            return items
+        return LazyImages(np.arange(len(self)), lambda row: conform(items[row], shape), shape[:2], shape[2])
 
-    def _read_file(self, name: str, shape: Shape) -> np.ndarray:
-        return read_image(os.path.join(self.root, name), shape)
-
-    def names(self, rows: slice = slice(None)) -> list[str]:
+    def names(self, rows: slice | np.ndarray = slice(None)) -> list[str]:
         """Each image's file name, or its index within its file."""
-        if self.is_files:
-            return list(self.items[rows])
-        return [f"{os.path.basename(self.source)}[{row}]" for row in range(len(self))[rows]]
+        if (known := self.items if self.is_files else self.file_names) is not None:
+            return list(known[rows])
+        indices = range(len(self))[rows] if isinstance(rows, slice) else rows
+        return [f"{os.path.basename(self.source)}[{row}]" for row in indices]
 
     def files(self) -> list[str]:
         """Every file that it has read or will read."""
-        images = [os.path.join(self.root, name) for name in self.items] if self.is_files else []
-        return [*self.read_from, *images]
+        return [*self.read_from, *self.image_paths()]
+
+    def image_paths(self) -> list[str]:
+        return [os.path.join(self.root, name) for name in self.items] if self.is_files else []
 
     def resized(self, shape: Shape) -> Self:
         try:
-            check_channels(3 if self.is_files else self.items.shape[3], shape[2])
+            if not channels_convert(self.typical_shape[2] if len(self) else shape[2], shape[2]):
+                check_channels(self.image_shape[2], shape[2])
+        except UnreadableFilesError:
+            pass  # they are named when they are read
         except ValueError as error:
             raise FileFormatError(self.source, str(error)) from None
         return replace(self, wanted_shape=tuple(shape))  # type: ignore[arg-type]
@@ -83,44 +127,113 @@ class Dataset:
         """Only the images of `classes`, given as labels or as positions in `class_names`."""
         if self.labels is None:
             raise FileFormatError(self.source, "has no labels to choose classes from")
-        labels = self.labels.astype(str)
+        labels, wanted = self.labels.astype(str), [composed(str(name)) for name in classes]
         present = np.unique(labels).tolist()
-        aliases = {str(i): name for i, name in enumerate(self.class_names)} | {name: name for name in present}
-        for name in map(str, classes):
+        aliases = {str(i): composed(name) for i, name in enumerate(self.class_names)}
+        aliases |= {name: name for name in present}
+        for name in wanted:
             if name not in aliases:
                 raise FileFormatError(self.source, f"has no class {name!r}; it has {', '.join(present[:30])}")
-        return self.subset(np.isin(labels, [aliases[str(name)] for name in classes]))
+        return self.subset(np.isin(labels, [aliases[name] for name in wanted]))
 
     def subset(self, rows: slice | np.ndarray) -> Self:
-        labels = None if self.labels is None else self.labels[rows]
-        if isinstance(self.items, np.memmap | LazyImages):  # indexing would read them all into memory
-            chosen = np.arange(len(self))[rows]
-            items = LazyImages(chosen, partial(_pick, self.items), self.items.shape[1:])
-            return replace(self, items=items, labels=labels)
-        return replace(self, items=self.items[rows], labels=labels)
+        chosen, items = np.arange(len(self))[rows], self.items
+        if isinstance(items, np.memmap):  # indexing would read them all into memory
+            items = LazyImages(np.arange(len(self)), items.__getitem__, items.shape[1:3], items.shape[3])
+        return replace(
+            self,
+            items=items.subset(chosen) if isinstance(items, LazyImages) else items[rows],
+            labels=None if self.labels is None else self.labels[rows],
+            file_names=None if self.file_names is None else self.file_names[rows],
+        )
 
     def batches(self, start: int = 0) -> Iterator[tuple[slice, np.ndarray]]:
         """Rows and their images, from `start` on. The next batch is read while the caller uses this one."""
+        for rows, batch in self.readable_batches(start):
+            yield slice(int(rows[0]), int(rows[-1]) + 1), batch
+
+    def readable_batches(
+        self, start: int = 0, skipped: Unreadable | None = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """As `batches`, with arrays of rows. Unreadable files go to `skipped`, or else raise, all at once."""
         images = self.images
-        step = max(1, min(_BATCH_IMAGES, _BATCH_VALUES // math.prod(self.image_shape)))
+        for rows, results in self._read_ahead(images, start, skipped):
+            yield rows, images.stack(results) if isinstance(images, LazyImages) else results
 
-        def read(first: int) -> tuple[slice, np.ndarray]:
-            rows = slice(first, min(first + step, len(self)))
-            batch = np.ascontiguousarray(images[rows])
-            if (bad := first_not_finite(batch)) is not None:
-                raise FileFormatError(self.source, f"image {first + bad} holds NaN or infinite pixels")
-            return rows, batch
+    def decoded(self, skipped: Unreadable, keep_colour: bool = False) -> Self:
+        """The readable images, each decoded and stretched once and then kept, in bounded memory.
 
+        Grey pictures are often saved as RGB or with a palette. If all are grey, so is the result, unless
+        `keep_colour` is set.
+        """
+        images, store = self.images, ImageStore(self.typical_shape[:2])
+        names = np.array(self.names(), dtype=object)
+        if not self.is_files and images is self.items:  # an array that needs no work is only looked through
+            colourless = not keep_colour and self.image_shape[2] == 3
+            with progress_bar("Reading", len(self)) as advance:
+                for _, batch in self.batches():
+                    colourless = colourless and _is_colourless(batch)
+                    advance(len(batch))
+            if not colourless:
+                return replace(self, file_names=names)
+        with progress_bar("Reading", len(self)) as advance:
+            for rows, results in self._read_ahead(images, 0, skipped):
+                for image in results:
+                    store.append(image[..., :1] if _is_colourless(image) else image)
+                advance(len(rows))
+        if keep_colour or not len(store):
+            store.form.channels = self.typical_shape[2]
+        kept = replace(self, file_names=names).subset(~np.isin(np.arange(len(self)), list(skipped)))
+        return replace(kept, items=StoredImages(store), wanted_shape=None)
+
+    def _read_ahead(
+        self, images: np.ndarray | LazyImages, start: int, skipped: Unreadable | None
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        step = max(1, min(_BATCH_IMAGES, _BATCH_VALUES // math.prod(self.typical_shape)))
+
+        def read(first: int) -> Any:
+            rows = slice(first, first + step)
+            results: Any = (
+                images.attempt(rows) if isinstance(images, LazyImages) else np.ascontiguousarray(images[rows])
+            )
+            for row, image in enumerate(() if self.is_files else results, first):
+                if first_not_finite(np.ma.filled(image, 0)[None]) is not None:
+                    raise FileFormatError(self.source, f"image {row} holds NaN or infinite pixels")
+            return results
+
+        unreadable: Unreadable = {} if skipped is None else skipped
         with ThreadPoolExecutor(1) as reader:
             ahead = reader.submit(read, start)
             for first in range(start, len(self), step):
-                current = ahead.result()
-                ahead = reader.submit(read, min(first + step, len(self)))
-                yield current
+                results, ahead = ahead.result(), reader.submit(read, first + step)
+                rows = np.arange(first, first + len(results))
+                if self.is_files:
+                    bad = [isinstance(result, FileFormatError) for result in results]
+                    unreadable |= {int(row): results[row - first] for row in rows[bad]}
+                    rows = rows[np.logical_not(bad)]
+                    results = [results[row - first] for row in rows]
+                if len(rows) and (skipped is not None or not unreadable):
+                    yield rows, results
+        if unreadable and skipped is None:
+            raise UnreadableFilesError(list(unreadable.values()))
 
 
-def _pick(images: Any, row: int, shape: Shape) -> np.ndarray:
-    return np.asarray(images[row])
+def _is_colourless(images: np.ndarray) -> bool:
+    if images.shape[-1] != 3:
+        return False
+    values, mask = np.ma.getdata(images), np.ma.getmask(images)
+    parts = [values] if mask is np.ma.nomask else [values, np.asarray(mask)]
+    return all(np.array_equal(part[..., 0], part[..., band]) for part in parts for band in (1, 2))
+
+
+def composed(text: str) -> str:
+    """`text` in Unicode's composed form. macOS stores an accent as a character of its own."""
+    return unicodedata.normalize("NFC", text)
+
+
+def from_files(names: Sequence[str], root: StrPath = "") -> Dataset:
+    """Unlabelled image files."""
+    return Dataset(os.fspath(root) or names[0], np.array(names, dtype=object), root=os.fspath(root))
 
 
 def also_read_from(data: Dataset, *paths: StrPath) -> Dataset:
@@ -131,57 +244,3 @@ def shrunk(height: float, width: float) -> tuple[int, int]:
     """The size scaled down to an area of at most MAX_DEFAULT_SIDE², as more pixels mostly add time."""
     factor = min(1.0, MAX_DEFAULT_SIDE / math.sqrt(height * width))
     return max(1, round(height * factor)), max(1, round(width * factor))
-
-
-def from_arrays(
-    source: StrPath,
-    images: np.ndarray,
-    labels: np.ndarray | None = None,
-    class_names: Sequence[str] = (),
-    layout: str | None = "NHWC",
-) -> Dataset:
-    """Check arrays that came from `source`. With no `layout` stated, channels must look last."""
-    if images.ndim not in (3, 4) or images.dtype.kind not in "buif":
-        raise FileFormatError(
-            source, f"holds {images.dtype} of shape {images.shape}, not images as (N, H, W) or (N, H, W, C)"
-        )
-    if not images.size:
-        raise FileFormatError(source, f"holds no images (its shape is {images.shape})")
-    if images.ndim == 3 and images.shape[2] <= 4:
-        raise FileFormatError(
-            source, f"the shape {images.shape} looks like one image; save it as image[None]"
-        )
-    if images.ndim == 3:
-        images = images[..., None]
-    elif layout == "NCHW":
-        images = images.transpose(0, 2, 3, 1)
-    elif layout is None and images.shape[1] <= 4 < images.shape[3]:
-        raise FileFormatError(
-            source,
-            f"the shape {images.shape} looks channels-first; if it is, give the layout as NCHW (--layout)",
-        )
-    if labels is not None:
-        labels = checked_labels(source, labels, len(images), class_names)
-    return Dataset(os.fspath(source), images, labels, tuple(class_names), read_from=(os.fspath(source),))
-
-
-def checked_labels(
-    source: StrPath, labels: np.ndarray, count: int, class_names: Sequence[str] = ()
-) -> np.ndarray:
-    """One integer or string an image; with `class_names`, integers index them."""
-    if labels.shape not in ((count,), (count, 1), (1, count)):
-        raise FileFormatError(source, f"has labels of shape {labels.shape} for {count} images")
-    labels = np.array(labels).reshape(count)
-    if labels.dtype.kind == "f":  # MATLAB's only way
-        if not np.all((labels == np.rint(labels)) & (np.abs(labels) <= 2.0**53)):
-            raise FileFormatError(source, "has labels that are NaN or not whole numbers")
-        labels = labels.astype(np.int64)
-    elif labels.dtype.kind == "S":
-        labels = np.char.decode(labels, "utf-8", "replace")
-    elif labels.dtype.kind not in "biuU":
-        raise FileFormatError(source, f"has labels of type {labels.dtype}; they must be integers or strings")
-    if class_names and labels.dtype.kind in "iu":
-        if labels.min() < 0 or labels.max() >= len(class_names):
-            raise FileFormatError(source, f"has labels outside its {len(class_names)} class names")
-        return np.array(class_names)[labels.astype(np.intp)]
-    return labels

@@ -11,7 +11,8 @@ import numpy as np
 from fastconv._io.extras import needs_extra
 from fastconv._io.files import StrPath, atomic_write
 from fastconv._io.progress import on_terminal
-from fastconv.datasets.dataset import Dataset, from_arrays
+from fastconv.datasets.arrays import from_arrays
+from fastconv.datasets.dataset import Dataset
 from fastconv.datasets.formats import read_npz
 from fastconv.datasets.sources import load
 

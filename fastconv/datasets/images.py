@@ -1,168 +1,195 @@
-"""Image files of any size and mode, decoded on demand into one shape."""
+"""One image file, decoded with every band and bit. Its first bytes choose the library, whatever its name."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import logging
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from importlib.util import find_spec
+from typing import IO
 
+import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from tifffile import TiffFile
 
-import fastconv as fc
 from fastconv._io.files import FileFormatError, StrPath, parsing
-from fastconv._io.pixels import first_not_finite, full_scale, to_unit_floats
-
-Shape = tuple[int, int, int]  # height, width, channels
-
-# HEIC needs a Pillow plugin; it is listed so that a phone's photos are an error rather than silently skipped.
-IMAGE_SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
-    *(".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".tga", ".heic", ".heif"),
+from fastconv.datasets.pixels import (
+    Shape,
+    Size,
+    check_channels,
+    conform,
+    over_white,
+    stretched,
+    swaps_sides,
+    upright,
 )
-_CLUTTER = (".", "__MACOSX", "@eaDir")  # hidden files, and what archivers and NAS boxes leave behind
-_LUMA = (0.299, 0.587, 0.114)
-_FILES_PER_TASK = 16
+from fastconv.datasets.tiff import Tiff
+
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".btf", ".webp", ".avif"),
+    *(".jp2", ".j2k", ".jpf", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm", ".tga", ".heic", ".heif"),
+)
+MAX_DECODED_BYTES = 1 << 32
+_PNG, _JPEG, _JPEG_END = b"\x89PNG", b"\xff\xd8\xff", b"\xff\xd9"
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
+
+# They log a line for each odd tag or colour profile, and raise when pixels cannot be read.
+for _library in ("tifffile", "imagecodecs"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
-def is_clutter(name: str) -> bool:
-    return name.startswith(_CLUTTER)
+def read_image(path: StrPath, shape: Shape | None = None) -> np.ndarray:
+    """One image as (height, width, channels), with every band, in the file's own type.
+
+    It is upright, and over white where transparent. If it has no-data pixels, it is a masked array.
+    `shape` stretches it, and turns grey to colour or back.
+    """
+    return _read(path, None, None) if shape is None else conform(read_for_shape(path, shape), shape)
 
 
-def list_images(folder: StrPath) -> list[str]:
-    """The image files at any depth under `folder`, relative to it, in sorted order."""
-
-    def walk(prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
-        directory = os.path.realpath(os.path.join(folder, prefix))
-        if directory in ancestors:  # a link back up the tree
-            return
-        with os.scandir(directory) as scan:
-            entries = sorted((entry.name, entry.is_dir()) for entry in scan if not is_clutter(entry.name))
-        for name, is_folder in entries:
-            if is_folder:
-                yield from walk(f"{prefix}{name}/", ancestors | {directory})
-            elif name.lower().endswith(IMAGE_SUFFIXES):
-                yield prefix + name
-
-    return list(walk("", frozenset()))
+def read_for_shape(path: StrPath, shape: Shape) -> np.ndarray:
+    """As `read_image`, except that grey is not yet repeated into colour."""
+    pixels = _read(path, shape[:2], shape[2])
+    if pixels.shape == shape:
+        return pixels
+    try:
+        check_channels(pixels.shape[2], shape[2])
+    except ValueError as error:
+        raise FileFormatError(path, str(error)) from None
+    return conform(pixels, shape) if pixels.shape[2] > shape[2] else stretched(pixels, shape[:2])
 
 
-@cache
-def _safe_formats() -> list[str]:
-    Image.init()
-    return [name for name in Image.ID if name not in ("EPS", "WMF")]  # these two run the file as a program
+def image_shape(path: StrPath) -> Shape:
+    """The upright shape of an image file, from its header."""
+    with _opened(path) as (stream, signature):
+        if signature.startswith(_JPEG_2000):  # Pillow knows no more than four bands
+            return _jpeg_2000(stream.read()).shape  # type: ignore[return-value]
+        if signature.startswith(_TIFF):
+            with TiffFile(stream) as file:
+                if not (tiff := Tiff(file)).needs_colour_conversion:
+                    return tiff.shape
+        image = _pillow_header(stream, signature)
+        # Pillow reports a TIFF's size upright already.
+        turned = image.format != "TIFF" and swaps_sides(_stated_orientation(image))
+        height, width = image.size if turned else image.size[::-1]
+        return height, width, 1 if _is_grey(image) else 3
 
 
 @contextmanager
-def _opened(path: StrPath) -> Iterator[Image.Image]:
-    with parsing(path, "image"), Image.open(path, formats=_safe_formats()) as image:
-        yield image
+def _opened(path: StrPath) -> Iterator[tuple[IO[bytes], bytes]]:
+    with parsing(path, "image"), open(path, "rb") as stream:
+        yield stream, stream.peek(12)[:12]
+
+
+def _read(path: StrPath, size: Size | None, channels: int | None) -> np.ndarray:
+    with _opened(path) as (stream, signature):
+        pixels = _decode(stream, signature, size, channels)
+    if pixels.dtype.kind not in "buif" or not pixels.size:
+        raise FileFormatError(path, f"holds {pixels.dtype} of shape {pixels.shape}, not an image")
+    if pixels.dtype.kind == "f" and not np.isfinite(np.ma.filled(pixels, 0)).all():
+        raise FileFormatError(path, "holds NaN or infinite pixels")
+    return pixels
+
+
+def _decode(stream: IO[bytes], signature: bytes, size: Size | None, channels: int | None) -> np.ndarray:
+    if signature.startswith(_JPEG_2000):
+        return _jpeg_2000(stream.read())
+    if signature.startswith(_TIFF):
+        with TiffFile(stream) as file:
+            if not (tiff := Tiff(file)).needs_colour_conversion:
+                _check_size(tiff.stored_bytes)
+                return tiff.read(channels)
+    image = _pillow_header(stream, signature)
+    _check_size(4 * math.prod(image.size))
+    if image.format == "PNG":
+        return _png(image, stream)
+    if image.format == "JPEG" and image.mode != "CMYK" and size in (None, image.size[::-1]):
+        # Pillow's pixels, a third sooner. But only Pillow scales as it decodes, or reports a cut file.
+        stream.seek(0)
+        if (content := stream.read()).endswith(_JPEG_END):
+            return upright(np.atleast_3d(imagecodecs.jpeg8_decode(content)), _stated_orientation(image))
+    return _by_pillow(image, size)
+
+
+def _check_size(decoded_bytes: int) -> None:
+    if decoded_bytes > MAX_DECODED_BYTES:
+        raise ValueError(f"it would take {decoded_bytes / 2**30:,.1f} GiB; the limit for one image is 4")
+
+
+def _pillow_header(stream: IO[bytes], signature: bytes) -> Image.Image:
+    stream.seek(0)
+    # Named outright because Image.open stops at 179 megapixels, which phones' cameras pass.
+    if signature.startswith(_JPEG):
+        return JpegImagePlugin.JpegImageFile(stream)
+    if signature.startswith(_PNG):
+        return PngImagePlugin.PngImageFile(stream)
+    try:
+        return Image.open(stream, formats=_other_formats())
+    except UnidentifiedImageError:
+        if signature[4:11] in (b"ftyphei", b"ftypmif") and "HEIF" not in _other_formats():
+            raise ValueError("HEIC needs a plugin: pip install pillow-heif") from None
+        raise ValueError("its format is unknown" if signature else "the file is empty") from None
+
+
+@cache
+def _other_formats() -> list[str]:
+    Image.init()
+    if find_spec("pillow_heif"):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    return [name for name in Image.ID if name not in ("EPS", "WMF")]  # these two run the file as a program
 
 
 def _is_grey(image: Image.Image) -> bool:
     return image.mode != "P" and Image.getmodebase(image.mode) == "L"
 
 
-def image_shape(path: StrPath) -> Shape:
-    """The upright shape of an image file."""
-    with _opened(path) as image:
-        # Pillow reports a TIFF's size upright already.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        height, width = image.size if turned else image.size[::-1]
-        return height, width, 1 if _is_grey(image) else 3
+def _stated_orientation(image: Image.Image) -> object:
+    if image.info.keys().isdisjoint(("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif")):
+        return None
+    # The base class's method, since PNG's own decodes the whole image in search of a later tag.
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
 
 
-def read_image(path: StrPath, shape: Shape | None = None) -> np.ndarray:
-    """One image as (height, width, 1 or 3): upright, over white where transparent, at its own bit depth."""
-    with _opened(path) as image:
-        if shape is not None:
-            # JPEG decodes many times faster at a fraction of its size; the margin keeps the result sharp.
-            image.draft(None, (4 * max(shape[:2]),) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
-        pixels = np.atleast_3d(_pixels(image))
-    if first_not_finite(pixels[None]) is not None:
-        raise FileFormatError(path, "holds NaN or infinite pixels")
-    return pixels if shape is None else conform(pixels, shape)
+def _png(header: Image.Image, stream: IO[bytes]) -> np.ndarray:
+    stream.seek(0)
+    content = stream.read()
+    try:
+        pixels = np.atleast_3d(imagecodecs.png_decode(content))
+    except imagecodecs.PngError as error:
+        raise ValueError(error if b"IEND" in content else "the file is truncated") from error
+    if "exif" not in header.info and b"eXIf" in content:  # after the pixels, where the header does not reach
+        header.load()
+    return upright(over_white(pixels) if pixels.shape[2] in (2, 4) else pixels, _stated_orientation(header))
 
 
-def _pixels(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        return np.asarray(image).astype(np.uint16)  # Pillow's own conversions clip these at 255
-    if image.mode in ("I", "F"):
-        return np.asarray(image, np.float32)
-    mode = "L" if _is_grey(image) else "RGB"
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image if image.mode == mode else image.convert(mode))
+def _jpeg_2000(content: bytes) -> np.ndarray:
+    pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(content))
+    # Only a box of channel definitions makes a band alpha. Without one, it may be near infrared.
+    transparent = pixels.dtype == np.uint8 and pixels.shape[2] in (2, 4) and b"cdef" in content[:4096]
+    return over_white(pixels) if transparent else pixels
 
 
-def check_channels(have: int, want: int) -> None:
-    if have != want and {have, want} != {1, 3}:
-        raise ValueError(f"the images have {have} channels where {want} are needed")
-
-
-def conform(pixels: np.ndarray, shape: Shape) -> np.ndarray:
-    """An (H, W, C) image stretched to `shape`, and turned from grey to colour or back if need be."""
-    height, width, channels = shape
-    check_channels(pixels.shape[2], channels)
-    if pixels.shape[2] > channels:
-        pixels = _as_type(pixels @ _LUMA, pixels.dtype)[..., None]
-    if pixels.shape[:2] != (height, width):
-        planes = np.moveaxis(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), 2, 0)
-        resized = [
-            Image.fromarray(plane).resize((width, height), Image.Resampling.BICUBIC) for plane in planes
-        ]
-        pixels = _as_type(np.dstack([np.asarray(plane) for plane in resized]), pixels.dtype)
-    return pixels if pixels.shape == shape else np.repeat(pixels, channels, axis=2)
-
-
-def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    white = full_scale(dtype)
-    if white is None or values.dtype == dtype:
-        return values if values.dtype == dtype else values.astype(np.float32)
-    return np.clip(np.rint(values), 0, white).astype(dtype)
-
-
-def join(batches: Sequence[np.ndarray]) -> np.ndarray:
-    """Concatenate batches of images, deepening 8-bit ones if others are deeper so that white stays white."""
-    types = {batch.dtype for batch in batches}
-    if types == {np.dtype(np.uint8), np.dtype(np.uint16)}:
-        batches = [batch * np.uint16(257) if batch.dtype == np.uint8 else batch for batch in batches]
-    elif len(types) > 1:
-        batches = [to_unit_floats(batch) for batch in batches]
-    return np.concatenate(batches)
-
-
-class LazyImages:
-    """An (N, H, W, C) array whose images are made when indexed along the first axis."""
-
-    ndim = 4
-
-    def __init__(self, items: Any, read: Callable[[Any, Shape], np.ndarray], image_shape: Shape) -> None:
-        self._items, self._read = items, read
-        self.shape = (len(items), *image_shape)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        if isinstance(rows, tuple):  # scikit-learn indexes with (rows, ...)
-            single = np.ndim(rows[0]) == 0 and not isinstance(rows[0], slice)
-            return self[rows[0]][rows[1:] if single else (slice(None), *rows[1:])]
-        if isinstance(rows, int | np.integer):
-            return self._read(self._items[rows], self.shape[1:])
-        chosen = range(len(self))[rows] if isinstance(rows, slice) else np.asarray(rows)
-        if isinstance(chosen, np.ndarray) and chosen.dtype == bool:
-            chosen = np.flatnonzero(chosen)
-        if not len(chosen):
-            return np.empty((0, *self.shape[1:]), np.uint8)
-
-        def read_group(start: int) -> np.ndarray:
-            return join([self[row][None] for row in chosen[start : start + _FILES_PER_TASK]])
-
-        with ThreadPoolExecutor(fc.get_num_threads()) as pool:
-            return join(list(pool.map(read_group, range(0, len(chosen), _FILES_PER_TASK))))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self[:], dtype)
+def _by_pillow(image: Image.Image, size: Size | None) -> np.ndarray:
+    # Pillow turns a TIFF upright itself.
+    orientation = None if image.format == "TIFF" else _stated_orientation(image)
+    wanted = size and (size if swaps_sides(orientation) else size[::-1])
+    box = None
+    if wanted and wanted != image.size and (drafted := image.draft(None, wanted)):
+        box = drafted[1]  # JPEG decodes many times faster at a fraction of its size
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        pixels = np.asarray(image).astype(np.uint16)  # Pillow's own conversions clip these at 255
+    elif image.mode in ("I", "F"):
+        pixels = np.asarray(image)
+    elif image.has_transparency_data:
+        pixels = over_white(np.asarray(image.convert("LA" if _is_grey(image) else "RGBA")))
+    else:
+        if image.mode not in ("L", "RGB"):
+            image = image.convert("L" if _is_grey(image) else "RGB")
+        if wanted and wanted != image.size:
+            image = image.resize(wanted, Image.Resampling.BICUBIC, box)
+        pixels = np.asarray(image)
+    return upright(pixels if pixels.ndim == 3 else pixels[..., None], orientation)

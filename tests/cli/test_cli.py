@@ -167,9 +167,9 @@ sys.path[:0] = [{str(Path(learn.__file__).parents[2])!r}]
 from fastconv.cli import extract, main
 from fastconv.datasets import dataset
 dataset._BATCH_IMAGES, append = 4, extract._Output.append
-def append_then_stop(self, features):
+def append_then_stop(self, *batch):
     extract._CHECKPOINT_SECONDS = -1 if self.rows < 8 else 99
-    append(self, features)
+    append(self, *batch)
     if self.rows == 12:
         os.kill(os.getpid(), {int(signum)})
 extract._Output.append = append_then_stop
@@ -218,7 +218,7 @@ def test_demo(run):
 def test_without_the_extra_info_works_and_the_rest_names_it():
     script = """
 import importlib, sys
-sys.modules.update(dict.fromkeys(["scipy", "sklearn", "PIL", "matplotlib", "tqdm", "pooch"]))
+sys.modules.update(dict.fromkeys("scipy sklearn PIL tifffile imagecodecs matplotlib tqdm pooch".split()))
 from fastconv.cli import main
 assert main(["info"]) == 0
 assert main(["demo"]) == main(["train", "a", "-o", "b"]) == main(["predict", "a", "b"]) == 1

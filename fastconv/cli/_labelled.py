@@ -1,0 +1,274 @@
+"""From `train`'s arguments to labelled sets of images, or to an error that says what is ambiguous."""
+
+import os
+import re
+import unicodedata
+from argparse import Namespace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fastconv import datasets
+from fastconv._io.files import FileFormatError
+from fastconv.cli._summary import default_target_names, passed_over
+from fastconv.datasets import Dataset
+from fastconv.datasets.arrays import checked_labels
+from fastconv.datasets.folders import SPLIT_OF_WORD, by_folder
+from fastconv.datasets.formats import read_npy
+from fastconv.datasets.labels import examples, read_labels
+from fastconv.datasets.table import parse_numbers
+
+_MOST_CLASSES_OF_ONE = 20  # more than this, with under two images each, are measurements or names
+
+
+@dataclass
+class LabelledSets:
+    train: Dataset
+    test: Dataset | None = None
+    target_names: list[str] | None = None  # for a regression
+    notes: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # everything that was or will be read
+
+
+def labelled_sets(args: Namespace) -> LabelledSets:
+    regress, tables = args.task == "regress", [_is_table(path) for path in (args.labels, args.test_labels)]
+    if (args.name_column or args.label_column) and not any(tables):
+        raise ValueError("--name-column and --label-column go with a CSV file in --labels")
+    if regress and (args.classes or args.class_weight == "balanced"):
+        raise ValueError("--classes and --class-weight go with --task classify")
+    train, candidates = _offered(args)
+    sets = LabelledSets(train, files=[path for data in (train, *candidates) for path in data.files()])
+    if tables[0]:
+        train, *candidates = _joined(args.labels, [train, *candidates], args, sets)
+    elif args.labels:
+        train = _in_order(args.labels, train, sets)
+    elif train.labels is None:
+        raise FileFormatError(args.data, _no_labels(train, args))
+    elif train.is_files and not args.classes:
+        _check_folders_are_classes(train)
+    if args.test_labels and not candidates:
+        raise FileFormatError(args.data, "has no test split for --test-labels; give the images with --test")
+    if tables[1]:
+        candidates[:1] = _joined(args.test_labels, candidates[:1], args, sets)[:1]
+    elif args.test_labels:
+        candidates[0] = _in_order(args.test_labels, candidates[0], sets)
+
+    train, *candidates = (
+        (_with_numbers if regress else _with_classes)(data) for data in (train, *candidates)
+    )
+    if regress:
+        assert train.labels is not None
+        sets.target_names = sets.target_names or default_target_names(train.labels[0].size)
+    else:
+        train = _chosen_classes(train, args, from_table=tables[0])
+    sets.train, sets.test = train, _test_set(train, candidates, args, sets.notes)
+    sets.notes += passed_over([train] if sets.test is None else [train, sets.test])
+    return sets
+
+
+def _is_table(path: str | None) -> bool:
+    return path is not None and not path.lower().endswith(".npy")
+
+
+def _offered(args: Namespace) -> tuple[Dataset, list[Dataset]]:
+    """The training images, and the sets that might be scored on, best first."""
+    splits = datasets.find_splits(args.data, layout=args.layout)
+    if "train" not in splits:
+        raise FileFormatError(args.data, f"has no train split, only: {', '.join(splits)}")
+    tests = dict.fromkeys(splits[name] for name in ("test", "validation") if name in splits)
+    if args.test:
+        offered = datasets.find_splits(args.test, layout=args.layout)
+        tests = {
+            next(offered[name] for name in ("test", "train", "all", "unlabeled") if name in offered): None
+        }
+    # Labels that are given outright need no class folders, so an image beside such folders counts too.
+    whole = "all" in splits and _is_table(args.labels) and set(splits) == {"all", "train"}
+    return splits["all" if whole else "train"](), [read() for read in tests]
+
+
+def _no_labels(train: Dataset, args: Namespace) -> str:
+    if not train.is_files:
+        return "has no labels; give them with --labels"
+    tables = [path for path, _ in train.passed_over if path.lower().endswith((".csv", ".tsv"))]
+    table = min(tables, key=lambda path: "train" not in path.rpartition("/")[2].lower(), default="labels.csv")
+    where = "" if train.root == args.data else f" in its training split, {train.root}"
+    return f"has no labels{where}; put each class in a folder of its own, or give a table: --labels {table}"
+
+
+def _check_folders_are_classes(train: Dataset) -> None:
+    """Folders that all hold the same folders may be sites or folds, with the classes one level down."""
+    tree = by_folder(train.items)
+    first, *others = (by_folder(names).keys() for names in tree.values())
+    alike = others and len(first) > 1 and "" not in first and all(other == first for other in others)
+    if alike and not any(name.lower() in SPLIT_OF_WORD for name in first):
+        raise FileFormatError(
+            train.source,
+            f"each of {examples(list(tree))} holds the folders {examples(list(first))}, so either may be the "
+            f"classes; give one of them as DATA, or say that they are classes: --classes {','.join(tree)}",
+        )
+
+
+def _joined(path: str, parts: list[Dataset], args: Namespace, sets: LabelledSets) -> list[Dataset]:
+    """`parts`, labelled by a table. A later one that it does not mostly cover is left as it was."""
+    joinable = [data for data in parts if data is parts[0] or (data.is_files and parts[0].is_files)]
+    table = read_labels(path, joinable, args.name_column, args.label_column, args.task == "regress")
+    pairing = f"joined on {table.name_column!r}" if table.name_column else "paired with the images in order"
+    sets.notes += [
+        f"Labels: {examples(list(map(repr, table.label_columns)), 20)} of {path}, {pairing}",
+        *table.notes,
+    ]
+    if args.task == "regress":
+        if sets.target_names not in (None, table.label_columns) and len(table.label_columns) > 1:
+            raise FileFormatError(path, f"has other targets than the training labels: {table.label_columns}")
+        sets.target_names = sets.target_names or table.label_columns
+    results, start = [], 0
+    for data in joinable:
+        mine = (table.images >= start) & (table.images < start + len(data))
+        rows, start = table.images[mine] - start, start + len(data)
+        if data is parts[0] and not len(rows):
+            raise FileFormatError(path, f"labels none of the images in {data.source}")
+        if data is parts[0] or 2 * len(rows) > len(data):
+            names = np.delete(np.array(data.image_paths() or data.names(), dtype=object), rows)
+            left = [
+                pair for pair in data.passed_over if not _same_path(pair[0], args.labels, args.test_labels)
+            ]
+            left += [(name, f"with no label in {path}") for name in names]
+            named = replace(data, file_names=np.array(data.names(), dtype=object))
+            data = replace(named.subset(rows), labels=table.labels[mine], passed_over=tuple(left))
+        results.append(data)
+    results += parts[len(joinable) :]
+    if table.splits is not None and len(parts) == 1:
+        whole, splits = results[0], table.splits
+        held = [
+            replace(whole.subset(splits == name), source=f"the {name} rows of {path}")
+            for name in ("test", "validation")
+        ]
+        return [
+            replace(whole.subset(splits == "train"), source=f"the train rows of {path}"),
+            *filter(len, held),
+        ]
+    return results
+
+
+def _same_path(path: str, *others: str | None) -> bool:
+    return any(other and os.path.abspath(other) == os.path.abspath(path) for other in others)
+
+
+def _in_order(path: str, data: Dataset, sets: LabelledSets) -> Dataset:
+    """Labels that come without names, which suit files only if every way of sorting them agrees."""
+    if data.is_files:
+        names = data.names()
+        by_eye = sorted(names, key=lambda name: re.sub(r"\d+", lambda run: run[0].zfill(30), name.casefold()))
+        if clash := next(((a, b) for a, b in zip(names, by_eye, strict=True) if a != b), None):
+            raise FileFormatError(
+                path,
+                f"has no file names, and the images have no one order ({clash[0]} may come before or after "
+                f"{clash[1]}); give --labels a CSV of names and labels",
+            )
+        sets.notes.append(f"Labels: {path}, paired with the images in the order of their names")
+    return replace(data, labels=checked_labels(path, read_npy(path), len(data)))
+
+
+def _with_numbers(data: Dataset) -> Dataset:
+    if data.labels is None or data.labels.dtype.kind != "U":
+        return data if data.labels is None else replace(data, labels=data.labels.astype(np.float64))
+    try:
+        numbers = parse_numbers(
+            data.labels.tolist(), lambda row: "--task regress needs numbers, as from --labels"
+        )
+    except ValueError as error:
+        raise FileFormatError(data.source, str(error)) from None
+    return replace(data, labels=checked_labels(data.source, numbers, len(data)).astype(np.float64))
+
+
+def _with_classes(data: Dataset) -> Dataset:
+    labels = data.labels
+    if labels is None or labels.ndim == 1:
+        return data
+    if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
+        raise FileFormatError(
+            data.source, f"has {labels.shape[1]} labels an image; to predict numbers, add --task regress"
+        )
+    return replace(
+        data, labels=checked_labels(data.source, labels.argmax(axis=1), len(data), data.class_names)
+    )
+
+
+def _chosen_classes(train: Dataset, args: Namespace, from_table: bool) -> Dataset:
+    source = args.labels or args.data
+    if args.classes:
+        train = train.select([name.strip() for name in args.classes.split(",")])
+    classes = train.classes.astype(str).tolist()
+    if not (args.task or args.classes):
+        numeric = all(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", name, re.IGNORECASE) for name in classes)
+        fractional = numeric and not all(name.lstrip("+-").isdecimal() for name in classes)
+        scattered = len(classes) > max(_MOST_CLASSES_OF_ONE, len(train) / 2)
+        if (fractional and (args.labels or not train.is_files)) or (scattered and from_table):
+            raise FileFormatError(
+                source,
+                f"has {len(classes):,} different labels ({examples(classes)}) for {len(train):,} images; add "
+                "--task regress if they are measurements, or --task classify if they are classes",
+            )
+    if from_table and not args.classes and (twins := _twins(classes, classes)):
+        raise FileFormatError(
+            source, f"has the labels {twins}; spell them alike, or name all the classes with --classes"
+        )
+    check_two_classes(train, source)
+    return train
+
+
+def check_two_classes(train: Dataset, source: str) -> None:
+    if len(train.classes) < 2:
+        raise FileFormatError(source, f"has only one class ({train.classes[0]}); training needs two or more")
+
+
+def _twins(names: list[str], others: list[str]) -> str | None:
+    """Two class names that differ only as slips of typing do. Single letters may well differ in case."""
+
+    def key(name: str) -> str:
+        plain = re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", name)).strip(" .")
+        return plain.casefold() if len(plain) > 1 or names is not others else plain
+
+    known = {key(name): name for name in names}
+    return next((f"{known[key(o)]!r} and {o!r}" for o in others if known.get(key(o), o) != o), None)
+
+
+def _test_set(train: Dataset, candidates: list[Dataset], args: Namespace, notes: list[str]) -> Dataset | None:
+    """The first of `candidates` that can be scored on."""
+    assert train.labels is not None
+    chosen = None
+    for data in candidates:
+        if chosen is not None:
+            notes.append(f"Not used: {data.source}; to score on it, give it with --test")
+        elif (chosen := _scorable(train, data, args)) is None:
+            if args.test:
+                raise FileFormatError(
+                    args.test, "has no labels to score against; give them with --test-labels"
+                )
+            notes.append(f"Not used: {data.source}, which has no labels")
+    return chosen
+
+
+def _scorable(train: Dataset, test: Dataset, args: Namespace) -> Dataset | None:
+    assert train.labels is not None
+    if test.labels is None:
+        return None
+    if args.task == "regress":
+        if test.labels.shape[1:] != train.labels.shape[1:]:
+            raise FileFormatError(test.source, "has another number of targets than the training images")
+        return test
+    classes, others = train.classes.astype(str).tolist(), test.classes.astype(str).tolist()
+    if twins := _twins(classes, sorted(set(others) - set(classes))):
+        raise FileFormatError(
+            test.source, f"training and test images have the classes {twins}; spell them alike"
+        )
+    known = np.isin(test.labels.astype(str), classes)
+    if not known.any():
+        if len(others) == 1 and not args.test:  # a stand-in, such as test/unknown/
+            return None
+        raise FileFormatError(
+            test.source,
+            f"has none of the classes that the training images have: "
+            f"{examples(others)} against {examples(classes)}",
+        )
+    return test.subset(known) if args.classes else test

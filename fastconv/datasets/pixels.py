@@ -1,0 +1,129 @@
+"""Bringing decoded images to one orientation, size, number of channels and type.
+
+An image is an (H, W, C) array in its file's own type, and a masked array if it has no-data pixels.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
+
+from fastconv._io.pixels import full_scale
+
+Size = tuple[int, int]  # height, width
+Shape = tuple[int, int, int]  # height, width, channels
+
+_LUMA = (0.299, 0.587, 0.114)
+_BRIGHTEST_UNIT_FLOAT = 8.0  # floats above this are counts, not shares of white
+
+
+def swaps_sides(orientation: object) -> bool:
+    return orientation in (5, 6, 7, 8)
+
+
+def upright(pixels: np.ndarray, orientation: object) -> np.ndarray:
+    """Apply an EXIF or TIFF orientation."""
+    if swaps_sides(orientation):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
+
+
+def over_white(pixels: np.ndarray, premultiplied: bool = False) -> np.ndarray:
+    """Blend by the last channel, and drop it."""
+    colour, alpha, white = pixels[..., :-1], pixels[..., -1:], full_scale(pixels.dtype) or 1
+    if (alpha == white).all():
+        return colour
+    opacity = np.divide(alpha, white, dtype=np.float32)
+    return _as_type((colour if premultiplied else colour * opacity) + white * (1 - opacity), pixels.dtype)
+
+
+def channels_convert(have: int, want: int) -> bool:
+    return have == want or {have, want} == {1, 3}
+
+
+def check_channels(have: int, want: int) -> None:
+    if not channels_convert(have, want):
+        raise ValueError(f"has {have} channel{'s' * (have > 1)} where the model or the set has {want}")
+
+
+def conform(pixels: np.ndarray, shape: Shape) -> np.ndarray:
+    """An image stretched to `shape`, and turned from grey to colour or back if need be."""
+    if pixels.shape == shape:
+        return pixels
+    check_channels(pixels.shape[2], shape[2])
+    if pixels.shape[2] > shape[2]:
+        grey = _as_type(np.ma.getdata(pixels) @ _LUMA, pixels.dtype)[..., None]
+        masked = np.ma.is_masked(pixels)
+        pixels = np.ma.array(grey, mask=np.ma.getmaskarray(pixels).any(2, keepdims=True)) if masked else grey
+    pixels = stretched(pixels, shape[:2])
+    return pixels if pixels.shape == shape else pixels.repeat(shape[2], axis=2)
+
+
+def stretched(pixels: np.ndarray, size: Size) -> np.ndarray:
+    if pixels.shape[:2] == size:
+        return pixels
+    if np.ma.is_masked(pixels):
+        # A band's mean stands in, so that neither the fill value nor NaN bleeds into valid pixels.
+        mask = np.ma.getmaskarray(pixels)
+        means = _as_type(np.ma.filled(pixels.mean(axis=(0, 1), dtype=np.float64), 0), pixels.dtype)
+        values = stretched(np.where(mask, means, np.ma.getdata(pixels)), size)
+        return np.ma.array(values, mask=_resized(mask.astype(np.uint8), size, Image.Resampling.NEAREST))
+    planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+    return _as_type(_resized(planes, size, Image.Resampling.BICUBIC), pixels.dtype)
+
+
+def _resized(pixels: np.ndarray, size: Size, resampling: Image.Resampling) -> np.ndarray:
+    together = pixels.dtype == np.uint8 and pixels.shape[2] == 3
+    parts = [pixels] if together else np.moveaxis(pixels, 2, 0)
+    return np.dstack([np.asarray(Image.fromarray(part).resize(size[::-1], resampling)) for part in parts])
+
+
+def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Computed `values` in the image's own type, if that implies a white, and otherwise as float32."""
+    white = full_scale(dtype)
+    if values.dtype == dtype:
+        return values
+    return values.astype(np.float32) if white is None else np.clip(np.rint(values), 0, white).astype(dtype)
+
+
+@dataclass
+class CommonForm:
+    """The type and the number of channels that hold each of some images without loss."""
+
+    types: set[np.dtype] = field(default_factory=set)
+    channels: int = 0
+    has_counts: bool = False  # some images hold plain numbers, with no white to bring the others to
+
+    def include(self, images: np.ndarray) -> None:
+        self.types.add(images.dtype)
+        self.channels = max(self.channels, images.shape[-1])
+        if not self.has_counts and full_scale(images.dtype) is None:
+            self.has_counts = images.dtype.kind != "f" or bool(np.any(images > _BRIGHTEST_UNIT_FLOAT))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.result_type(*self.types)
+
+    def convert(self, images: np.ndarray) -> np.ndarray:
+        """`images` in the common form. White stays white, unless the numbers are counts."""
+        if len(self.types) > 1:
+            white, common_white = full_scale(images.dtype), full_scale(self.dtype)
+            images = images.astype(self.dtype)
+            if white and not self.has_counts:
+                images = images * (common_white // white) if common_white else images / self.dtype.type(white)
+        return images if images.shape[-1] == self.channels else images.repeat(self.channels, axis=-1)
+
+
+def join(batches: Iterable[np.ndarray]) -> np.ndarray:
+    """Concatenate batches of images of one size, in their common form."""
+    batches = list(batches)
+    if len({(batch.dtype, batch.shape[3]) for batch in batches}) > 1:
+        form = CommonForm()
+        for batch in batches:
+            form.include(batch)
+        batches = [form.convert(batch) for batch in batches]
+    masked = any(isinstance(batch, np.ma.MaskedArray) for batch in batches)
+    return np.ma.concatenate(batches) if masked else np.concatenate(batches)
