@@ -81,41 +81,52 @@ class PixelScale:
         return cls({"uint8": [255], "uint16": [65535], "bool": [1], "integer": [integers], "float": [floats]})
 
     @cached_property
-    def _plain(self) -> tuple[float, float, float, float]:
-        """The white of all bands, or NaN if they differ; a range that needs no clipping and holds no
-        surprise; and a peak from which a few images are bright enough."""
+    def _plain(self) -> tuple[float, float]:
+        """The white of all bands, or NaN if they differ; and the magnitude that needs no clipping and is no
+        surprise."""
         shared = not self.black.any() and np.ptp(self.white) == 0 and 1e-30 < self.white[0] < 1e30
         white = float(self.white[0]) if shared else math.nan
-        reach = white * min(self.limit, _TOO_BRIGHT * self.brightest.min())
-        return white, -reach, reach, float(self.typical.max()) / _UNIT_SLIP
+        return white, white * min(self.limit, _TOO_BRIGHT * float(self.brightest.min()))
+
+    @cached_property
+    def _bright_enough(self) -> tuple[float, np.ndarray]:
+        """Peaks that put a few images, and each band of many, beyond suspicion."""
+        return float(self.typical.max()) / _UNIT_SLIP, np.maximum(
+            self.typical / _UNIT_SLIP, self.dimmest / _TOO_DIM
+        )
 
     def divisor(self, batch: np.ndarray, unit: float, least_peak: float = 0.0) -> float | None:
         """The one number that scales this batch, if that is all it needs."""
-        white, least, most, _ = self._plain
+        white, most = self._plain
         if type(batch) is not np.ndarray or math.isnan(white):
             return None
         if not batch.size or (batch.itemsize == 1 and not least_peak and most * unit >= 255):
             return unit * white
-        low, high = float(batch.min()), float(batch.max())
-        if not least * unit < low <= high < most * unit or max(-low, high) < least_peak * unit:
+        low, high = float(np.minimum.reduce(batch, None)), float(np.maximum.reduce(batch, None))
+        if not least_peak * unit <= max(-low, high) < most * unit:  # false for NaN
             return None
         may_be_fill = low <= no_data.LEAST_NEGATIVE_FILL or (
             high >= no_data.LEAST_POSITIVE_FILL and high > self.high.min() * unit
         )
         return None if may_be_fill and self.trained_on else unit * white
 
-    def quick_divisor(self, batch: np.ndarray) -> float | None:
-        """For a few ordinary images, what `unit_of` and `apply` come to, in microseconds."""
+    def quick_divisor(self, batch: np.ndarray, band_axis: int) -> float | None:
+        """What `unit_of` and `apply` come to for ordinary images, in microseconds. None if they are not."""
         kind = type_of(batch.dtype)
-        if len(batch) >= MANY_IMAGES and self.trained_on:
+        unit, (of_few, of_many) = self.units[kind][0], self._bright_enough
+        if len(batch) < MANY_IMAGES:
+            return self.divisor(
+                batch, unit, 0.0 if kind == self.trained_on and batch.itemsize == 1 else of_few
+            )
+        if not (divisor := self.divisor(batch, unit)):
             return None
-        trusted = kind == self.trained_on and batch.itemsize == 1
-        return self.divisor(batch, self.units[kind][0], 0.0 if trusted else self._plain[3])
+        others = tuple(axis for axis in range(batch.ndim) if axis != band_axis or len(of_many) == 1)
+        return divisor if (batch[:MANY_IMAGES].max(others) >= of_many * unit).all() else None
 
     def unit_of(self, sample: np.ndarray, band_axis: int, check: bool = True) -> float:
         """The first unit of the images' type under which they resemble the training images."""
         units = self.units[type_of(sample.dtype)]
-        if not sample.size or (len(units) == 1 and not check) or self.quick_divisor(sample):
+        if not sample.size or (len(units) == 1 and not check) or self.quick_divisor(sample, band_axis):
             return units[0]
         faults = []
         for unit in units:

@@ -48,9 +48,16 @@ class _Sample:
             planes = no_data.as_planes(self.read(rows), self.band_axis)
             if self.dtype.itemsize > 1 and (unwanted := left_out(planes)).any():
                 planes[unwanted], any_left_out = np.nan, True
-            whole_numbers = whole_numbers and (self.dtype.kind != "f" or not np.nansum(planes % 1))
-            ends = [no_data.ends_of(band) for band in planes.swapaxes(0, 1)]
-            found.append(([*extremes(planes), np.fmin.reduce(planes, 2), np.fmax.reduce(planes, 2)], ends))
+            whole_numbers = whole_numbers and (
+                self.dtype.kind != "f" or not (planes > np.floor(planes)).any()
+            )
+            least, most = np.fmin.reduce(planes, 2), np.fmax.reduce(planes, 2)
+            outer = np.stack([least, most], axis=2)
+            may_hold_fills = (least <= no_data.LEAST_NEGATIVE_FILL) | (most >= no_data.LEAST_POSITIVE_FILL)
+            ends = [
+                no_data.ends_of(band) for band in (planes if may_hold_fills.any() else outer).swapaxes(0, 1)
+            ]
+            found.append(([*extremes(planes), least, most], ends))
         by_image, by_band = zip(*found, strict=True)
         fills = {
             fill

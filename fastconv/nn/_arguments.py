@@ -59,6 +59,18 @@ def as_labels(labels: ArrayLike, images: np.ndarray) -> np.ndarray:
     return labels
 
 
+def encode_labels(labels: np.ndarray, classes: np.ndarray, is_trained: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The classes to train with, and each label's position among them."""
+    found, inverse = np.unique(labels, return_inverse=True)
+    positions = {label: i for i, label in enumerate(classes.tolist())}
+    unknown = [label for label in found.tolist() if label not in positions]
+    if not unknown and (is_trained or labels.dtype != bool):
+        return classes, np.array([positions[label] for label in found.tolist()])[inverse]
+    if is_trained:
+        raise ValueError(f"the network was trained on other classes than {unknown[0]!r}: {classes}")
+    return found, inverse
+
+
 def reporting(
     progress: bool | Callable[[int], object], total: int
 ) -> AbstractContextManager[Callable[[int], object]]:

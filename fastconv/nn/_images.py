@@ -66,6 +66,14 @@ def find_scale(batch: np.ndarray) -> PixelScale:
     return survey(images.__getitem__, len(batch), 1, max(1, _BATCH_VALUES // batch[0].size))
 
 
+def known_divisor(images: np.ndarray, scale: PixelScale, no_data: str) -> float | None:
+    """`Scaler.divisor` where it takes next to no time to find, as a single image's prediction needs."""
+    if scale.trained_on:
+        return scale.quick_divisor(images, 1)
+    kind = type_of(images.dtype)  # a NaN will show in the scores
+    return scale.units[kind][0] if kind != "integer" and no_data == "raise" else None
+
+
 class Scaler(NamedTuple):
     """How a network reads pixel values."""
 
@@ -85,11 +93,12 @@ class Scaler(NamedTuple):
 
     def divisor(self, batch: np.ndarray) -> float | None:
         """The one number that scales all these images, if there is one."""
-        if self.scale.trained_on is None and type(batch) is np.ndarray and not self.fill:
-            return self.unit_of(batch)  # a NaN shows in the scores
-        return self.scale.quick_divisor(batch) or self.scale.divisor(batch, self.unit_of(batch))
+        quick = self.scale.quick_divisor(batch, 1) if self.scale.trained_on else None
+        return quick or self.scale.divisor(batch, self.unit_of(batch))
 
     def scaled(self, batch: np.ndarray, unit: float, numbers: Numbers) -> np.ndarray:
+        if divisor := self.scale.divisor(batch, unit):
+            return np.multiply(batch, 1 / divisor, dtype=self.dtype, order="C")
         if not self.fill and type(batch) is np.ndarray and (bad := first_not_finite(batch)) is not None:
             raise not_finite(numbers[bad], self.first_layer)
         images = _with_bands(batch, batch.ndim == 4)

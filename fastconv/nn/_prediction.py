@@ -31,6 +31,7 @@ class Predictor:
         divisor: float,
     ) -> None:
         self.edits, self.first_layer, self.dtype = Layer.edits, layers[0], dtype
+        self.divisor = divisor
         self.given_shape, self.shape, self.outputs = batch.shape[1:], shapes[0], math.prod(shapes[-1])
         self.block = max(1, _BLOCK_VALUES // max(map(math.prod, shapes)))
         fuser = Fuser(1 / divisor)

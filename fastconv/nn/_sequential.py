@@ -15,8 +15,17 @@ from fastconv._io.pixel_scale import PixelScale
 from fastconv._io.pixels import in_memory
 from fastconv._io.weights import ClassWeight, combined_weights
 from fastconv.nn import _training
-from fastconv.nn._arguments import Seed, as_labels, as_seed, named_layers, reporting
-from fastconv.nn._images import BY_TYPE, Scaler, as_batch, check_axis_order, find_scale, framed, layout_hint
+from fastconv.nn._arguments import Seed, as_labels, as_seed, encode_labels, named_layers, reporting
+from fastconv.nn._images import (
+    BY_TYPE,
+    Scaler,
+    as_batch,
+    check_axis_order,
+    find_scale,
+    framed,
+    known_divisor,
+    layout_hint,
+)
 from fastconv.nn._layer import Layer, Shape, blaming, fraction
 from fastconv.nn._linear import Conv2d, Subsample
 from fastconv.nn._loss import softmax
@@ -198,11 +207,7 @@ class Sequential:
 
     def decision_function(self, images: ArrayLike) -> np.ndarray:
         """The (N, classes) scores that enter the softmax."""
-        batch, scaler = self._as_batch(images), self._scaler(self.pixel_scale_)
-        if divisor := scaler.divisor(batch):
-            scores = self._scores(batch, divisor)
-        else:
-            scores = np.concatenate([self._scores(block, 1.0) for block in scaler.blocks(batch)])
+        scores = self._scores(images)
         return scores if len(self.classes_) == scores.shape[1] else scores[:, : len(self.classes_)]
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
@@ -270,27 +275,36 @@ class Sequential:
             raise ValueError(f"no_data must be one of {NO_DATA_CHOICES}, not {self.no_data!r}")
         return Scaler(scale, self.no_data == "fill", self.check_images, self.dtype, self._layers[0])
 
-    def _scores(self, batch: np.ndarray, divisor: float) -> np.ndarray:
-        key = (batch.shape[1:], batch.dtype, divisor)
+    def _scores(self, given: ArrayLike) -> np.ndarray:
+        images = in_memory(given)
+        key = (images.shape[1:], images.dtype)
         predictor = self._predictors.get(key)
-        if predictor is None or predictor.edits != Layer.edits:
+        if (
+            predictor
+            and predictor.edits == Layer.edits
+            and type(images) is np.ndarray
+            and predictor.divisor == known_divisor(images, self.pixel_scale_, self.no_data)
+        ):
+            return predictor.scores(images)
+        batch, scaler = self._as_batch(images), self._scaler(self.pixel_scale_)
+        if divisor := scaler.divisor(batch):
+            return self._predictor(key, batch, divisor).scores(batch)
+        return np.concatenate(
+            [self._predictor(batch.shape[1:], block, 1).scores(block) for block in scaler.blocks(batch)]
+        )
+
+    def _predictor(self, key: tuple, batch: np.ndarray, divisor: float) -> Predictor:
+        predictor = self._predictors.get(key)
+        if predictor is None or (predictor.edits, predictor.divisor) != (Layer.edits, divisor):
             predictor = self._predictors[key] = Predictor(
                 self._layers, self._shapes, batch, self.dtype, divisor
             )
-        return predictor.scores(batch)
+        return predictor
 
     def _encode(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The classes to train with, and each label's position among them."""
-        found, inverse = np.unique(labels, return_inverse=True)
-        positions = {label: i for i, label in enumerate(self.classes_.tolist())}
-        unknown = [label for label in found.tolist() if label not in positions]
-        if not unknown and (self.loss_curve_ or labels.dtype != bool):
-            return self.classes_, np.array([positions[label] for label in found.tolist()])[inverse]
-        if self.loss_curve_:
-            raise ValueError(f"the network was trained on other classes than {unknown[0]!r}: {self.classes_}")
-        last, shape = self._layers[-1], self._shapes[-1]
-        if len(found) > math.prod(shape):
+        classes, targets = encode_labels(labels, self.classes_, is_trained=bool(self.loss_curve_))
+        if len(classes) > (outputs := math.prod(self._shapes[-1])):
             raise ValueError(
-                f"layer {last.name} has {math.prod(shape)} outputs, too few for {len(found)} classes"
+                f"layer {self._layers[-1].name} has {outputs} outputs, too few for {len(classes)} classes"
             )
-        return found, inverse
+        return classes, targets
