@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from fastconv._stream import places
 from fastconv._stream.places import Place, is_a
 
 _CONTAINERS = (list, tuple, set, frozenset, dict)
-_INERT = (int, float, slice, type, ModuleType, np.dtype, np.generic)
+_INERT = (type(None), int, float, slice, type, ModuleType, np.dtype, np.generic)
 _HOLDERS = (("h5py", "Dataset"), ("zarr", "Array"), ("netCDF4", "Variable"), ("tables", "Leaf"))
 
 
@@ -82,40 +83,50 @@ def _places(part: Any, mappings: Any, writing: bool) -> Iterator[Place]:
         yield Place(frozenset({id(part)}))
 
 
-def _library(value: Any) -> str:
-    return str(type(value).__module__).partition(".")[0]
-
-
 def _is_array(value: Any) -> bool:
     return hasattr(type(value), "__getitem__") and not isinstance(value, type) and hasattr(value, "shape")
 
 
+class _Traits(NamedTuple):
+    """What is looked up once for a class, since a graph may hold millions of objects."""
+
+    library: str
+    is_inert: bool
+    is_leaf: bool
+    slots: list[str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _traits(cls: type) -> _Traits:
+    holders = tuple(getattr(sys.modules.get(module), name, ()) for module, name in _HOLDERS)
+    slots = [name for base in cls.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+    is_leaf = issubclass(cls, (str, os.PathLike, np.ndarray, holders))
+    return _Traits(str(cls.__module__).partition(".")[0], issubclass(cls, _INERT), is_leaf, slots)
+
+
 def _parts(root: Any) -> Iterator[Any]:
     """Every array that `root` is or wraps, and every string that a wrapper or a Dask graph holds."""
-    pending, seen = [(root, False)], {}
+    pending, seen = [([root], False)], {}
     while pending:
-        value, in_graph = pending.pop()
-        if id(value) in seen or value is None or isinstance(value, _INERT):
-            continue
-        seen[id(value)] = value  # kept alive, or another object could take its id
-        if (
-            _is_name(value)
-            or isinstance(value, np.ndarray)
-            or any(is_a(value, *holder) for holder in _HOLDERS)
-        ):
-            yield value
-        else:
-            if is_array := _is_array(value):
+        values, in_graph = pending.pop()
+        for value in values:
+            if (traits := _traits(value.__class__)).is_inert or id(value) in seen:
+                continue
+            seen[id(value)] = value  # kept alive, or another object could take its id
+            if traits.is_leaf:
                 yield value
-            in_graph = in_graph or _library(value) == "dask"
-            pending.extend((inner, in_graph) for inner in _contents(value, is_array, in_graph))
+            elif isinstance(value, _CONTAINERS):
+                pending.append((list(value.values() if isinstance(value, dict) else value), in_graph))
+            else:
+                if is_array := _is_array(value):
+                    yield value
+                is_graph = in_graph or traits.library == "dask"
+                pending.append((_contents(value, is_array, is_graph), is_graph))
 
 
 def _attributes(value: Any) -> list[Any]:
-    slots = [
-        name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"
-    ]
-    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+    slots = [getattr(value, name, None) for name in _traits(value.__class__).slots]
+    return [*getattr(value, "__dict__", {}).values(), *slots]
 
 
 def _captured(function: FunctionType) -> list[Any]:
@@ -128,10 +139,8 @@ def _captured(function: FunctionType) -> list[Any]:
     return found + [value for value in named if _is_array(value) or _is_name(value)]
 
 
-def _contents(value: Any, is_array: bool, in_graph: bool) -> Iterable[Any]:
-    library = _library(value)
-    if isinstance(value, _CONTAINERS):
-        return list(value.values() if isinstance(value, dict) else value)
+def _contents(value: Any, is_array: bool, in_graph: bool) -> list[Any]:
+    library = _traits(value.__class__).library
     if library == "xarray" and is_array:
         if hasattr(type(value), "get_array"):  # a variable of a file, not read yet
             return [value.get_array()]

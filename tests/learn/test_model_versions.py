@@ -71,4 +71,5 @@ def test_untrained_models_notes_and_output_settings_are_kept(tmp_path):
     assert scaler.note == network.note == ["mine"] and ridge.alpha == 3
     assert repr(preset) == repr(learn.make_classifier("ufldl", 1))
     assert network.fit(np.eye(2), [0, 1], epochs=1).input_shape == (2,)
-    assert isinstance(scaler.fit_transform(np.eye(2)), pytest.importorskip("pandas").DataFrame)
+    pandas = pytest.importorskip("pandas")
+    assert isinstance(scaler.fit_transform(np.eye(2)), pandas.DataFrame)
