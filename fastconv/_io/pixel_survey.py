@@ -45,7 +45,9 @@ class _Sample:
     def levels(self, left_out: Callable[[np.ndarray], np.ndarray]) -> _Levels:
         found, whole_numbers, any_left_out = [], True, False
         for rows in self.parts:
-            planes = no_data.as_planes(self.read(rows), self.band_axis)
+            planes = no_data.as_planes(batch := self.read(rows), self.band_axis)
+            if batch.dtype != self.dtype:  # a folder may mix 8-bit and 16-bit files
+                planes *= (full_scale(self.dtype) or 1) / (full_scale(batch.dtype) or 1)
             if self.dtype.itemsize > 1 and (unwanted := left_out(planes)).any():
                 planes[unwanted], any_left_out = np.nan, True
             whole_numbers = whole_numbers and (

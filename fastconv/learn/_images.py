@@ -86,13 +86,17 @@ class ScaledImages:
         return tuple(self.images.shape)
 
     @cached_property
-    def unit(self) -> float:
+    def _units(self) -> dict[np.dtype, float]:
         """Decided once for all batches, so that a run of dark images is judged with the rest."""
         rows = spread_rows(self.shape[0], min(SAMPLE_IMAGES, max(MANY_IMAGES, batch_size(self) // 4)))
         sample = read_batch(self.images, rows, self.layout)
-        return self.scale.unit_of(sample, self.layout.index("C"), self.check)
+        return {sample.dtype: self.scale.unit_of(sample, self.layout.index("C"), self.check)}
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         numbers = self.first + (np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows)
         batch, bands = read_batch(self.images, rows, self.layout), self.layout.index("C")
-        return self.scale.apply(batch, bands, self.unit, numbers, fill=self.fill, check=self.check)
+        if batch.dtype not in self._units:  # a folder may mix 8-bit and 16-bit files
+            self._units[batch.dtype] = self.scale.unit_of(batch, bands, self.check)
+        return self.scale.apply(
+            batch, bands, self._units[batch.dtype], numbers, fill=self.fill, check=self.check
+        )

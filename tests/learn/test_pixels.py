@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pictures import stripes
+from PIL import Image
 from sklearn.base import clone
 
 from fastconv import datasets, learn, nn
+from fastconv.learn import _images
 
 IMAGES, LABELS = stripes(40, (16, 16, 3))
 IMAGES[:, 0, :4] = 255
@@ -167,6 +169,14 @@ def test_a_list_may_mix_types():
     model = Features().fit(IMAGES)
     assert_alike(model([IMAGES[0], UNIT[1], FORMS["16 bits"][2]]), model(IMAGES[:3]))
     assert_alike(model([IMAGES[0], FORMS["int64"][1]]), model(IMAGES[:2]))
+
+
+def test_a_folder_may_mix_depths(tmp_path, monkeypatch):
+    monkeypatch.setattr(_images, "_BATCH_VALUES", 16 * 16 * 10)
+    for number, image in enumerate(IMAGES[..., 0]):
+        Image.fromarray(image if number < 20 else image * np.uint16(257)).save(tmp_path / f"{number:02}.png")
+    mixed, grey = datasets.load(tmp_path).images, IMAGES[..., :1]
+    assert_alike(Features().fit(mixed)(mixed), Features().fit(grey)(grey))
 
 
 def test_an_untrained_network_goes_by_the_type():
