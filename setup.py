@@ -56,7 +56,7 @@ class BuildKernels(build_ext):
 
     def compile_checksum(self) -> list[str]:
         """In a file of its own, so that a compiler cache can still serve all the others."""
-        checksum = runpy.run_path("fastconv/_sources.py")["source_checksum"]("src")
+        checksum = runpy.run_path("fastconv/_core/checksum.py")["source_checksum"]("src")
         source = Path(self.build_temp, "checksum.c")
         source.write_text(f"unsigned long fastconv_source_checksum = {checksum}ul;\n")
         return self.compiler.compile([str(source)], output_dir=self.build_temp)

@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.measure import Figure, Result, best_time, held_to
 from fastconv import runtime
+from fastconv._core import machine
 
 LIBRARIES = "numpy scipy torch onnxruntime openvino opencv-python-headless scikit-image tinybrain"
 
@@ -23,7 +24,7 @@ def describe_machine() -> str:
     for name in LIBRARIES.split():
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
-    cores, isa = runtime.usable_cores(), runtime.instruction_set().name
+    cores, isa = runtime.usable_cores(), machine.active.isa.name
     return f"{cores} cores of {processor} ({isa}); {', '.join(versions)}"
 
 

@@ -9,15 +9,19 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import are_plain, as_array, check_out, check_real, empty_result, is_sequence
-from fastconv._engine import streaming
-from fastconv._engine.geometry import Options, Shape, parse_options
-from fastconv._engine.layer import Layer, Progress, check_bias, for_kernels, result_type
-from fastconv._engine.plan import Explanation, Plan, make_plan
-from fastconv._extension import kernels
+from fastconv._conv.bank import Bank, Progress
+from fastconv._conv.choose import Planner, planner
+from fastconv._conv.job import Weights
+from fastconv._conv.options import Options, check_bias, connection_table, parse_options
+from fastconv._conv.plan import Explanation, Filters
+from fastconv._core import machine
+from fastconv._core.arrays import Shape, as_array, check_out, empty_result
+from fastconv._core.checks import Sizes, are_plain, plain_values
+from fastconv._core.dtypes import FLOAT32, check_real, layer_type
+from fastconv._stream import blocks
+from fastconv._stream.stored import is_stored
 from fastconv.runtime import thread_count
 
-Sizes = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 Activation = Literal["sigmoid", "tanh", "relu", "abs", "split_relu"]
 
@@ -39,41 +43,20 @@ _CONV_DOC = """Cross-correlate a batch of {n}-D images with a bank of filters, a
     """
 
 
-def _output(plan: Plan, out: np.ndarray | None, threads: int, *inputs: np.ndarray | None) -> np.ndarray:
-    if out is None:
-        return empty_result(plan.out_shape, plan.dtype, threads)
-    check_out(out, plan.out_shape, plan.dtype, *inputs)
-    return out
-
-
-@functools.lru_cache(maxsize=512, typed=True)
-def _plan_call(
-    spatial: int,
-    isa: int,
-    x_shape: Shape,
+@functools.lru_cache(maxsize=256, typed=True)
+def _check_call(
+    on: machine.Machine,
     x_type: np.dtype,
-    weight_shape: Shape,
     weight_type: np.dtype,
     bias: tuple[Shape, np.dtype] | None,
+    weight_shape: Shape,
     *arguments: Any,
-) -> tuple[Plan, bool]:
-    """The plan for a call's shapes and options, and whether the kernels can take its arrays as they are."""
-    options = parse_options(weight_shape, spatial, *arguments)
+) -> tuple[Options, Planner]:
+    options = parse_options(weight_shape, *arguments)
     if bias:
         check_bias(bias[0], weight_shape)
-    dtype = result_type(x_type, weight_type, bias[1] if bias else None)
-    plan = make_plan(x_shape, weight_shape, dtype, options, isa, False)
-    as_given = plan.algorithm == "direct" and options.activation != "split_relu" and x_type.char != "e"
-    return plan, plan.is_plain and as_given
-
-
-def _hashable(value: Any) -> Any:
-    return (
-        tuple(map(_hashable, value))
-        if is_sequence(value)
-        else value[()]
-        if isinstance(value, np.ndarray)
-        else value
+    return options, planner(
+        options, layer_type(x_type, weight_type, bias[1] if bias else None), on, False, Weights.EVEN
     )
 
 
@@ -102,23 +85,25 @@ def _convolution(spatial: int, axes: str) -> Callable[..., np.ndarray]:
     ) -> np.ndarray:
         x, weight = as_array(x, "x"), as_array(weight, "weight")
         bias = None if bias is None else as_array(bias, "bias")
-        arrays = spatial, kernels.get_isa(), x.shape, x.dtype, weight.shape, weight.dtype
         arguments = (
-            *(stride, padding, dilation, groups, activation, threshold, normalize),
-            *(pool, pool_size, pool_stride, pool_grid, layout, algorithm),
+            stride, padding, dilation, groups, activation, threshold, normalize,
+            pool, pool_size, pool_stride, pool_grid, layout, algorithm, connections is not None,
+        )  # fmt: skip
+        check = _check_call if are_plain(arguments) else _check_call.__wrapped__
+        described = None if bias is None else (bias.shape, bias.dtype)
+        options, plans = check(
+            machine.active, x.dtype, weight.dtype, described, weight.shape, spatial, *arguments
         )
-        planner = _plan_call if are_plain(arguments) else _plan_call.__wrapped__
-        plan, as_given = planner(*arrays, None if bias is None else (bias.shape, bias.dtype), *arguments)
-        threads = thread_count(workers)
-        out = _output(plan, out, threads, x, weight, bias)
-        if as_given and connections is None:
-            bias = None if bias is None else for_kernels(bias, plan.dtype)
-            plan.run(
-                x, out, for_kernels(weight, plan.dtype), bias, None, None, min(threads, plan.useful_threads)
-            )
+        table = None if connections is None else connection_table(connections, weight.shape)
+        filters, threads = Filters(weight, bias, table), thread_count(workers)
+        plan, out_shape = plans.plan(x.shape)
+        if plan.method.algorithm != "direct":  # whether a transform may run depends on the weights' values
+            plan, _ = Bank(filters, options, reused=False).plan(x.shape, x.dtype)
+        if out is None:
+            out = empty_result(out_shape, plan.dtype, threads)
         else:
-            layer = Layer(weight, bias, plan.options, connections, reused=False)
-            layer.apply(layer.plan(x.shape, plan.dtype), x, out, threads)
+            check_out(out, out_shape, plan.dtype, x, weight, bias)
+        plan.run(x, out, plan.prepare(filters, threads), threads)
         return out
 
     conv.__name__ = conv.__qualname__ = f"conv{spatial}d"
@@ -131,7 +116,7 @@ conv2d = _convolution(2, "H, W")
 conv3d = _convolution(3, "D, H, W")
 
 
-_BANK_OPTIONS = {*Options._fields, "connections", "layout"} - {"channels_last"}
+_BANK_OPTIONS = set(conv2d.__kwdefaults__ or ()) - {"out", "workers"}
 
 
 def _frozen_copy(value: ArrayLike, name: str) -> np.ndarray:
@@ -163,51 +148,56 @@ class FilterBank:
         bias = None if bias is None else _frozen_copy(bias, "bias")
         connections = options.pop("connections", None)
         options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups} | options
-        parsed = parse_options(weight.shape, weight.ndim - 2 if 3 <= weight.ndim <= 5 else 2, **options)
-        self._layer = Layer(weight, bias, parsed, connections, reused=True)
-        self._options = {name: _hashable(value) for name, value in options.items()}
+        spatial = weight.ndim - 2 if 3 <= weight.ndim <= 5 else 2
+        parsed = parse_options(weight.shape, spatial, connected=connections is not None, **options)
+        if bias is not None:
+            check_bias(bias.shape, weight.shape)
+        table = None if connections is None else connection_table(connections, weight.shape)
+        self._bank = Bank(Filters(weight, bias, table), parsed)
+        self._bank.dtype_for(FLOAT32)
+        self._options = {name: plain_values(value) for name, value in options.items()}
 
     @property
     def weight(self) -> np.ndarray:
-        return self._layer.weight
+        return self._bank.filters.weight
 
     @property
     def bias(self) -> np.ndarray | None:
-        return self._layer.bias
+        return self._bank.filters.bias
 
     @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments that would make this bank again."""
-        connections = self._layer.connections
+        connections = self._bank.filters.connections
         return self._options | ({} if connections is None else {"connections": connections.copy()})
 
     def __call__(
         self, x: Any, out: Any = None, workers: int | None = None, progress: Progress | None = None
     ) -> Any:
         """Apply the filters. `progress` is called with the number of images just finished."""
-        layer, threads = self._layer, thread_count(workers)
+        bank, threads = self._bank, thread_count(workers)
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be a function of the number of images finished, not {progress!r}")
-        if (type(x) is not np.ndarray and streaming.is_stored(x)) or (
-            out is not None and streaming.is_stored(out)
-        ):
-            return streaming.stream(layer, x, out, workers, progress)
+        if (type(x) is not np.ndarray and is_stored(x)) or (out is not None and is_stored(out)):
+            return blocks.stream(bank, x, out, workers, progress)
         x = as_array(x, "x")
-        key = x.shape, x.dtype, kernels.get_isa()
-        if progress is None and (ready := layer.ready.get(key)):
-            plan, bias, prepared = ready
-            out = _output(plan, out, threads, x)
-            plan.run(x, out, None, bias, prepared, None, min(threads, plan.useful_threads))
+        plan, out_shape, prepared = bank.ready.get((x.shape, x.dtype, machine.active)) or bank.make_ready(
+            x, threads
+        )
+        if out is None:
+            out = empty_result(out_shape, plan.dtype, threads)
         else:
-            plan = layer.plan(x.shape, layer.dtype_for(x.dtype))
-            out = _output(plan, out, threads, x)
-            layer.apply(plan, x, out, threads, progress)
-            layer.remember(key, plan, x.dtype)
+            check_out(out, out_shape, plan.dtype, x)
+        if progress is None:
+            plan.run(x, out, prepared, threads)
+        else:
+            bank.apply(plan, x, out, threads, progress)
         return out
 
     def explain(self, shape: Sequence[int], dtype: Any = np.uint8) -> Explanation:
         """Say how an input of this shape would run. By default it is taken to have the filters' type."""
-        return self._layer.plan(tuple(map(int, shape)), self._layer.dtype_for(np.dtype(dtype))).explain()
+        plan, out_shape = self._bank.plan(tuple(map(int, shape)), np.dtype(dtype))
+        return plan.explain(out_shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Prepared filters belong to one instruction set, so the receiver makes its own.
@@ -235,7 +225,7 @@ def fold_whitening(
     given = None if bias is None else as_array(bias, "bias")
     check_real(whitening.dtype, "whitening")
     check_real(mean.dtype, "mean")
-    dtype = result_type(weight.dtype, weight.dtype, None if given is None else given.dtype)
+    dtype = layer_type(weight.dtype, weight.dtype, None if given is None else given.dtype)
     offsets = np.zeros(len(weight)) if given is None else given
     check_bias(offsets.shape, weight.shape)
     if whitening.shape != (size, size) or mean.shape not in ((size,), (size, 1), (1, size), weight.shape[1:]):

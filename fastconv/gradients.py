@@ -3,42 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import FLOAT32, are_plain, as_array, check_real, empty_result, float_type
-from fastconv._engine.geometry import Shape, describe, parse_options
-from fastconv._engine.layer import connection_table
-from fastconv._filter_gradient import Axis, filter_gradient
-from fastconv._input_gradient import input_gradient
-from fastconv.conv import Padding, Sizes
+from fastconv._conv.backward.filters import filter_gradient
+from fastconv._conv.backward.inputs import input_gradient
+from fastconv._conv.options import connection_table, parse_options, result_shape
+from fastconv._core import machine
+from fastconv._core.arrays import as_array, empty_result
+from fastconv._core.checks import Sizes, are_plain
+from fastconv._core.dtypes import check_real, float_type
+from fastconv.conv import Padding
 from fastconv.runtime import thread_count
 
-
-class _Problem(NamedTuple):
-    axes: tuple[Axis, Axis]
-    groups: int
-    channels_last: bool
-    dtype: np.dtype
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _check(shapes: tuple[Shape, ...], dtypes: tuple[np.dtype, ...], layout: str, *geometry: Any) -> _Problem:
-    dy_shape, x_shape, weight_shape = shapes
-    for dtype, name in zip(dtypes, ("dy", "x", "weight"), strict=True):
-        check_real(dtype, name)
-    stride, padding, dilation, groups = geometry
-    options = parse_options(weight_shape, 2, stride, padding, dilation, groups, layout=layout)
-    forward = describe(x_shape, weight_shape, options)
-    if dy_shape != forward.out_shape:
-        raise ValueError(
-            f"dy has shape {dy_shape}, but x of shape {x_shape} and a weight of shape {weight_shape} "
-            f"give an output of shape {forward.out_shape}"
-        )
-    down, across = ((axis.kernel, axis.stride, axis.dilation, axis.before) for axis in forward.axes[1:])
-    return _Problem((down, across), options.groups, options.channels_last, float_type(*dtypes))
+_cached_options = functools.lru_cache(maxsize=256, typed=True)(parse_options)
 
 
 def _as_batch(array: np.ndarray, channels_last: bool) -> np.ndarray:
@@ -67,16 +47,20 @@ def conv2d_backward(
     first layer, dx is None and takes no time.
     """
     dy, x, weight = as_array(dy, "dy"), as_array(x, "x"), as_array(weight, "weight")
-    key = (
-        (dy.shape, x.shape, weight.shape),
-        (dy.dtype, x.dtype, weight.dtype),
-        layout,
-        stride,
-        padding,
-        dilation,
-        groups,
+    for array, name in (dy, "dy"), (x, "x"), (weight, "weight"):
+        check_real(array.dtype, name)
+    parse = _cached_options if are_plain((stride, padding, dilation, groups, layout)) else parse_options
+    options = parse(weight.shape, 2, stride, padding, dilation, groups, layout=layout)
+    if dy.shape != (out_shape := result_shape(x.shape, options)[0]):
+        raise ValueError(
+            f"dy has shape {dy.shape}, but x of shape {x.shape} and a weight of shape {weight.shape} "
+            f"give an output of shape {out_shape}"
+        )
+    dtype, channels_last, on = (
+        float_type(dy.dtype, x.dtype, weight.dtype),
+        options.channels_last,
+        machine.active,
     )
-    axes, groups, channels_last, dtype = (_check if are_plain(key[2:]) else _check.__wrapped__)(*key)
     threads = thread_count(workers)
     table = None if connections is None else connection_table(connections, weight.shape)
     dx = empty_result(x.shape, dtype) if need_dx else None
@@ -86,10 +70,10 @@ def conv2d_backward(
     dy, x = _as_batch(dy.astype(dtype, copy=False), channels_last), _as_batch(x, channels_last)
     if dx is not None:
         weight = weight.astype(dtype, copy=False)
-        input_gradient(dy, weight, _as_batch(dx, channels_last), axes, groups, table, threads)
-    dweight, dbias = filter_gradient(
-        dy, x.astype(FLOAT32) if x.dtype.char == "e" else x, axes, groups, threads
-    )
+        input_gradient(
+            dy, weight, _as_batch(dx, channels_last), options.windows, options.groups, table, on, threads
+        )
+    dweight, dbias = filter_gradient(dy, x, options.windows, options.groups, on, threads)
     if table is not None:
         dweight[~table] = 0
     return dx, dweight, dbias

@@ -15,20 +15,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import empty_result
+from fastconv._conv.rows import Summation
+from fastconv._core import machine
+from fastconv._core.arrays import Shape, empty_result
+from fastconv._core.checks import are_plain, plain_values
+from fastconv._core.dtypes import FLOAT64, is_real
+from fastconv._core.machine import Machine
+from fastconv._core.size_classes import broad_class
+from fastconv._core.window import BOUNDARIES, Window
 from fastconv._dropin import routes
-from fastconv._dropin.job import LARGE_RESULT, Job, Run, Span, operand
-from fastconv._extension import kernels
-from fastconv._rows import Summation
+from fastconv._dropin.correlation import LARGE_RESULT, Axis, Correlation, Run, operand
 from fastconv.runtime import thread_count
 
 __all__ = ["convolve", "convolve1d", "correlate", "correlate1d"]
 
-Shape = tuple[int, ...]
-
-_FLOAT64, _COMPLEX128 = np.dtype(np.float64), np.dtype(np.complex128)
+_COMPLEX128 = np.dtype(np.complex128)
 _BOUNDARIES = {
-    **{name: name for name in ("reflect", "constant", "nearest", "mirror", "wrap")},
+    **{name: name for name in BOUNDARIES},
     "grid-mirror": "reflect",
     "grid-constant": "constant",
     "grid-wrap": "wrap",
@@ -44,14 +47,8 @@ def _as_weights(weights: ArrayLike, convolve: bool) -> np.ndarray:
     """The weights as a correlation multiplies by them, though not yet reversed."""
     array = operand(weights)
     if array.dtype.kind != "c":
-        return array.astype(_FLOAT64, copy=False)
+        return array if is_real(array.dtype) else array.astype(FLOAT64)
     return (array if convolve else array.conj()).astype(_COMPLEX128, copy=False)
-
-
-def _check_cval(cval: Any, x: np.ndarray, weight: np.ndarray) -> None:
-    if type(cval) is not float and x.dtype.kind != "c" and np.iscomplexobj(cval):
-        error = ValueError if weight.dtype.kind == "c" else TypeError
-        raise error("Cannot provide a complex-valued cval when the input is real")
 
 
 def _make_output(output: Any, x: np.ndarray, is_complex: bool) -> np.ndarray:
@@ -74,72 +71,89 @@ def _make_output(output: Any, x: np.ndarray, is_complex: bool) -> np.ndarray:
     return out
 
 
-@functools.lru_cache(maxsize=128)
-def _plan(
-    shape: Shape,
+class _Routes(dict[tuple[Shape, bool], Run]):
+    """A filter's routes, by the input's size class and whether there is a fill value."""
+
+    def __init__(self, correlation: Correlation, windows: tuple[Window, ...], index: tuple[Any, ...]) -> None:
+        self.correlation, self.windows, self.is_complex = (
+            correlation,
+            windows,
+            correlation.sum_type.kind == "c",
+        )
+        self.index = index  # gives the weights the input's rank, in the order that they are multiplied
+        self.least = (1,) * len(self.windows)
+
+    def __missing__(self, key: tuple[Shape, bool]) -> Run:
+        shape, filled = key
+        if len(self) >= 256:
+            self.clear()
+        axes = tuple(map(Axis, self.windows, shape, shape))
+        run = self[key] = routes.plan(self.correlation._replace(axes=axes, filled=filled)).run
+        return run
+
+
+def _describe(
     kernel: Shape,
-    x_type: np.dtype,
-    weight_type: np.dtype,
+    axes: list[int],
     origins: Shape,
-    boundary: str,
-    filled: bool,
+    rank: int,
+    types: tuple[np.dtype, np.dtype],
+    mode: Any,
     convolve: bool,
     summation: Summation,
-    isa: int,
-) -> Run:
-    spans = []
-    for n, k, origin in zip(shape, kernel, origins, strict=True):
+    on: Machine,
+) -> _Routes:
+    """As in SciPy, the weights follow the axes of the array, and the origins follow the list."""
+    if not isinstance(mode, str) or mode not in _BOUNDARIES:
+        raise RuntimeError(f"boundary mode not supported: {mode!r} is none of {', '.join(_BOUNDARIES)}")
+    _check_type(types[0], "input")
+    windows, index = [Window()] * max(rank, 1), [None] * max(rank, 1)
+    for axis, k in zip(sorted(axes), kernel, strict=True):
+        origin = origins[axis if len(axes) == rank else axes.index(axis)]
         before = (k - 1) // 2 - origin if convolve else k // 2 + origin
         if not 0 <= before < k:
             raise ValueError(f"Invalid origin {origin}: {k} weights allow {-(k // 2)} to {(k - 1) // 2}")
-        spans.append(Span(n, k, n, before))
-    sum_type = _COMPLEX128 if "c" in (x_type.kind, weight_type.kind) else _FLOAT64
-    job = Job(tuple(spans), x_type, weight_type, sum_type, boundary, filled, summation=summation)
-    return routes.plan(job).run
+        windows[axis] = Window(k, before=before, after=k - 1 - before)
+        index[axis] = slice(None, None, -1 if convolve else 1)  # type: ignore[call-overload]
+    is_complex = "c" in (types[0].kind, types[1].kind)
+    sum_type = _COMPLEX128 if is_complex else FLOAT64
+    correlation = Correlation(on, (), *types, sum_type, _BOUNDARIES[mode], summation=summation)
+    return _Routes(correlation, tuple(windows), tuple(index))
 
 
 def _filter(
-    x: np.ndarray,
-    weight: np.ndarray,
-    output: Any,
-    mode: Any,
-    cval: Any,
-    origins: Shape,
+    describe: Any,
     convolve: bool,
-    summation: Summation,
+    input: ArrayLike,
+    weights: ArrayLike,
+    output: Any,
+    cval: Any,
+    placing: tuple[Any, Any, Any],
     workers: int | None,
 ) -> np.ndarray:
-    """`weight` has the rank of `x`, and is already reversed for a convolution."""
-    if not isinstance(mode, str) or mode not in _BOUNDARIES:
-        raise RuntimeError(f"boundary mode not supported: {mode!r} is none of {', '.join(_BOUNDARIES)}")
-    _check_type(x.dtype, "input")
-    boundary, is_complex = _BOUNDARIES[mode], x.dtype.kind == "c" or weight.dtype.kind == "c"
-    value = complex(cval) if is_complex else float(cval)
-    fill = np.array([value]) if value and boundary == "constant" else None
-    out = _make_output(output, x, is_complex)
-    target = out
-    if output is not None and (
-        not out.dtype.isnative or np.may_share_memory(x, out) or np.may_share_memory(weight, out)
-    ):
-        target = np.empty(out.shape, out.dtype.char)
-    sums = target
-    if not is_complex and output is not None and target.dtype.kind == "c":
-        target.imag, sums = 0, target.real
+    """`placing` is the mode, the origin, and the axis or axes."""
+    x, weight = operand(input), _as_weights(weights, convolve)
+    if type(cval) is not float and x.dtype.kind != "c" and np.iscomplexobj(cval):
+        error = ValueError if weight.dtype.kind == "c" else TypeError
+        raise error("Cannot provide a complex-valued cval when the input is real")
+    if not are_plain(placing):
+        placing = plain_values(placing)
+        describe = describe if are_plain(placing) else describe.__wrapped__
+    own = describe(weight.shape, x.ndim, (x.dtype, weight.dtype), convolve, machine.active, *placing)
+    is_complex, fill = own.is_complex, None
+    if cval or type(cval) is not float:
+        value = complex(cval) if is_complex else float(cval)
+        fill = np.array([value]) if value and own.correlation.boundary == "constant" else None
+    sums = target = out = _make_output(output, x, is_complex)
+    if output is not None:
+        if not out.dtype.isnative or np.may_share_memory(x, out) or np.may_share_memory(weight, out):
+            sums = target = np.empty(out.shape, out.dtype.char)
+        if not is_complex and target.dtype.kind == "c":
+            target.imag, sums = 0, target.real
     if x.ndim == 0:
-        x, weight, sums, origins = x[None], weight[None], sums[None], (0,)
-    run = _plan(
-        x.shape,
-        weight.shape,
-        x.dtype,
-        weight.dtype,
-        origins,
-        boundary,
-        fill is not None,
-        convolve,
-        summation,
-        kernels.get_isa(),
-    )
-    run(x, weight, sums, thread_count(workers), fill)
+        x, sums = x[None], sums[None]
+    run = own[broad_class(x.shape, own.least), fill is not None]
+    run(x, weight[own.index], sums, thread_count(workers), fill)
     if target is not out:
         out[...] = target
     return out
@@ -157,65 +171,31 @@ def _listed_axes(axes: Any, rank: int) -> list[int]:
     return [a % rank for a in listed]
 
 
-def _spread(values: Shape, axes: list[int], rank: int, elsewhere: int) -> Shape:
-    return tuple(values[axes.index(a)] if a in axes else elsewhere for a in range(rank))
-
-
-def _filter_nd(
-    input: ArrayLike,
-    weights: ArrayLike,
-    output: Any,
-    mode: Any,
-    cval: Any,
-    origin: Any,
-    axes: Any,
-    convolve: bool,
-    workers: int | None,
-) -> np.ndarray:
-    x, weight = operand(input), _as_weights(weights, convolve)
-    _check_cval(cval, x, weight)
-    listed = None if axes is None else _listed_axes(axes, x.ndim)
-    count = x.ndim if listed is None else len(listed)
-    if weight.ndim != count:
-        raise RuntimeError(f"weights.ndim ({weight.ndim}) must match len(axes) ({count})")
-    if weight.size == 0:
-        raise RuntimeError(f"no filter weights given: their shape is {weight.shape}")
-    if type(origin) is not int and np.iterable(origin):
-        origins = tuple(map(operator.index, origin))
-    else:
-        origins = (operator.index(origin),) * count
-    if len(origins) != count:
+@functools.lru_cache(maxsize=128, typed=True)
+def _describe_nd(
+    kernel: Shape, rank: int, types: Any, convolve: bool, on: Machine, mode: Any, origin: Any, axes: Any
+) -> _Routes:
+    listed = list(range(rank)) if axes is None else _listed_axes(axes, rank)
+    if len(kernel) != len(listed):
+        raise RuntimeError(f"weights.ndim ({len(kernel)}) must match len(axes) ({len(listed)})")
+    if 0 in kernel:
+        raise RuntimeError(f"no filter weights given: their shape is {kernel}")
+    origins = tuple(map(operator.index, origin if np.iterable(origin) else [origin] * len(listed)))
+    if len(origins) != len(listed):
         raise RuntimeError(f"sequence argument must have length equal to input rank: origin is {origin!r}")
-    if convolve and count:
-        weight = weight[(slice(None, None, -1),) * count]
-    if listed is not None and count < x.ndim:
-        # As in SciPy, the weights follow the axes of the array, and the origins follow the list.
-        weight = weight.reshape(_spread(weight.shape, sorted(listed), x.ndim, 1))
-        origins = _spread(origins, listed, x.ndim, 0)
-    return _filter(x, weight, output, mode, cval, origins, convolve, Summation.NONZERO_IN_ORDER, workers)
+    return _describe(kernel, listed, origins, rank, types, mode, convolve, Summation.nonzero_in_order, on)
 
 
-def _filter_1d(
-    input: ArrayLike,
-    weights: ArrayLike,
-    axis: int,
-    output: Any,
-    mode: Any,
-    cval: Any,
-    origin: int,
-    convolve: bool,
-    workers: int | None,
-) -> np.ndarray:
-    x, weight = operand(input), _as_weights(weights, convolve)
-    _check_cval(cval, x, weight)
-    if weight.ndim != 1 or weight.size == 0:
-        raise RuntimeError(f"no filter weights given: they must be one row, not of shape {weight.shape}")
-    if not -x.ndim <= operator.index(axis) < x.ndim:
-        raise np.exceptions.AxisError(axis, x.ndim)
-    axes = [axis % x.ndim]
-    weight = (weight[::-1] if convolve else weight).reshape(_spread(weight.shape, axes, x.ndim, 1))
-    origins = _spread((operator.index(origin),), axes, x.ndim, 0)
-    return _filter(x, weight, output, mode, cval, origins, convolve, Summation.ALONG_LINE, workers)
+@functools.lru_cache(maxsize=128, typed=True)
+def _describe_1d(
+    kernel: Shape, rank: int, types: Any, convolve: bool, on: Machine, mode: Any, origin: Any, axis: Any
+) -> _Routes:
+    if len(kernel) != 1 or 0 in kernel:
+        raise RuntimeError(f"no filter weights given: they must be one row, not of shape {kernel}")
+    if not -rank <= (axis := operator.index(axis)) < rank:
+        raise np.exceptions.AxisError(axis, rank)
+    origins = (operator.index(origin),)
+    return _describe(kernel, [axis % rank], origins, rank, types, mode, convolve, Summation.along_line, on)
 
 
 def correlate(
@@ -235,7 +215,7 @@ def correlate(
     `mode` extends the input: "reflect", "mirror", "nearest", "wrap", or "constant" with `cval`. `origin`
     shifts the window. Weights that are exactly zero are skipped, and complex ones are conjugated.
     """
-    return _filter_nd(input, weights, output, mode, cval, origin, axes, False, workers)
+    return _filter(_describe_nd, False, input, weights, output, cval, (mode, origin, axes), workers)
 
 
 def convolve(
@@ -250,7 +230,7 @@ def convolve(
     workers: int | None = None,
 ) -> np.ndarray:
     """Convolve an array with `weights`. The arguments are those of `correlate`."""
-    return _filter_nd(input, weights, output, mode, cval, origin, axes, True, workers)
+    return _filter(_describe_nd, True, input, weights, output, cval, (mode, origin, axes), workers)
 
 
 def correlate1d(
@@ -265,7 +245,7 @@ def correlate1d(
     workers: int | None = None,
 ) -> np.ndarray:
     """Correlate each line along `axis` with one row of weights. Other arguments are those of `correlate`."""
-    return _filter_1d(input, weights, axis, output, mode, cval, origin, False, workers)
+    return _filter(_describe_1d, False, input, weights, output, cval, (mode, origin, axis), workers)
 
 
 def convolve1d(
@@ -280,4 +260,4 @@ def convolve1d(
     workers: int | None = None,
 ) -> np.ndarray:
     """Convolve each line along `axis` with one row of weights. Other arguments are those of `correlate`."""
-    return _filter_1d(input, weights, axis, output, mode, cval, origin, True, workers)
+    return _filter(_describe_1d, True, input, weights, output, cval, (mode, origin, axis), workers)

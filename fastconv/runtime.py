@@ -6,56 +6,22 @@ import math
 import operator
 import os
 import sys
-from typing import NamedTuple
 
 import numpy as np
 import threadpoolctl
 
 import fastconv
-from fastconv._extension import kernels
-
-MAX_THREADS = 256  # the size of the pool's tables
-
-
-class InstructionSet(NamedTuple):
-    name: str
-    vector_bytes: int
-    registers: int
-
-
-# In the order of the extension's Isa.
-INSTRUCTION_SETS = (
-    InstructionSet("baseline", 16, 32 if os.uname().machine in ("aarch64", "arm64") else 16),
-    InstructionSet("avx2", 32, 16),
-    InstructionSet("avx512", 64, 32),
-)
-
-
-def instruction_set() -> InstructionSet:
-    return INSTRUCTION_SETS[kernels.get_isa()]
-
-
-def cap_instruction_set(name: str) -> None:
-    names = [isa.name for isa in INSTRUCTION_SETS]
-    if name not in names:
-        raise ValueError(f"FASTCONV_ISA must be one of {', '.join(names)}, not {name!r}")
-    kernels.set_isa(names.index(name))
-
-
-def _read_words(path: str) -> list[str]:
-    try:
-        with open(path) as file:
-            return file.read().split()
-    except OSError:
-        return []
+from fastconv._core import machine
+from fastconv._core.extension import kernels
+from fastconv._core.machine import MAX_THREADS, read_words
 
 
 def _quota_cores(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
     """The tightest CPU quota on this process's control group and those above it."""
-    limits = [_read_words(f"{root}/cpu/cpu.cfs_quota_us") + _read_words(f"{root}/cpu/cpu.cfs_period_us")]
-    group = next((line[3:] for line in _read_words(membership) if line.startswith("0::")), "")
+    limits = [read_words(f"{root}/cpu/cpu.cfs_quota_us") + read_words(f"{root}/cpu/cpu.cfs_period_us")]
+    group = next((line[3:] for line in read_words(membership) if line.startswith("0::")), "")
     folders = group.rstrip("/").split("/")
-    limits += [_read_words(f"{root}{'/'.join(folders[: i + 1])}/cpu.max") for i in range(len(folders))]
+    limits += [read_words(f"{root}{'/'.join(folders[: i + 1])}/cpu.max") for i in range(len(folders))]
     quotas = [int(words[0]) / int(words[1]) for words in limits if len(words) == 2 and words[0].isdigit()]
     return min(quotas, default=MAX_THREADS)
 
@@ -105,9 +71,9 @@ def set_num_threads(n: int) -> None:
 
 def show_config() -> None:
     """Print the version, instruction set and thread count."""
-    best = INSTRUCTION_SETS[kernels.supported_isa()].name
+    best = machine.SUPPORTED[-1].isa.name
     print(f"fastconv {fastconv.__version__} (NumPy {np.__version__}, Python {sys.version.split()[0]})")
-    print(f"instruction set: {instruction_set().name} (this processor supports {best})")
+    print(f"instruction set: {machine.active.isa.name} (this processor supports {best})")
     print(f"threads: {get_num_threads()} ({usable_cores()} usable cores)")
 
 
@@ -128,4 +94,4 @@ class _PoolController(threadpoolctl.LibController):
 
 threadpoolctl.register(_PoolController)
 kernels.set_num_threads(_default_threads())
-cap_instruction_set(os.environ.get("FASTCONV_ISA", "").strip().lower() or INSTRUCTION_SETS[-1].name)
+machine.cap_instruction_set(os.environ.get("FASTCONV_ISA", "").strip().lower() or machine.active.isa.name)

@@ -7,18 +7,24 @@ call: None is the library's setting, and -1 is every usable core.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import timeit
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._dropin.convolution import Convolution, Shape, output_ranges
-from fastconv._dropin.job import Job, operand
+from fastconv._core import machine
+from fastconv._core.arrays import Shape
+from fastconv._core.extension import kernels
+from fastconv._core.machine import Machine
+from fastconv._core.size_classes import broad_class, fft_class
+from fastconv._dropin.convolution import Convolution, output_ranges, sum_lines
+from fastconv._dropin.correlation import Correlation, operand
 from fastconv._dropin.volumes import rounds_exactly
-from fastconv._extension import kernels
 from fastconv.runtime import thread_count
 
 __all__ = [
@@ -40,10 +46,29 @@ _BOUNDARIES = {
     "symmetric": "reflect",
 }
 
-# Plans depend on the instruction set, so it is the last argument of each planner.
+_ALWAYS_DIRECT = 7000  # products
+
 # Bound once, because each look-up in NumPy or the extension shows in a tiny call.
-_ndarray, _isa, _default_threads = np.ndarray, kernels.get_isa, kernels.get_num_threads
-_cached = functools.lru_cache(maxsize=128)
+_ndarray, _default_threads = np.ndarray, kernels.get_num_threads
+
+
+def _cached(planner: Callable[..., Convolution]) -> Callable[..., Convolution]:
+    """Remember a planner's answers by size class, and in front of that by exact shape, which is quicker."""
+    by_class = functools.lru_cache(maxsize=512)(planner)
+
+    @functools.lru_cache(maxsize=128)
+    def by_shape(shape1: Shape, shape2: Shape, *rest: Any) -> Convolution:
+        try:
+            plan = by_class(largest := broad_class(shape1, shape2), shape2, *rest)
+            if not plan.route.transforms:
+                return plan
+            cycles = plan.route.cycles * math.prod(shape1) / math.prod(largest)
+            return by_class(fft_class(shape1, shape2, cycles), shape2, *rest)
+        except ValueError:
+            pass
+        return planner(shape1, shape2, *rest)  # fails again, and shows the caller's shape
+
+    return by_shape
 
 
 def _result_type(type1: np.dtype, type2: np.dtype, refused: str = "") -> np.dtype:
@@ -69,7 +94,7 @@ def _plan_2d(
     boundary: str,
     filled: bool,
     correlate: bool,
-    isa: int,
+    on: Machine,
 ) -> Convolution:
     if not len(shape1) == len(shape2) == 2:
         name = "correlate2d" if correlate else "convolve2d"
@@ -79,7 +104,7 @@ def _plan_2d(
         raise ValueError(
             f"acceptable boundary flags are {', '.join(map(repr, _BOUNDARIES))}, not {boundary!r}"
         )
-    job = Job((), type1, type2, _result_type(type1, type2, refused="?eO"))
+    job = Correlation(on, (), type1, type2, _result_type(type1, type2, refused="?eO"))
     if mode != "valid":
         job = job._replace(boundary=_BOUNDARIES[boundary], filled=filled)
     return Convolution(shape1, shape2, job, ranges, correlate=correlate)
@@ -111,7 +136,9 @@ def _convolve_2d(
     fill = None
     if (type(fillvalue) is not int or fillvalue) and _BOUNDARIES.get(boundary) == "constant":
         fill = _cast_fill(fillvalue, _result_type(a.dtype, b.dtype))
-    plan = _plan_2d(a.shape, b.shape, a.dtype, b.dtype, mode, boundary, fill is not None, correlate, _isa())
+    plan = _plan_2d(
+        a.shape, b.shape, a.dtype, b.dtype, mode, boundary, fill is not None, correlate, machine.active
+    )
     return plan.run(
         a,
         b,
@@ -159,15 +186,36 @@ def _plan_nd(
     mode: str,
     method: str,
     correlate: bool,
-    isa: int,
+    on: Machine,
 ) -> Convolution:
     _check_ranks(shape1, shape2)
     ranges = output_ranges(shape1, shape2, mode, tuple(range(len(shape1))))
     if 0 in (*shape1, *shape2):
         raise ValueError(f"in1 and in2 cannot be empty, but their shapes are {shape1} and {shape2}")
     refused = "" if len(shape1) == 1 else "?eO" if method == "direct" else "O"
-    job = Job((), type1, type2, _result_type(type1, type2, refused), method=method)
+    job = Correlation(on, (), type1, type2, _result_type(type1, type2, refused), method=method)
     return Convolution(shape1, shape2, job, ranges, correlate=correlate)
+
+
+def _scipy_may_sum_directly(shape1: Shape, shape2: Shape, mode: str) -> bool:
+    """Where SciPy's method="auto" does, each output errs only as its own terms do, and so must ours.
+
+    These lines lie just above the ones at which SciPy turns to its FFT.
+    """
+    size1, size2 = math.prod(shape1), math.prod(shape2)
+    if (products := size1 * size2) < (3.6e6 if len(shape1) == 1 else _ALWAYS_DIRECT):
+        return True
+    points = math.prod([n + k - 1 for n, k in zip(shape1, shape2, strict=False)])
+    if mode == "valid":
+        products = min(size1, size2) * math.prod(
+            [abs(n - k) + 1 for n, k in zip(shape1, shape2, strict=False)]
+        )
+    transform = points * math.log(points)
+    if len(shape1) > 1:
+        return products < _ALWAYS_DIRECT + 0.42 * transform
+    if mode == "same":
+        return products - (size2 <= size1) * (size2**2 / 4) < 3.6e6 + 35 * transform
+    return products < 4.8e6 + 27 * transform
 
 
 def _is_finite(array: np.ndarray) -> bool:
@@ -180,14 +228,24 @@ def _is_finite(array: np.ndarray) -> bool:
 def _convolve_nd(
     in1: ArrayLike, in2: ArrayLike, mode: str, method: str, correlate: bool, workers: int | None
 ) -> np.ndarray:
-    a, b = operand(in1), operand(in2)
+    a, b = in1 if type(in1) is _ndarray else operand(in1), in2 if type(in2) is _ndarray else operand(in2)
     if a.ndim == b.ndim == 0:
         return a * (b.conj() if correlate and b.dtype.kind == "c" else b)
     if method not in ("auto", "direct", "fft"):
         raise ValueError(f"acceptable method flags are 'auto', 'direct', or 'fft', not {method!r}")
-    chosen = "direct" if method == "direct" else "fastest"
-    plan = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, _isa())
-    out = plan.run(a, b, thread_count(workers))
+    termwise = method == "auto" and (
+        a.size * b.size < _ALWAYS_DIRECT or _scipy_may_sum_directly(a.shape, b.shape, mode)
+    )
+    alike = termwise and a.ndim == b.ndim == 1 and 16 <= a.size <= 4 * b.size <= 16 * a.size
+    if (
+        alike
+        and a.dtype.char == b.dtype.char in "fd"
+        and (out := sum_lines(a, b, mode, correlate, machine.active, thread_count(workers))) is not None
+    ):
+        return out
+    chosen = "direct" if method == "direct" else "termwise" if termwise else "fastest"
+    plan = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, machine.active)
+    out = plan.run(a, b, _default_threads() if workers is None else thread_count(workers))
     if method == "fft" and not _is_finite(out):
         message = (
             "Use of fft convolution on input with NaN or inf gives NaN or inf wherever a window holds one"
@@ -202,8 +260,9 @@ def convolve(
     """Convolve two arrays with the same number of dimensions.
 
     `mode` is "full", "same" (the shape of `in1`) or "valid". With `method="direct"`, floats are summed term
-    by term; "auto" and "fft" take the fastest algorithm. Either way integers are exact, and a NaN or an
-    outlier changes only the outputs whose window holds it. The result has `np.result_type(in1, in2)`.
+    by term, as they are under "auto" wherever SciPy would; otherwise the fastest algorithm runs. Either way
+    integers are exact, and a NaN or an outlier changes only the outputs whose window holds it. The result has
+    `np.result_type(in1, in2)`.
     """
     return _convolve_nd(in1, in2, mode, method, False, workers)
 
@@ -226,7 +285,7 @@ def _listed_axes(axes: Any) -> Shape | None:
 
 @_cached
 def _plan_floats(
-    shape1: Shape, shape2: Shape, type1: np.dtype, type2: np.dtype, mode: str, axes: Shape | None, isa: int
+    shape1: Shape, shape2: Shape, type1: np.dtype, type2: np.dtype, mode: str, axes: Shape | None, on: Machine
 ) -> Convolution:
     rank = len(shape1)
     axes = tuple(range(rank)) if axes is None else axes
@@ -242,7 +301,7 @@ def _plan_floats(
     if any(shape1[a] != shape2[a] for a in paired):
         raise ValueError(f"incompatible shapes for in1 and in2: {shape1} and {shape2}")
     floats = [np.dtype("d" if t.kind in "biu" else "f" if t.char == "e" else t) for t in (type1, type2)]
-    job = Job((), type1, type2, _result_type(floats[0], floats[1], refused="O"), method="fastest")
+    job = Correlation(on, (), type1, type2, _result_type(floats[0], floats[1], refused="O"), method="fastest")
     return Convolution(shape1, shape2, job, output_ranges(shape1, shape2, mode, convolved), paired)
 
 
@@ -254,7 +313,7 @@ def _convolve_floats(in1: ArrayLike, in2: ArrayLike, mode: str, axes: Any, worke
     if a.size == 0 or b.size == 0:
         return np.array([])
     a, b = (array.astype(float) if array.dtype.kind == "O" else array for array in (a, b))
-    plan = _plan_floats(a.shape, b.shape, a.dtype, b.dtype, mode, _listed_axes(axes), _isa())
+    plan = _plan_floats(a.shape, b.shape, a.dtype, b.dtype, mode, _listed_axes(axes), machine.active)
     return plan.run(a, b, thread_count(workers))
 
 
@@ -288,7 +347,7 @@ def choose_conv_method(
     a, b, threads = np.atleast_1d(in1), np.atleast_1d(in2), thread_count(workers)
 
     def plan(method: str) -> Convolution:
-        return _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, method, False, _isa())
+        return _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, method, False, machine.active)
 
     if measure:
         times = {
@@ -299,7 +358,7 @@ def choose_conv_method(
     kinds = {a.dtype.kind, b.dtype.kind}
     if not kinds <= set("biufc") or kinds == {"b"} or 0 in (a.size, b.size):
         return "direct"
-    fastest = plan("fastest")
+    fastest = plan("termwise" if _scipy_may_sum_directly(a.shape, b.shape, mode) else "fastest")
     exact = fastest.dtype.kind in "fc" or rounds_exactly(*((b, a) if fastest.swaps else (a, b)))
     return "fft" if fastest.route.transforms and exact else "direct"
 

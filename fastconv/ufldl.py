@@ -10,7 +10,8 @@ import os
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import as_array, integer
+from fastconv._core.arrays import as_array
+from fastconv._core.checks import integer
 from fastconv._io.matfile import read_mat
 from fastconv.conv import FilterBank, conv2d, fold_whitening
 from fastconv.pooling import avg_pool2d, max_pool2d

@@ -1,10 +1,11 @@
-# cython: language_level=3, auto_pickle=False
-"""The binding: turns arrays into views, releases the GIL and calls a kernel. It does no arithmetic.
+# cython: language_level=3, auto_pickle=False, cdivision=True
+"""The binding: turns arrays into views, releases the GIL and calls a kernel. It makes no choice by cost.
 
 Kernels trust their arguments. The Python layer checks them, and is the only caller.
 """
 
 include "bindings/runtime.pxi"
+include "bindings/common.pxi"
 include "bindings/rows.pxi"
 include "bindings/layer.pxi"
 include "bindings/pool.pxi"

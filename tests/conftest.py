@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fastconv import runtime
-from fastconv._extension import kernels
+from fastconv._core import machine
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,13 +12,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=[isa.name for isa in runtime.INSTRUCTION_SETS[: kernels.supported_isa() + 1]])
+@pytest.fixture(params=[supported.isa.name for supported in machine.SUPPORTED])
 def isa(request):
     """Run the test once on each instruction set that this processor has."""
-    previous = runtime.instruction_set().name
-    runtime.cap_instruction_set(request.param)
+    previous = machine.active.isa.name
+    machine.cap_instruction_set(request.param)
     yield request.param
-    runtime.cap_instruction_set(previous)
+    machine.cap_instruction_set(previous)
 
 
 @pytest.fixture(scope="session")

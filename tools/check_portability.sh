@@ -8,7 +8,7 @@ source "$(dirname "$0")/common.sh"
 check_clang() {
   need_debian clang-16
   CC=clang-16 CXX=clang++-16 build_variant clang
-  PYTHONPATH=build/clang/lib python tests/random_calls.py 20000
+  PYTHONPATH=build/clang/lib python tests/support/random_calls.py 20000
 }
 
 # Debian's Python for Arm is unpacked into a folder, which leaves the system's own packages alone.
@@ -31,13 +31,13 @@ check_aarch64() {
   # The stable ABI's headers are the same on both processors, so this machine's serve.
   _PYTHON_HOST_PLATFORM=linux-aarch64 CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ build_variant aarch64
   PYTHONPATH=build/aarch64/lib:$work/arm/packages env -u OPENBLAS_CORETYPE \
-    qemu-aarch64 -cpu cortex-a72 -L "$work/arm" "$work/arm/usr/bin/python3.11" tests/random_calls.py 1000
+    qemu-aarch64 -cpu cortex-a72 -L "$work/arm" "$work/arm/usr/bin/python3.11" tests/support/random_calls.py 1000
 }
 
 # The installed build, on a processor from 2008: one leaked AVX instruction would kill it.
 check_no-avx() {
   need_debian qemu-user
-  env -u OPENBLAS_CORETYPE qemu-x86_64 -cpu Nehalem "$(command -v python)" tests/random_calls.py 1500
+  env -u OPENBLAS_CORETYPE qemu-x86_64 -cpu Nehalem "$(command -v python)" tests/support/random_calls.py 1500
 }
 
 (($#)) || set -- no-avx clang aarch64

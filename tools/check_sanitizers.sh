@@ -10,14 +10,14 @@ check_address() {
   local sanitized=(env "LD_PRELOAD=$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
     "PYTHONPATH=$PWD/build/address/lib" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
     UBSAN_OPTIONS=print_stacktrace=1 "$(python -c 'import sys; print(sys.executable)')")
-  "${sanitized[@]}" tests/random_calls.py 100000
+  "${sanitized[@]}" tests/support/random_calls.py 100000
   # Real data would add time and no new path through the kernels. The scoreboard's tests load OpenVINO,
   # which AddressSanitizer refuses.
-  FASTCONV_DATA='' "${sanitized[@]}" -P -m pytest -q --capture=sys --ignore tests/test_scoreboard.py
+  FASTCONV_DATA='' "${sanitized[@]}" -P -m pytest -q --capture=sys --ignore tests/manual/test_scoreboard.py
 }
 
 check_thread() {
-  g++ -std=c++17 -O1 -g -fsanitize=thread -pthread -Isrc src/runtime/*.cpp tests/thread_pool_stress.cpp -o "$work/stress"
+  g++ -std=c++17 -O1 -g -fsanitize=thread -pthread -Isrc src/runtime/*.cpp tests/support/thread_pool_stress.cpp -o "$work/stress"
   TSAN_OPTIONS=halt_on_error=1 "$work/stress"
 }
 

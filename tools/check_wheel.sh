@@ -26,7 +26,7 @@ bare/bin/python "$checkout/tools/bare_install.py"
 step "The kernels' tests there"
 # shellcheck disable=SC2086
 bare/bin/pip install -q $oldest pytest hypothesis scipy
-bare/bin/pytest -q -p no:cacheprovider "$checkout"/tests/test_{random_calls,streaming}.py
+bare/bin/pytest -q -p no:cacheprovider "$checkout"/tests/{core/test_random_calls,stream/test_streaming}.py
 
 step "The wheel's demo"
 python -m venv from-wheel

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from math import prod
+from operator import add, ge, sub
+from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import check_result_size, empty_result
+from fastconv._conv.rows import Problem, plan_direct
+from fastconv._core.arrays import Shape, check_result_size, empty_result
+from fastconv._core.extension import kernels
+from fastconv._core.machine import Machine
+from fastconv._core.size_classes import broad_class
+from fastconv._core.window import Window
 from fastconv._dropin import routes
-from fastconv._dropin.job import LARGE_RESULT, Job, Span
-
-Shape = tuple[int, ...]
+from fastconv._dropin.correlation import LARGE_RESULT, Axis, Correlation
 
 
 def output_ranges(
@@ -44,6 +50,25 @@ def output_ranges(
     return ranges
 
 
+@functools.lru_cache(maxsize=256)
+def _line_kernel(lengths: Shape, dtype: np.dtype, machine: Machine) -> kernels.RowKernel:
+    size, taps, outputs = lengths
+    return plan_direct(Problem(machine, dtype, (Window(taps),), (size,), (outputs,))).build()
+
+
+def sum_lines(
+    in1: np.ndarray, in2: np.ndarray, mode: str, correlate: bool, machine: Machine, threads: int
+) -> np.ndarray | None:
+    """Two float signals of like length, by direct sums. Both lengths may be new on every call, and a plan for
+    their classes is quicker to find than a Convolution is to make. None if the shorter is not finite."""
+    [kept] = output_ranges(in1.shape, in2.shape, mode, (0,))
+    in2 = in2[::-1] if correlate else in2
+    x, taps = (in1, in2) if len(in1) >= len(in2) else (in2, in1)
+    out = np.empty(len(kept), in1.dtype.char)
+    kernel = _line_kernel(broad_class((len(x), len(taps), len(kept)), (1, 1, 1)), out.dtype, machine)
+    return out if kernel.correlate(x, taps[::-1], out, threads, before=len(taps) - 1 - kept.start) else None
+
+
 def _signs(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "c":
         return _signs(array.real) + 1j * _signs(array.imag)
@@ -51,36 +76,44 @@ def _signs(array: np.ndarray) -> np.ndarray:
 
 
 class Convolution:
-    """A planned call. To correlate, the second operand is reversed and conjugated."""
+    """A planned call. To correlate, the second operand is reversed and conjugated.
+
+    If the first shape is nowhere smaller than the second, it may stand for its size class.
+    """
 
     def __init__(
         self,
         shape1: Shape,
         shape2: Shape,
-        job: Job,
+        job: Correlation,
         ranges: list[range],
         paired: Shape = (),
         correlate: bool = False,
         swap: bool | None = None,
     ) -> None:
-        """`job` describes the call as given, but for its spans."""
-        self.shape, self.dtype = tuple(map(len, ranges)), job.sum_type
-        check_result_size(self.shape, self.dtype)
-        large = prod(self.shape) >= LARGE_RESULT and self.dtype.kind != "O"
-        self._empty: Callable[[Shape, np.dtype], np.ndarray] = empty_result if large else np.empty
-        self._arguments = shape1, shape2, job, ranges, paired, correlate
+        """`job` describes the call as given, but for its axes."""
+        shape, self.dtype = tuple(map(len, ranges)), job.sum_type
+        check_result_size(shape, self.dtype)
+        self._growth = None if shape == shape1 else tuple(map(sub, shape, shape1))
+        large = prod(shape) >= LARGE_RESULT and self.dtype.kind != "O"
+        self._empty: Callable[[Any, np.dtype], np.ndarray] = empty_result if large else np.empty
+        self._arguments = job, ranges, paired, correlate
         self._conjugates = correlate and job.weight_type.kind == "c"
         zero_padded = job.boundary == "constant" and not job.filled and 0 not in (*shape1, *shape2)
 
         def taps(size: Shape, kernel: Shape) -> int:
-            axes = enumerate(zip(size, kernel, ranges, strict=True))
-            return prod(min(k, n + len(kept) - 1) for a, (n, k, kept) in axes if n > 1 and a not in paired)
+            lengths = enumerate(zip(size, kernel, ranges, strict=True))
+            return prod(min(k, n + len(kept) - 1) for a, (n, k, kept) in lengths if n > 1 and a not in paired)
 
         if swap is None:
-            swap = zero_padded and (taps(shape2, shape1), prod(shape1)) < (taps(shape1, shape2), prod(shape2))
+            swap = (
+                zero_padded
+                and not all(map(ge, shape1, shape2))
+                and (taps(shape2, shape1), prod(shape1)) < (taps(shape1, shape2), prod(shape2))
+            )
         self.swaps = swap
         size, kernel = (shape2, shape1) if swap else (shape1, shape2)
-        spans, x_index, weight_index = [], [], []
+        axes, x_index, weight_index = [], [], []
         for a, (n, k, kept) in enumerate(zip(size, kernel, ranges, strict=True)):
             # Indices are listed as the correlation reads them.
             xs, ws = (
@@ -89,22 +122,28 @@ class Convolution:
             )
             if a in paired or (zero_padded and n == 1 < k):
                 ws = ws[::-1][kept.start : kept.stop]
-                spans.append(Span(n, len(ws), len(ws), paired=len(ws) > 1))
+                axes.append(Axis(Window(len(ws)), n, len(ws), paired=len(ws) > 1))
             elif zero_padded:
                 ws = ws[max(0, k - kept.stop) : n + k - 1 - kept.start]  # the rest meet only padding
                 xs = xs[: kept.stop][(skipped := max(0, kept.start - k + 1)) :]
-                spans.append(Span(len(xs), len(ws), len(kept), min(k, kept.stop) - 1 - kept.start + skipped))
+                axes.append(
+                    Axis(
+                        Window(len(ws), before=min(k, kept.stop) - 1 - kept.start + skipped),
+                        len(xs),
+                        len(kept),
+                    )
+                )
             else:
-                spans.append(Span(n, k, len(kept), k - 1 - kept.start))
+                axes.append(Axis(Window(k, before=k - 1 - kept.start), n, len(kept)))
             x_index.append(xs)
             weight_index.append(ws)
         self._x_index, self._weight_index = _index(x_index, size), _index(weight_index, kernel)
         if swap:
             job = job._replace(x_type=job.weight_type, weight_type=job.x_type)
-        self.route = routes.plan(job._replace(spans=tuple(spans)))
+        self.route = routes.plan(job._replace(axes=tuple(axes)))
         self._run = self.route.run
         # SciPy's direct sums multiply the weights by the padding too, except in one dimension.
-        self._skips_padding = zero_padded and (swap or job.method != "direct" or len(spans) == 1)
+        self._skips_padding = zero_padded and (swap or job.method != "direct" or len(axes) == 1)
 
     def run(
         self, in1: np.ndarray, in2: np.ndarray, threads: int, fill: np.ndarray | None = None
@@ -116,32 +155,35 @@ class Convolution:
             x = x[self._x_index]
         if self._weight_index:
             weight = weight[self._weight_index]
-        empty, run = self._empty, self._run
-        out = empty(self.shape, self.dtype)
+        empty, run, growth = self._empty, self._run, self._growth
+        out = empty([*map(add, in1.shape, growth)] if growth else in1.shape, self.dtype)
         if run(x, weight, out, threads, fill) or not self._skips_padding:
             return out
-        return self._with_wild_weights(in1, in2, threads)
+        return self._with_weights_not_finite(in1, in2, out.shape, threads)
 
-    def _with_wild_weights(self, in1: np.ndarray, in2: np.ndarray, threads: int) -> np.ndarray:
+    def _with_weights_not_finite(
+        self, in1: np.ndarray, in2: np.ndarray, shape: Shape, threads: int
+    ) -> np.ndarray:
         """Keep NaNs and infinities in the kernel local too, by giving them a turn as the image.
 
         Any term with such a factor depends only on the sign of the other.
         """
-        shape1, shape2, job, *rest = self._arguments
+        job, ranges, paired, correlate = self._arguments
+        ranges = [kept[:length] for kept, length in zip(ranges, shape, strict=True)]
         x, weight = (in2, in1) if self.swaps else (in1, in2)
         finite = np.isfinite(weight)
-        tame = x, np.where(finite, weight, _signs(weight).astype(weight.dtype))
-        wild = _signs(x), np.where(finite, 0, weight)
+        ordinary = x, np.where(finite, weight, _signs(weight).astype(weight.dtype))
+        others = _signs(x), np.where(finite, 0, weight)
         if self.swaps:
-            tame, wild = tame[::-1], wild[::-1]
-        job = job._replace(x_type=wild[0].dtype, weight_type=wild[1].dtype, method="fastest")
-        exchanged = Convolution(shape1, shape2, job, *rest, swap=not self.swaps)  # type: ignore[arg-type, misc]
+            ordinary, others = ordinary[::-1], others[::-1]
+        job = job._replace(x_type=others[0].dtype, weight_type=others[1].dtype, method="fastest")
+        exchanged = Convolution(in1.shape, in2.shape, job, ranges, paired, correlate, swap=not self.swaps)
         with np.errstate(invalid="ignore"):
-            return self.run(*tame, threads) + exchanged.run(*wild, threads)
+            return self.run(*ordinary, threads) + exchanged.run(*others, threads)
 
 
 def _index(ranges: list[range], shape: Shape) -> tuple[slice, ...]:
     """The slices that pick these indices, or none if they are the whole array."""
-    if all(picked == range(n) for picked, n in zip(ranges, shape, strict=True)):
+    if ranges == list(map(range, shape)):
         return ()
     return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges)

@@ -6,19 +6,21 @@ from math import prod
 
 import numpy as np
 
-from fastconv._dropin.job import Job, Route, Span
+from fastconv._core.extension import kernels
+from fastconv._core.window import BOUNDARIES, Window
+from fastconv._dropin.correlation import Correlation, Route
 
-_PAD_MODES = {"wrap": "wrap", "reflect": "symmetric", "mirror": "reflect", "nearest": "edge"}
+_CALL_CYCLES = 30_000  # of one pass through its loop
+LEAST_PLAIN_CYCLES = 2 * _CALL_CYCLES
 _DOT_TERMS = 1024  # BLAS spreads these over enough accumulators not to drift
 
 
-def sources(span: Span, boundary: str) -> np.ndarray:
+def sources(window: Window, size: int, outputs: int, boundary: str) -> np.ndarray:
     """For each position that the windows cover, its index in the array, or -1 for the fill value."""
-    positions = np.arange(span.outputs + span.kernel - 1) - span.before
-    if boundary == "constant" or span.size == 0:
-        return np.where((positions >= 0) & (positions < span.size), positions, -1)
-    margin = abs(span.before) + len(positions)
-    return np.pad(np.arange(span.size), margin, _PAD_MODES[boundary])[positions + margin]  # type: ignore[call-overload]
+    positions = np.arange(window.reach(outputs)) - window.before
+    outside = (positions < 0) | (positions >= size)
+    positions[outside] = [kernels.fold(i, size, BOUNDARIES[boundary]) for i in positions[outside].tolist()]
+    return positions
 
 
 def gather(x: np.ndarray, axis: int, indices: np.ndarray, fill: np.ndarray | None) -> np.ndarray:
@@ -28,15 +30,16 @@ def gather(x: np.ndarray, axis: int, indices: np.ndarray, fill: np.ndarray | Non
     return gathered
 
 
-def _stays_inside(span: Span) -> bool:
-    return span.before == 0 and span.outputs + span.kernel - 1 <= span.size
+def _stays_inside(window: Window, size: int, outputs: int) -> bool:
+    return window.before == 0 and window.reach(outputs) <= size
 
 
-def _extended(job: Job, x: np.ndarray, fill: np.ndarray | None) -> np.ndarray:
+def _extended(job: Correlation, x: np.ndarray, out: np.ndarray, fill: np.ndarray | None) -> np.ndarray:
     x = x.astype(job.sum_type, copy=False)
-    for axis, span in enumerate(job.spans):
-        if not (span.paired or _stays_inside(span)):
-            x = gather(x, axis, sources(span, job.boundary), fill)
+    for a, axis in enumerate(job.axes):
+        lengths = axis.window, x.shape[a], out.shape[a]
+        if not (axis.paired or _stays_inside(*lengths)):
+            x = gather(x, a, sources(*lengths, job.boundary), fill)
     return x
 
 
@@ -46,11 +49,11 @@ def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return pieces.sum(dtype=a.dtype) + a[whole:] @ b[whole:]
 
 
-def plan_plain(job: Job) -> Route:
+def plan_plain(job: Correlation) -> Route:
     """Loop over the taps or the outputs, whichever are fewer."""
-    taps = tuple(1 if span.paired else span.kernel for span in job.spans)
-    outputs = prod(span.outputs for span in job.spans)
-    by_output = outputs < prod(taps) and not any(span.paired for span in job.spans)
+    taps = tuple(1 if along.paired else along.window.kernel for along in job.axes)
+    outputs = prod(along.outputs for along in job.axes)
+    by_output = outputs < prod(taps) and not any(along.paired for along in job.axes)
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
@@ -58,7 +61,7 @@ def plan_plain(job: Job) -> Route:
         if out.size == 0 or weight.size == 0:
             out[...] = 0
             return True
-        x, weight = _extended(job, x, fill), np.ascontiguousarray(weight, job.sum_type)
+        x, weight = _extended(job, x, out, fill), np.ascontiguousarray(weight, job.sum_type)
         with np.errstate(all="ignore"):
             if by_output:
                 for at in np.ndindex(out.shape):
@@ -67,10 +70,10 @@ def plan_plain(job: Job) -> Route:
             else:
                 out[...] = 0
                 for tap in np.ndindex(taps):
-                    axes = list(zip(tap, job.spans, strict=True))
-                    shifted = x[tuple(slice(j, j + span.outputs) for j, span in axes)]
+                    axes = list(zip(tap, job.axes, strict=True))
+                    shifted = x[tuple(slice(j, j + n) for j, n in zip(tap, out.shape, strict=True))]
                     out += shifted * weight[tuple(slice(j, None if s.paired else j + 1) for j, s in axes)]
         return weight.dtype.kind not in "fc" or bool(np.isfinite(out).all() or np.isfinite(weight).all())
 
-    competes = by_output and job.sum_type.kind in "fc" and all(map(_stays_inside, job.spans))
-    return Route(run, (outputs + 1) * (30_000 + prod(taps)) if competes else np.inf)
+    competes = by_output and job.sum_type.kind in "fc" and all(_stays_inside(*axis[:3]) for axis in job.axes)
+    return Route(run, (outputs + 1) * (_CALL_CYCLES + prod(taps)) if competes else np.inf)

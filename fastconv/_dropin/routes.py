@@ -6,12 +6,13 @@ from math import prod
 
 import numpy as np
 
-from fastconv._dropin.job import Job, Route, Span
-from fastconv._dropin.plain import gather, plan_plain, sources
+from fastconv._conv.rows import Summation
+from fastconv._core.dtypes import FLOAT32
+from fastconv._core.window import POINT
+from fastconv._dropin.correlation import Axis, Correlation, Route
+from fastconv._dropin.plain import LEAST_PLAIN_CYCLES, gather, plan_plain, sources
 from fastconv._dropin.volumes import plan_pixels, plan_volumes
-from fastconv._rows import Summation
 
-_FLOAT32 = np.dtype(np.float32)
 _CHUNK_ELEMENTS = 2**15
 
 
@@ -35,7 +36,7 @@ def _mixing_bank(weight: np.ndarray) -> np.ndarray:
     return np.array([[weight.real, -weight.imag], [weight.imag, weight.real]])
 
 
-def _real_job(job: Job) -> Job:
+def _real_job(job: Correlation) -> Correlation:
     return job._replace(
         x_type=_part_type(job.x_type),
         weight_type=_part_type(job.weight_type),
@@ -43,26 +44,22 @@ def _real_job(job: Job) -> Job:
     )
 
 
-def _plan_half(job: Job) -> Route:
-    x_type, weight_type, sum_type = (_FLOAT32 if t.char == "e" else t for t in job[1:4])  # type: ignore[union-attr]
-    wide = plan(job._replace(x_type=x_type, weight_type=weight_type, sum_type=sum_type))
+def _plan_half(job: Correlation) -> Route:
+    wide = plan(job._replace(sum_type=FLOAT32))
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
     ) -> bool:
-        sums = np.empty(out.shape, sum_type) if out.dtype.char == "e" else out
-        finite = wide.run(
-            x.astype(x_type, copy=False), weight.astype(weight_type, copy=False), sums, threads, fill
-        )
-        if sums is not out:
-            with np.errstate(all="ignore"):
-                out[...] = sums
+        sums = np.empty(out.shape, FLOAT32)
+        finite = wide.run(x, weight, sums, threads, fill)
+        with np.errstate(all="ignore"):
+            out[...] = sums
         return finite
 
     return wide._replace(run=run)
 
 
-def _plan_complex_as_channels(job: Job) -> Route:
+def _plan_complex_as_channels(job: Correlation) -> Route:
     """The two parts are two channels, and two filters mix them."""
     channels = 2 if job.x_type.kind == "c" or job.filled else 1
     mixes = job.weight_type.kind == "c"
@@ -85,7 +82,7 @@ def _plan_complex_as_channels(job: Job) -> Route:
     return real._replace(run=run)
 
 
-def _plan_complex_by_parts(job: Job) -> Route:
+def _plan_complex_by_parts(job: Correlation) -> Route:
     """Up to four real correlations, for jobs that need the channel axis or scipy.ndimage's rounding."""
     real = plan(_real_job(job))
 
@@ -109,18 +106,18 @@ def _plan_complex_by_parts(job: Job) -> Route:
     return real._replace(run=run, cycles=4 * real.cycles)
 
 
-def _plan_paired(job: Job) -> Route:
+def _plan_paired(job: Correlation) -> Route:
     """The longest axis with a kernel for each signal becomes the groups.
 
     Signals that are interleaved in memory, or complex, are copied apart a few at a time.
     """
-    axis = max((a for a, span in enumerate(job.spans) if span.paired), key=lambda a: job.spans[a].outputs)
-    total = job.spans[axis].outputs
-    rest = _real_job(job)._replace(spans=(*job.spans[:axis], Span(1, 1, 1), *job.spans[axis + 1 :]))
+    axis = max((a for a, along in enumerate(job.axes) if along.paired), key=lambda a: job.axes[a].outputs)
+    total = job.axes[axis].outputs
+    rest = _real_job(job)._replace(axes=(*job.axes[:axis], Axis(POINT, 1, 1), *job.axes[axis + 1 :]))
     is_complex = job.sum_type.kind == "c"
-    copies = is_complex or (axis == len(job.spans) - 1 and total >= 8)
+    copies = is_complex or (axis == len(job.axes) - 1 and total >= 8)
     count = (
-        min(total, max(8, _CHUNK_ELEMENTS // prod(span.outputs for span in rest.spans))) if copies else total
+        min(total, max(8, _CHUNK_ELEMENTS // prod(along.outputs for along in rest.axes))) if copies else total
     )
     planes = 2 if is_complex else 1
     chunks = {
@@ -156,52 +153,55 @@ def _plan_paired(job: Job) -> Route:
     return Route(run, chunks[count].cycles * total / count, chunks[count].transforms)
 
 
-def _plan_stacked(job: Job, windows: list[int]) -> Route:
+def _plan_stacked(job: Correlation, windows: list[int]) -> Route:
     """The taps of all window axes but three become channels, gathered for one output position at a time."""
-    if job.summation == Summation.FASTEST:
-        windows = sorted(windows, key=lambda a: job.spans[a].outputs * job.spans[a].kernel)
+    if job.summation == Summation.fastest:
+        windows = sorted(windows, key=lambda a: job.axes[a].outputs * job.axes[a].window.kernel)
     outer = windows[:-3]
-    order = outer + [a for a in range(len(job.spans)) if a not in outer]
-    spans = [job.spans[a] for a in order]
-    tables = [sources(span, job.boundary) for span in spans[: len(outer)]]
-    channels = prod(job.spans[a].kernel for a in outer)
-    inner = plan_volumes(job._replace(spans=tuple(spans[len(outer) :])), channels)
+    order = outer + [a for a in range(len(job.axes)) if a not in outer]
+    axes = [job.axes[a] for a in order]
+    channels = prod(job.axes[a].window.kernel for a in outer)
+    inner = plan_volumes(job._replace(axes=tuple(axes[len(outer) :])), channels)
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
     ) -> bool:
         x, weight, out = x.transpose(order), weight.transpose(order), out.transpose(order)
         weight = weight.reshape(1, channels, *weight.shape[len(outer) :])
+        tables = [sources(axes[a].window, x.shape[a], out.shape[a], job.boundary) for a in range(len(outer))]
         finite = True
         for at in np.ndindex(out.shape[: len(outer)]):
             slabs = x
             for axis, i in enumerate(at):
-                slabs = gather(slabs, axis, tables[axis][i : i + spans[axis].kernel], fill)
+                slabs = gather(slabs, axis, tables[axis][i : i + axes[axis].window.kernel], fill)
             slabs = slabs.reshape(channels, *x.shape[len(outer) :])
             finite &= inner.run(slabs, weight, out[at][None], threads, fill)
         return finite
 
-    return inner._replace(run=run, cycles=inner.cycles * prod(job.spans[a].outputs for a in outer))
+    return inner._replace(run=run, cycles=inner.cycles * prod(job.axes[a].outputs for a in outer))
 
 
-def _plan_compiled(job: Job) -> Route:
-    if "e" in (job.x_type.char, job.weight_type.char):
+def _plan_compiled(job: Correlation) -> Route:
+    if job.sum_type.char == "e":
         return _plan_half(job)
-    windows = [a for a, span in enumerate(job.spans) if span.is_window]
+    windows = [a for a, along in enumerate(job.axes) if along.slides]
     is_complex = job.sum_type.kind == "c"
-    if is_complex and (len(windows) > 3 or job.summation != Summation.FASTEST):
+    if is_complex and (len(windows) > 3 or job.summation != Summation.fastest):
         return _plan_complex_by_parts(job)
     if len(windows) > 3:
         return _plan_stacked(job, windows)
-    if any(span.paired for span in job.spans):
+    if any(along.paired for along in job.axes):
         return _plan_paired(job)
     return _plan_complex_as_channels(job) if is_complex else plan_pixels(job, plan_volumes(job))
 
 
-def plan(job: Job) -> Route:
+def plan(job: Correlation) -> Route:
     """With a zero fill and weights that are not finite, a route that transforms may leave `out` unwritten."""
-    plain = plan_plain(job)
-    if not _is_compiled(job.sum_type) or any(0 in span[:3] for span in job.spans):
-        return plain
+    if not _is_compiled(job.sum_type) or any(
+        [0 in (axis.window.kernel, axis.size, axis.outputs) for axis in job.axes]
+    ):
+        return plan_plain(job)
     compiled = _plan_compiled(job)
-    return plain if plain.cycles < compiled.cycles and job.summation == Summation.FASTEST else compiled
+    if compiled.cycles < LEAST_PLAIN_CYCLES or job.summation != Summation.fastest:
+        return compiled
+    return min(compiled, plan_plain(job), key=lambda route: route.cycles)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from math import prod
 
 import numpy as np
 
-from fastconv._dropin.job import Job, Route, Span
-from fastconv._rows import Problem, Summation, least_spectral_cycles, plan_direct, plan_spectral
+from fastconv._conv.rows import Problem, Summation, least_spectral_cycles, plan_direct, plan_spectral
+from fastconv._core.dtypes import FLOAT64
+from fastconv._core.window import Window
+from fastconv._dropin.correlation import Correlation, Route
 
-_FLOAT64 = np.dtype(np.float64)
 _SHORT_ROW = 12  # leaves most lanes idle
 _STRIDED_CYCLES = 3  # to gather and scatter one element
 # A transform's error is below 1e-14 of this bound on the sums, so rounding recovers the exact integers.
@@ -18,34 +20,36 @@ _LARGEST_ROUNDED_SUM = 2.0**43
 
 def rounds_exactly(x: np.ndarray, weight: np.ndarray) -> bool:
     """Whether a transform in float64 gives the exact sums of these integers."""
-    gain = np.abs(weight, dtype=_FLOAT64).sum()
+    gain = np.abs(weight, dtype=FLOAT64).sum()
     if gain * 256.0**x.itemsize < _LARGEST_ROUNDED_SUM:
         return True
     return bool(gain * max(float(x.max()), -float(x.min())) < _LARGEST_ROUNDED_SUM)
 
 
-def _choose_kernel(job: Job, problem: Problem) -> Route:
-    direct = plan_direct(problem, job.summation)
+def _choose_kernel(job: Correlation, problem: Problem) -> Route:
+    priced = plan_direct(problem, job.summation)
+    direct = priced.build().correlate
     # Integers come out the same either way, so even a direct sum may take the transform.
     integers = job.sum_type.kind in "biu"
     forced = job.method == "transform"
-    in_floats = problem._replace(arithmetic=_FLOAT64) if integers else problem
-    allowed = not job.filled and (integers or job.method != "direct")
-    promising = allowed and (forced or direct.cycles > least_spectral_cycles(in_floats))
+    in_floats = problem._replace(arithmetic=FLOAT64) if integers else problem
+    allowed = not job.filled and (integers or job.method not in ("direct", "termwise"))
+    promising = allowed and (forced or priced.cycles > least_spectral_cycles(in_floats))
     spectral = plan_spectral(in_floats) if promising else None
-    range_check = integers * (25_000 + (job.x_type.itemsize > 2) * problem.images * prod(problem.size))
-    if spectral is None or not (forced or spectral.cycles + range_check < direct.cycles):
-        return Route(direct.without_bias, direct.cycles)
+    range_check = integers * (25_000 + (job.x_type.itemsize > 2) * problem.images * prod(problem.sizes))
+    if spectral is None or not (forced or spectral.cycles + range_check < priced.cycles):
+        return Route(direct, priced.cycles)
+    transform = spectral.build().correlate
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
     ) -> bool:
         if not integers or rounds_exactly(x, weight):
-            if spectral(x, weight, None, out, threads):
+            if transform(x, weight, out, threads):
                 return True
             if job.boundary == "constant" and not np.isfinite(weight).all():
                 return False  # the caller has a quicker way than the direct sum
-        return direct(x, weight, None, out, threads)
+        return direct(x, weight, out, threads)
 
     return Route(run, spectral.cycles, transforms=True)
 
@@ -56,49 +60,53 @@ def _arithmetic(sum_type: np.dtype) -> np.dtype:
     return np.dtype(np.uint64 if sum_type.itemsize == 8 else np.uint32)
 
 
-def _assign_axes(job: Job) -> tuple[list[int], list[int], list[int]]:
+def _assign_axes(job: Correlation) -> tuple[list[int], list[int], list[int]]:
     """The axes to loop over in Python, the image axis if there is one, and the spatial axes."""
-    spans = job.spans
-    windows = [a for a, span in enumerate(spans) if span.is_window]
-    batches = sorted((a for a, span in enumerate(spans) if span.is_batch), key=lambda a: -spans[a].size)
+    axes = job.axes
+    if (
+        len(axes) <= 3
+        and (len(axes) == 1 or axes[-1].outputs >= _SHORT_ROW)
+        and not any([a.paired for a in axes])
+    ):
+        return [], [], list(range(len(axes)))
+    windows = [a for a, along in enumerate(axes) if along.slides]
+    batches = sorted((a for a, along in enumerate(axes) if along.is_batch), key=lambda a: -axes[a].size)
     kept = sorted(windows + batches[: 4 - len(windows)])
-    looped = [a for a in range(len(spans)) if a not in kept]
-    if spans[kept[-1]].outputs < _SHORT_ROW:
+    looped = [a for a in range(len(axes)) if a not in kept]
+    if axes[kept[-1]].outputs < _SHORT_ROW:
         # Exchanging two window axes would change the order of the terms.
-        pinned = [] if job.summation == Summation.FASTEST else windows[:-1]
-        enough = 4 * max(spans[kept[-1]].outputs, 4)
-        if longer := [a for a in kept if spans[a].outputs >= enough and a not in pinned]:
+        pinned = [] if job.summation == Summation.fastest else windows[:-1]
+        enough = 4 * max(axes[kept[-1]].outputs, 4)
+        if longer := [a for a in kept if axes[a].outputs >= enough and a not in pinned]:
             kept.remove(longer[-1])
             kept.append(longer[-1])
-    image = [a for a in kept if spans[a].is_batch][:1] if len(kept) == 4 else []
+    image = [a for a in kept if axes[a].is_batch][:1] if len(kept) == 4 else []
     return looped, image, [a for a in kept if a not in image]
 
 
-def plan_volumes(job: Job, channels: int = 0, filters: int = 1, groups: int = 1) -> Route:
+def plan_volumes(job: Correlation, channels: int = 0, filters: int = 1, groups: int = 1) -> Route:
     """With `channels`, the arrays have axes before the job's: x a channel, out a filter, the weight both."""
     looped, image, spatial = _assign_axes(job)
-    size, kernel, outputs, before, _ = zip(*(job.spans[a] for a in spatial), strict=True)
-    images = prod(job.spans[a].size for a in image)
+    windows, sizes, outputs, _ = zip(*[job.axes[a] for a in spatial], strict=True)
+    images = job.axes[image[0]].size if image else 1
     problem = Problem(
+        job.machine,
         _arithmetic(job.sum_type),
-        size,
-        kernel,
+        windows,
+        sizes,
         outputs,
-        before,
-        images=images,
-        channels=max(channels, 1),
-        filters=filters,
-        groups=groups,
-        boundary=job.boundary,
+        images,
+        channels or 1,
+        filters,
+        groups,
+        job.boundary,
     )
     kernel_route = _choose_kernel(job, problem)
-    if spatial == list(range(len(job.spans))):
+    if spatial == list(range(len(job.axes))):
         return kernel_route
 
     order = [*(a + 1 for a in looped + image), 0, *(a + 1 for a in spatial)]
     weight_order = [*(a + 2 for a in looped + image), 0, 1, *(a + 2 for a in spatial)]
-    loops: list[Span] = [job.spans[a] for a in looped]
-    counts = tuple(span.outputs for span in loops)
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
@@ -107,43 +115,44 @@ def plan_volumes(job: Job, channels: int = 0, filters: int = 1, groups: int = 1)
             x, weight, out = x[None], weight[None, None], out[None]
         x, weight, out = x.transpose(order), weight.transpose(weight_order), out.transpose(order)
         finite = True
-        for at in np.ndindex(counts) if counts else [()]:
-            x_at = tuple(i % span.size for i, span in zip(at, loops, strict=True))
-            weight_at = tuple(i % span.kernel for i, span in zip(at, loops, strict=True)) + (0,) * len(image)
+        for at in np.ndindex(out.shape[: len(looped)]) if looped else [()]:
+            x_at = tuple(i % n for i, n in zip(at, x.shape, strict=False))
+            weight_at = tuple(i % n for i, n in zip(at, weight.shape, strict=False)) + (0,) * len(image)
             finite &= kernel_route.run(x[x_at], weight[weight_at], out[at], threads, fill)
         return finite
 
-    return Route(run, prod(counts) * (kernel_route.cycles + 10_000), kernel_route.transforms)
+    calls = prod(job.axes[a].outputs for a in looped)
+    return Route(run, calls * (kernel_route.cycles + 10_000), kernel_route.transforms)
 
 
-def plan_pixels(job: Job, planar: Route) -> Route:
-    """A short last axis that the kernel does not span, such as RGB, merges into the width as a dilation."""
-    *spans, pixel = job.spans
-    if not (0 < len(spans) <= 3 and spans[-1].is_window and pixel.is_batch and 1 < pixel.size < _SHORT_ROW):
+def plan_pixels(job: Correlation, planar: Route) -> Route:
+    """A short last axis that the kernel does not along, such as RGB, merges into the width as a dilation."""
+    *axes, pixel = job.axes
+    if not (0 < len(axes) <= 3 and axes[-1].slides and pixel.is_batch and 1 < pixel.size < _SHORT_ROW):
         return planar
-    size, kernel, outputs, before, _ = zip(*spans, strict=True)
-    size, outputs, before, dilation = (
-        (*values[:-1], values[-1] * pixel.size) for values in (size, outputs, before, (1,) * len(spans))
-    )
-    problem = Problem(
-        _arithmetic(job.sum_type),
-        size,
-        kernel,
-        outputs,
-        before,
-        dilation=dilation,
-        boundary=job.boundary,
-        pixel=pixel.size,
-    )
-    merged = plan_direct(problem, job.summation)
-    if merged.cycles > planar.cycles + _STRIDED_CYCLES * prod(outputs):
+    (*windows, across), (*sizes, size), (*outputs, width), _ = zip(*axes, strict=True)
+
+    @functools.cache
+    def merged(parts: int) -> Route:
+        window = Window(across.kernel, dilation=parts, before=across.before * parts)
+        lengths = (*windows, window), (*sizes, size * parts), (*outputs, width * parts)
+        problem = Problem(
+            job.machine, _arithmetic(job.sum_type), *lengths, boundary=job.boundary, pixel=parts
+        )
+        priced = plan_direct(problem, job.summation)
+        return Route(priced.build().correlate, priced.cycles)
+
+    cycles = merged(pixel.size).cycles
+    if cycles > planar.cycles + _STRIDED_CYCLES * prod(outputs) * width * pixel.size:
         return planar
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
     ) -> bool:
-        if any(array.strides[-2] != array.strides[-1] * pixel.size for array in (x, out)):
+        parts = x.shape[-1]
+        if any(array.strides[-2] != array.strides[-1] * parts for array in (x, out)):
             return planar.run(x, weight, out, threads, fill)
-        return merged(x.reshape(size), weight[..., 0], None, out.reshape(outputs), threads, fill)
+        x, out = x.reshape(*x.shape[:-2], -1), out.reshape(*out.shape[:-2], -1)
+        return merged(parts).run(x, weight[..., 0], out, threads, fill)
 
-    return Route(run, merged.cycles)
+    return Route(run, cycles)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import integer
+from fastconv._core.checks import integer
 from fastconv.modelfile import _limits
 from fastconv.modelfile._records import Kind, Record, other_attributes, parameters, set_attributes
 

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import fastconv as fc
-from fastconv._extension import kernels
+from fastconv._core import machine
+from fastconv._core.activations import ACTIVATIONS
+from fastconv._core.extension import kernels
 from fastconv.nn._layer import Gradients, Layer
 
-KERNEL_CODES = {None: 0, "relu": 1, "sigmoid": 3, "tanh": 4}  # the extension's Activation
 _VALUES_A_THREAD = 32768
 
 
-class Squash(NamedTuple):
+class ScaledActivation(NamedTuple):
     """gain * kind(slope * z), where the kernels know `kind`."""
 
     kind: str | None
@@ -30,23 +31,31 @@ class Squash(NamedTuple):
         if not (dy.flags.carray and dy.dtype == y.dtype):
             dy = dy.astype(y.dtype, order="C")
         threads = min(kernels.get_num_threads(), y.size // _VALUES_A_THREAD)
-        code = KERNEL_CODES[self.kind]
-        kernels.activation_gradient(dy.ravel(), y.ravel(), code, self.gain, self.slope, threads)
+        code = ACTIVATIONS[self.kind].code
+        kernels.activation_gradient(
+            dy.ravel(),
+            y.ravel(),
+            isa=machine.active.isa,
+            activation=code,
+            gain=self.gain,
+            slope=self.slope,
+            threads=threads,
+        )
         return dy
 
 
-SQUASHES = {
-    None: Squash(None),
-    "relu": Squash("relu"),
-    "sigmoid": Squash("sigmoid"),
-    "tanh": Squash("tanh"),
-    "scaled_tanh": Squash("tanh", 1.7159, 2 / 3),
+SCALED_ACTIVATIONS = {
+    None: ScaledActivation(None),
+    "relu": ScaledActivation("relu"),
+    "sigmoid": ScaledActivation("sigmoid"),
+    "tanh": ScaledActivation("tanh"),
+    "scaled_tanh": ScaledActivation("tanh", 1.7159, 2 / 3),
 }
 
 
 def check_activation(activation: str | None) -> str | None:
-    if activation not in tuple(SQUASHES):
-        raise ValueError(f"activation must be one of {tuple(SQUASHES)}, not {activation!r}")
+    if activation not in tuple(SCALED_ACTIVATIONS):
+        raise ValueError(f"activation must be one of {tuple(SCALED_ACTIVATIONS)}, not {activation!r}")
     return activation
 
 
@@ -58,7 +67,7 @@ class Activation(Layer):
         self.activation = check_activation(activation)
 
     def forward(self, x: np.ndarray, rng: np.random.Generator | None = None) -> tuple[np.ndarray, Any]:
-        kind, gain, slope = SQUASHES[self.activation]
+        kind, gain, slope = SCALED_ACTIVATIONS[self.activation]
         rows = x.reshape(min(x.size, 1), 1, 1, max(x.size, 1))
         y = fc.conv2d(rows, np.full((1, 1, 1, 1), slope, x.dtype), activation=kind)
         y = y.reshape(x.shape)
@@ -67,7 +76,7 @@ class Activation(Layer):
         return y, y
 
     def backward(self, dy: np.ndarray, saved: Any, need_dx: bool = True) -> Gradients:
-        return SQUASHES[self.activation].backward(dy, saved), ()
+        return SCALED_ACTIVATIONS[self.activation].backward(dy, saved), ()
 
 
 class ReLU(Activation):

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import as_array
+from fastconv._core.arrays import as_array
 from fastconv._io.progress import progress_bar
 from fastconv.nn._layer import Layer
 

@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastconv._engine.geometry import Axis, Geometry, describe, parse_options
-from fastconv._extension import kernels
-from fastconv.nn._activations import KERNEL_CODES
+from fastconv._conv.job import Job
+from fastconv._conv.options import parse_options, result_shape
+from fastconv._core import machine
+from fastconv._core.arrays import aligned_empty
+from fastconv._core.extension import kernels
+from fastconv._core.window import Window
 from fastconv.nn._layer import Shape
-from fastconv.runtime import INSTRUCTION_SETS
 
 if TYPE_CHECKING:
     from fastconv.nn._fusion import Fused
 
 # Past these, the banks' set-up no longer shows and their threads and algorithms win.
 _MOST_PRODUCTS, _MOST_WEIGHTS = 4_000_000, 250_000
-_CACHE_LINE = 64
 _DENSE_COLUMNS = 4  # the kernel's kDenseColumns
 
 
@@ -37,48 +38,42 @@ def _grid(*axes: tuple[int, int]) -> np.ndarray:
 
 def _aligned(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A flat copy that starts on a cache line, so that no vector of it straddles two."""
-    memory = np.empty(values.size + _CACHE_LINE, dtype)
-    copy = memory[-memory.ctypes.data % _CACHE_LINE // dtype.itemsize :][: values.size]
+    copy = aligned_empty((values.size,), dtype)
     copy[:] = values.ravel()
     return copy
 
 
-def _padded(axis: Axis) -> int:
-    return max(
-        axis.before + axis.size, (axis.outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
-    )
-
-
-def _copies(axis: Axis, most: int) -> int:
+def _copies(window: Window, outputs: int, most: int) -> int:
     """How many neighbouring outputs one wider filter should make at once."""
-    overlap = axis.dilation == 1 and axis.stride < axis.kernel
-    return max(n for n in range(1, max(1, most * overlap) + 1) if axis.outputs % n == 0)
+    overlap = window.dilation == 1 and window.stride < window.kernel
+    return max(n for n in range(1, max(1, most * overlap) + 1) if outputs % n == 0)
 
 
-def _widened(weight: np.ndarray, geometry: Geometry, rows: int, columns: int) -> np.ndarray:
+def _widened(weight: np.ndarray, job: Job, rows: int, columns: int) -> np.ndarray:
     """(rows, columns * filters, height, width, channel) filters that make a block of neighbouring outputs."""
-    (_, down, across), groups = geometry.axes, geometry.groups
-    grouped = np.moveaxis(weight, 1, -1).reshape(groups, -1, down.kernel, across.kernel, geometry.channels)
+    (_, down, across), groups = job.windows, job.groups
+    grouped = np.moveaxis(weight, 1, -1).reshape(groups, -1, down.kernel, across.kernel, job.channels)
     height, width = down.kernel + (rows - 1) * down.stride, across.kernel + (columns - 1) * across.stride
-    wide = np.zeros((rows, columns, groups, geometry.filters, height, width, groups, geometry.channels))
+    wide = np.zeros((rows, columns, groups, job.filters, height, width, groups, job.channels))
     for row, column, group in np.ndindex(rows, columns, groups):
         y, x = row * down.stride, column * across.stride
         wide[row, column, group, :, y : y + down.kernel, x : x + across.kernel, group] = grouped[group]
     return wide.reshape(rows, columns * len(weight), height, width, -1)
 
 
-def _link(
-    stage: Fused, weight: np.ndarray, geometry: Geometry, steps: Shape, lanes: int, dtype: np.dtype
-) -> dict[str, Any]:
+def _link(stage: Fused, weight: np.ndarray, job: Job, steps: Shape) -> dict[str, Any]:
     """The tables of one layer whose input has these (channel, row, column) steps."""
-    _, down, across = geometry.axes
-    filters = len(weight)
+    (_, down, across), (_, height, width), (_, rows, columns) = job.windows, job.outputs, job.regions
+    filters, lanes, dtype = len(weight), job.lanes, job.dtype
     # Few filters fill the lanes with outputs side by side, and the tile's second column with the row below.
-    stacked, abreast = _copies(down, 2 if filters <= lanes else 1), _copies(across, lanes // filters)
-    weight = _widened(weight, geometry, stacked, abreast)
+    stacked, abreast = (
+        _copies(down, height, 2 if filters <= lanes else 1),
+        _copies(across, width, lanes // filters),
+    )
+    weight = _widened(weight, job, stacked, abreast)
     sites = _grid(
-        (down.outputs // stacked, steps[1] * down.stride * stacked),
-        (across.outputs // abreast, steps[2] * across.stride * abreast),
+        (height // stacked, steps[1] * down.stride * stacked),
+        (width // abreast, steps[2] * across.stride * abreast),
     )
     taps = _grid(
         *zip(weight.shape[2:], (steps[1] * down.dilation, steps[2] * across.dilation, steps[0]), strict=True)
@@ -91,14 +86,13 @@ def _link(
 
     matrix = in_vectors(weight.reshape(stacked, -1, len(taps)))
     # Where each output pixel's filters start among the sums, and those of each pooling window.
-    row_sites = across.outputs // abreast
+    row_sites = width // abreast
     starts = _grid(
-        (down.outputs // stacked, row_sites * len(matrix)),
+        (height // stacked, row_sites * len(matrix)),
         (stacked, lanes),
         (row_sites, len(matrix)),
         (abreast, filters),
     )
-    rows, columns, width = down.regions, across.regions, across.outputs
     windows = _grid(
         (rows.number, rows.stride * width),
         (columns.number, columns.stride),
@@ -114,30 +108,31 @@ def _link(
         "sites": sites,
         "taps": taps,
         "own_taps": (stacked - 1) * down.stride * math.prod(weight.shape[3:]),
-        "activation": KERNEL_CODES[stage.options.get("activation")],
+        "activation": job.activation.code,
         "sources": starts[windows].reshape(-1, window_size),
         "largest": pool == "max",
         "factor": 1 / window_size if pool == "mean" else 1,
     }
 
 
-def make_chain(stages: Sequence[Fused], shape: Shape, outputs: int, dtype: np.dtype) -> kernels.Chain | None:
+def make_chain(
+    stages: Sequence[Fused], shape: Shape, outputs: int, dtype: np.dtype
+) -> kernels.ChainKernel | None:
     """The stages as one call that takes (N, *shape) images, or None if the network is too large to gain."""
-    isa = kernels.get_isa()
-    lanes = INSTRUCTION_SETS[isa].vector_bytes // dtype.itemsize
+    on = machine.active
+    lanes = on.vector_bytes // dtype.itemsize
     links: list[dict[str, Any]] = []
     products = weights = buffer_size = 0
     for stage in stages:
         weight = stage.weight.reshape(-1, *shape) if stage.flat else stage.weight
-        geometry = describe(shape, weight.shape, parse_options(weight.shape, 2, **stage.options))
-        (_, down, across), channels = geometry.axes, shape[0]
-        height, width = _padded(down), _padded(across)
-        size, pixels = channels * height * width, down.outputs * across.outputs
-        weights += weight.size * geometry.groups
-        products += (max(len(weight), lanes) * weight[0].size * geometry.groups) * pixels
-        products += lanes * (
-            size + math.prod(geometry.out_shape[1:]) * down.regions.size * across.regions.size
-        )
+        options = parse_options(weight.shape, 2, **stage.options)
+        out_shape, job = result_shape(shape, options)[0], Job(options, 1, shape[1:], dtype, on)
+        (_, down, across), channels = job.windows, shape[0]
+        height, width = map(Window.padded, job.windows[1:], job.sizes[1:], job.outputs[1:])
+        size, pixels = channels * height * width, math.prod(job.outputs)
+        weights += weight.size * job.groups
+        products += (max(len(weight), lanes) * weight[0].size * job.groups) * pixels
+        products += lanes * (size + math.prod(out_shape[1:]) * job.regions[1].size * job.regions[2].size)
         if products > _MOST_PRODUCTS or weights > _MOST_WEIGHTS:
             return None
         steps = (1, width * channels, channels) if links else (height * width, width, 1)
@@ -145,11 +140,11 @@ def make_chain(stages: Sequence[Fused], shape: Shape, outputs: int, dtype: np.dt
         if links:
             links[-1]["targets"] = origin + _grid(*zip(shape[1:], steps[1:], strict=True))
         else:
-            input_layout = origin, *steps[:2]
-        link = _link(stage, weight, geometry, steps, lanes, dtype)
+            frame = {"top": down.before, "left": across.before, "height": height, "width": width}
+        link = _link(stage, weight, job, steps)
         link["zeros"] = size if size > math.prod(shape) else 0
         links.append(link)
-        shape = geometry.out_shape
+        shape = out_shape
         buffer_size = max(buffer_size, size, math.prod(shape), len(link["sites"]) * link["blocks"] * lanes)
     if math.prod(shape) != outputs:
         raise ValueError(
@@ -157,4 +152,4 @@ def make_chain(stages: Sequence[Fused], shape: Shape, outputs: int, dtype: np.dt
         )
     links[-1]["targets"] = _grid((math.prod(shape[1:]), shape[0]))
     # Pooling loads whole vectors, so it may read one past the sums.
-    return kernels.Chain(links, *input_layout, (buffer_size // lanes + 2) * lanes, isa)
+    return kernels.ChainKernel(links, isa=on.isa, buffer_size=(buffer_size // lanes + 2) * lanes, **frame)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import fastconv as fc
-from fastconv._engine.geometry import parse_options
-from fastconv.nn._activations import SQUASHES, Activation
+from fastconv._conv.options import parse_options
+from fastconv.nn._activations import SCALED_ACTIVATIONS, Activation
 from fastconv.nn._layer import Dropout, Flatten, Layer, Shape, blaming
 from fastconv.nn._linear import Conv2d, Dense, Linear, Subsample
 from fastconv.nn._pooling import AvgPool2d, MaxPool2d
@@ -88,7 +88,7 @@ class Fuser:
         weight, options = layer.filters()
         if (table := options.pop("connections", None)) is not None:
             weight = np.where(table[:, :, None, None], weight, 0)
-        options["padding"] = parse_options(weight.shape, 2, **options).padding
+        options["padding"] = [(w.before, w.after) for w in parse_options(weight.shape, 2, **options).windows]
         if flat := layer.is_dense(shape):
             weight, options = weight.reshape(len(weight), -1, 1, 1), {}
         self.stages.append(Fused(shape, weight * self.scale, layer.bias, options, flat))
@@ -103,7 +103,7 @@ class Fuser:
         last = self._last()
         if last is None or last.options.get("activation"):
             return False
-        last.options["activation"], self.scale, slope = SQUASHES[activation]
+        last.options["activation"], self.scale, slope = SCALED_ACTIVATIONS[activation]
         last.weight, last.bias = last.weight * slope, last.bias * slope
         return True
 

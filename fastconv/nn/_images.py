@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fastconv._arrays import check_real
+from fastconv._core.dtypes import check_real
 from fastconv._io.pixel_scale import SAMPLE_IMAGES, Numbers, PixelScale, spread_rows, type_of
 from fastconv._io.pixel_survey import survey
 from fastconv._io.pixels import first_not_finite, has_bands_at_other_end, in_memory

@@ -34,18 +34,18 @@ def lenet5(
     if variant not in ("1998", "modern"):
         raise ValueError(f'variant must be "1998" or "modern", not {variant!r}')
     original = variant == "1998"
-    squash = "scaled_tanh" if original else "tanh"
+    tanh = "scaled_tanh" if original else "tanh"
 
     def shrink(name: str) -> Layer:
-        return Subsample(activation=squash, name=name) if original else AvgPool2d(2, name=name)
+        return Subsample(activation=tanh, name=name) if original else AvgPool2d(2, name=name)
 
     layers = [
-        Conv2d(6, 5, activation=squash, name="C1"),
+        Conv2d(6, 5, activation=tanh, name="C1"),
         shrink("S2"),
-        Conv2d(16, 5, activation=squash, connections=c3_connections() if original else None, name="C3"),
+        Conv2d(16, 5, activation=tanh, connections=c3_connections() if original else None, name="C3"),
         shrink("S4"),
-        Conv2d(120, 5, activation=squash, name="C5"),
-        Dense(84, activation=squash, name="F6"),
+        Conv2d(120, 5, activation=tanh, name="C5"),
+        Dense(84, activation=tanh, name="F6"),
         Dense(n_classes, name="output"),
     ]
     return Sequential(layers, (1, 32, 32), margin=2, random_state=random_state, dtype=dtype)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import fastconv as fc
-from fastconv._arrays import integer, per_axis
-from fastconv.nn._activations import SQUASHES, check_activation
+from fastconv._core.checks import integer, per_axis
+from fastconv.nn._activations import SCALED_ACTIVATIONS, check_activation
 from fastconv.nn._layer import Gradients, Layer, Shape, blaming, check_maps
 
 
@@ -77,7 +77,7 @@ class Linear(Layer):
 
     def _convolve(self, x: np.ndarray) -> np.ndarray:
         (weight, options), bias = self.filters(), self._bias
-        kind, gain, slope = SQUASHES[self.activation]
+        kind, gain, slope = SCALED_ACTIVATIONS[self.activation]
         if slope != 1:
             weight, bias = weight * slope, bias * slope
         if len(x) and self.is_dense(x.shape[1:]):
@@ -91,7 +91,7 @@ class Linear(Layer):
 
     def _convolve_backward(self, dy: np.ndarray, x: np.ndarray, y: np.ndarray, need_dx: bool) -> Gradients:
         weight, options = self.filters()
-        dz = SQUASHES[self.activation].backward(dy, y)
+        dz = SCALED_ACTIVATIONS[self.activation].backward(dy, y)
         dx, dweight, dbias = fc.conv2d_backward(dz, x, weight, need_dx=need_dx, **options)
         return dx, (dweight.reshape(self._weight.shape), dbias)
 

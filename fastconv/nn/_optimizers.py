@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastconv._extension import kernels
+from fastconv._core import machine
+from fastconv._core.extension import kernels
 from fastconv.nn._layer import fraction
 
 Schedule = Callable[[float], float]  # from the fraction of training done to a factor on the learning rate
@@ -61,21 +62,30 @@ class Optimizer:
             nonlocal steps
             steps += 1
             rate = self.learning_rate * factor
-            correction, *rule = self._rule(steps)
+            correction, rule = self._rule(steps)
             for array, gradient, (mean, square) in zip(parameters, gradients, moments, strict=True):
                 if gradient.shape != array.shape:
                     raise ValueError(f"a parameter of shape {array.shape} got a gradient of {gradient.shape}")
                 keep = 1 - rate * self.weight_decay if array.ndim > 1 else 1.0
                 gradient = gradient.astype(array.dtype, copy=False).ravel()
-                kernels.descend(array.ravel(), gradient, mean, square, rate * correction, keep, *rule)
+                kernels.descend(
+                    array.ravel(),
+                    gradient,
+                    mean,
+                    square,
+                    isa=machine.active.isa,
+                    rate=rate * correction,
+                    keep=keep,
+                    **rule,
+                )
 
         return update
 
     def _moments(self, array: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         return np.zeros(array.size, array.dtype), None
 
-    def _rule(self, steps: int) -> tuple[float, float, float, float, float]:
-        """A factor on the rate, then the kernel's momentum, mean_rate, square_momentum and epsilon."""
+    def _rule(self, steps: int) -> tuple[float, dict[str, float]]:
+        """A factor on the rate, and the kernel's other arguments."""
         raise NotImplementedError
 
 
@@ -85,8 +95,8 @@ class SGD(Optimizer):
 
     learning_rate: float = 0.02
 
-    def _rule(self, steps: int) -> tuple[float, float, float, float, float]:
-        return 1.0, self.momentum, 1.0, 0.0, 0.0
+    def _rule(self, steps: int) -> tuple[float, dict[str, float]]:
+        return 1.0, {"momentum": self.momentum, "mean_rate": 1.0, "square_momentum": 0.0, "epsilon": 0.0}
 
 
 @dataclass(frozen=True)
@@ -106,11 +116,16 @@ class Adam(Optimizer):
     def _moments(self, array: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         return np.zeros(array.size, array.dtype), np.zeros(array.size, array.dtype)
 
-    def _rule(self, steps: int) -> tuple[float, float, float, float, float]:
+    def _rule(self, steps: int) -> tuple[float, dict[str, float]]:
         # Both moments start at zero; these factors undo that bias.
         root = math.sqrt(1 - self.square_momentum**steps)
         correction = root / (1 - self.momentum**steps)
-        return correction, self.momentum, 1 - self.momentum, self.square_momentum, self.epsilon * root
+        return correction, {
+            "momentum": self.momentum,
+            "mean_rate": 1 - self.momentum,
+            "square_momentum": self.square_momentum,
+            "epsilon": self.epsilon * root,
+        }
 
 
 def get_optimizer(optimizer: str | Optimizer) -> Optimizer:

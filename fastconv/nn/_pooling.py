@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import fastconv as fc
-from fastconv._arrays import per_axis
+from fastconv._core.checks import per_axis
 from fastconv.nn._layer import Gradients, Layer, Shape, check_maps
 
 Pair = int | tuple[int, int]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fastconv._extension import kernels
+from fastconv._core.extension import kernels
 from fastconv._io.pixels import first_not_finite
 from fastconv.nn._chain import make_chain
 from fastconv.nn._fusion import Fused, Fuser, Unfused
@@ -56,7 +56,7 @@ class Predictor:
         return [stage.finish() for stage in self.stages]
 
     @functools.cached_property
-    def chain(self) -> kernels.Chain | None:
+    def chain(self) -> kernels.ChainKernel | None:
         fused = [stage for stage in self.stages if isinstance(stage, Fused)]
         if len(fused) < len(self.stages) or not self.chain_reads_images:
             return None

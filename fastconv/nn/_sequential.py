@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastconv._arrays import FLOAT32, FLOAT64, integer, is_sequence
+from fastconv._core.checks import integer, is_sequence
+from fastconv._core.dtypes import FLOAT32, FLOAT64
 from fastconv._io.no_data import NO_DATA_CHOICES
 from fastconv._io.pixel_scale import PixelScale
 from fastconv._io.pixels import in_memory

@@ -1,6 +1,6 @@
 """Stand-alone pooling.
 
-Two compiled kernels do the work. One reduces windows in any number of dimensions (`_reduce` plans for it) and
+Two compiled kernels do the work. One reduces windows in any number of dimensions (`_reduce`, `_method`) and
 serves maxima, means and `block_reduce`. The other singles out a place in each window (`_select`) and serves
 indices, stochastic pooling and gradients.
 """

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import check_result_size
-from fastconv.pooling._windows import Shape
+from fastconv._core.arrays import Shape, check_result_size
 
 
 def _reduce_whole_blocks(image: np.ndarray, blocks: Shape, reduce: Callable[..., Any]) -> np.ndarray:

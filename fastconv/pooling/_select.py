@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 import math
-import struct
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from fastconv._arrays import check_result_size, empty_result
-from fastconv._extension import kernels
-from fastconv.pooling._reduce import as_plan, pack_axis, type_code
-from fastconv.pooling._tiling import CACHED_BYTES
-from fastconv.pooling._windows import PLANS_KEPT, Geometry, Shape, Window, locate
+from fastconv._core.arrays import Shape, check_result_size, dense, empty_result
+from fastconv._core.dtypes import FLOAT64, kernel_type
+from fastconv._core.extension import kernels
+from fastconv._core.machine import Machine
+from fastconv._core.window import POINT, Window, volume
+from fastconv.pooling._options import PLANS_KEPT, Pooling
 from fastconv.runtime import thread_count
 
-# In the order of the extension's Selection.
-LARGEST, DRAWN, EXPECTED, LARGEST_GRADIENT, MEAN_GRADIENT = range(5)
-
-BAND_BYTES = 1 << 14  # of input, which stays in L1 while the kernel goes down it strip by strip
+Selection = kernels.Selection
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
-    geometry: Geometry
+@dataclass(slots=True)
+class Selector:
     shape: Shape  # of the pooled array
     dtype: np.dtype  # that the kernel works in
     order: Shape | None  # transposes an array to the order in which the kernel has it in memory
     back: Shape  # undoes that
     abutting: bool
-    packed: np.ndarray | None  # None if there is nothing to do
+    kernel: kernels.SelectKernel | None  # None if there is nothing to do
 
     def dense(self, array: np.ndarray) -> np.ndarray:
         """The same values, stored as the kernel needs them. It is a copy only if it must be."""
         if self.order is None:
-            array = np.ascontiguousarray(array, self.dtype)
-            return array if array.flags.aligned else array.copy()
-        stored = np.require(array.transpose(self.order), self.dtype, ["C", "A"])
-        return stored.transpose(self.back)
+            return dense(array, self.dtype)
+        return dense(array.transpose(self.order), self.dtype).transpose(self.back)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         if self.order is None:
@@ -56,8 +49,8 @@ class Plan:
     ) -> None:
         """Every array must come from dense() or empty()."""
         threads = thread_count(workers)
-        if self.packed is not None:
-            kernels.select_in_windows(self.packed, x, given, out, indices, threads)
+        if self.kernel is not None:
+            self.kernel.run(x, given, out, indices, threads)
 
 
 def _storage_order(shape: Shape, strides: Shape, spatial: range) -> Shape:
@@ -75,54 +68,56 @@ def _storage_order(shape: Shape, strides: Shape, spatial: range) -> Shape:
 
 @lru_cache(PLANS_KEPT)
 def plan_selection(
-    selection: int,
+    selection: kernels.Selection,
     shape: Shape,
     strides: Shape,
     dtype: np.dtype,
-    key: tuple[Any, ...],
+    pooling: Pooling,
+    machine: Machine,
     divisor: int | None = None,
-) -> Plan:
-    geometry = locate(shape, key)
+) -> Selector:
+    pooled, spatial = pooling.result_shape(shape), pooling.spatial(len(shape))
     check_result_size(shape, dtype)  # a dense copy, or a gradient, is as large
-    order = _storage_order(shape, strides, geometry.spatial)
-    channels = shape[order[-1]] if order[-1] not in geometry.spatial else 1
-    windows = [Window(1, 1)] * (3 - len(geometry.spatial)) + [geometry.windows[a] for a in geometry.spatial]
-    pixels = math.prod(window.size for window in windows)
-    if pixels * channels >= 2**31 and dtype.itemsize == 4:
-        dtype = np.dtype(np.float64)  # positions are held in lanes as wide as the values'
-    abutting = all(w.before == 0 and w.kernel == w.span == w.stride and w.end <= w.size for w in windows)
-    if len(geometry.spatial) == 2 and windows[2].size == windows[2].kernel and abutting and channels == 1:
-        # Windows of whole rows are runs, and flat indices stay the same.
-        size, outputs, kernel = pixels, windows[1].outputs, windows[1].kernel * windows[2].size
-        windows[1:] = Window(1, 1), Window(size, outputs, kernel, kernel)
-    packed = None
-    if 0 not in shape:
-        depth, rows, columns = windows
-
-        row_step = rows.stride * columns.size * channels
-        band = max(BAND_BYTES // (row_step * depth.kernel * dtype.itemsize), 1)
-        if selection == LARGEST_GRADIENT:
-            band = max(band, 4 * ((rows.span - 1) // rows.stride))  # each band repeats that many earlier rows
-        ahead = min(max(band * row_step, BAND_BYTES // dtype.itemsize), 1 << 15)
-        header = struct.pack(
-            "7qd",
-            selection,
-            type_code(dtype),
-            math.prod(shape) // (pixels * channels),
-            max(band // (rows.outputs * depth.outputs), 1),
-            channels,
-            ahead if math.prod(shape) * dtype.itemsize > 4 * CACHED_BYTES else 0,
-            abutting,
-            divisor or math.prod(window.kernel for window in windows),
-        )
-        packed = as_plan(header + b"".join(pack_axis(w, 0, 0, min(band, w.outputs)) for w in windows))
-    back = tuple(order.index(axis) for axis in range(len(order)))
-    return Plan(
-        geometry,
-        geometry.shape,
-        dtype,
-        None if list(order) == sorted(order) else order,
-        back,
-        abutting,
-        packed,
+    order = _storage_order(shape, strides, spatial)
+    channels, windows = shape[order[-1]] if order[-1] not in spatial else 1, volume(pooling.windows, POINT)
+    sizes, outputs = (
+        volume(shape[spatial.start : spatial.stop], 1),
+        volume(pooled[spatial.start : spatial.stop], 1),
     )
+    pixels = math.prod(sizes)
+    if pixels * channels >= 2**31 and dtype.itemsize == 4:
+        dtype = FLOAT64  # positions are held in lanes as wide as the values'
+    axes = zip(windows, sizes, outputs, strict=True)
+    abutting = all(
+        [w.before == 0 and w.kernel == w.span == w.stride and w.reach(n) <= size for w, size, n in axes]
+    )
+    if len(spatial) == 2 and sizes[2] == windows[2].kernel and abutting and channels == 1:
+        # Windows of whole rows are runs, and flat indices stay the same.
+        run = windows[1].kernel * sizes[2]
+        windows, sizes, outputs = (POINT, POINT, Window(run, run)), (1, 1, pixels), (1, 1, outputs[1])
+    kernel = None
+    if 0 not in shape:
+        deep, down, across = windows
+        band_bytes = 1 << (machine.l1_bytes // 2).bit_length() - 1  # stays in L1, strip after strip
+        row_step = down.stride * sizes[2] * channels
+        band = max(band_bytes // (row_step * deep.kernel * dtype.itemsize), 1)
+        if selection == Selection.largest_gradient:
+            band = max(band, 4 * ((down.span - 1) // down.stride))  # each band repeats that many earlier rows
+        ahead = min(max(band * row_step, band_bytes // dtype.itemsize), 1 << 15)
+        kernel = kernels.SelectKernel(
+            isa=machine.isa,
+            selection=selection,
+            dtype=kernel_type(dtype),
+            windows=windows,
+            sizes=sizes,
+            outputs=outputs,
+            band=band,
+            planes=math.prod(shape) // (pixels * channels),
+            planes_per_band=max(band // (outputs[0] * outputs[1]), 1),
+            channels=channels,
+            ahead=ahead if math.prod(shape) * dtype.itemsize > 2 * machine.l2_bytes else 0,
+            abutting=abutting,
+            divisor=divisor or deep.kernel * down.kernel * across.kernel,
+        )
+    back = tuple(map(order.index, range(len(order))))
+    return Selector(pooled, dtype, None if list(order) == sorted(order) else order, back, abutting, kernel)

@@ -11,11 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import FLOAT32, FLOAT64, as_array, check_out, check_result_size, is_sequence
-from fastconv._extension import kernels
+from fastconv._core import machine
+from fastconv._core.arrays import Shape, as_array, check_out, check_result_size
+from fastconv._core.checks import Sizes, is_sequence
+from fastconv._core.dtypes import FLOAT32, FLOAT64, is_real
+from fastconv._core.machine import Machine
+from fastconv._core.window import Window, ceil_div
 from fastconv.pooling._any_function import reduce_with_numpy
-from fastconv.pooling._reduce import MAX_AXES, Operation, Plan, is_compiled, plan_reduction
-from fastconv.pooling._windows import PLANS_KEPT, Shape, Sizes, Window
+from fastconv.pooling._options import PLANS_KEPT
+from fastconv.pooling._reduce import MAX_AXES, Operation, Reducer
 from fastconv.runtime import thread_count
 
 MAX_BLOCK = 2**46  # elements: more than any machine holds, and few enough for exact sums
@@ -68,37 +72,42 @@ def block_reduce(
     blocks = _block_shape(block_size, image.shape)
     if not isinstance(edge, str) or edge not in _EDGES:
         raise ValueError(f'edge must be "pad", "drop" or "partial", not {edge!r}')
-    fill = None
-    if edge == "pad" and any(map(operator.mod, image.shape, blocks)):
-        fill = _padding_value(cval, image.dtype)
+    ragged = edge != "drop" and any(map(operator.mod, image.shape, blocks))
+    fill = _padding_value(cval, image.dtype) if ragged and edge == "pad" else None
     compiled, plan = _COMPILED.get(id(func)), None
     if compiled and image.size and (not func_kwargs or func_kwargs.keys() == {"dtype"}):
         asked = func_kwargs["dtype"] if func_kwargs else None
-        request = (
-            image.shape,
-            image.strides,
-            image.dtype,
-            blocks,
-            compiled,
-            None if asked is None else np.dtype(asked),
-            bool(keep_dtype),
-            edge,
-            None if fill is None else fill.tobytes(),
-            kernels.get_isa(),
-        )
-        plan = _plan(*request, None)
+        fitted = tuple(map(min, blocks, image.shape)) if edge == "partial" else blocks
+        if (area := math.prod(fitted)) > MAX_BLOCK:
+            raise ValueError(f"blocks of {fitted} are too large: the limit is {MAX_BLOCK} elements")
+        if (
+            image.ndim <= MAX_AXES
+            or sum(max(pair) > 1 for pair in zip(image.shape, fitted, strict=True)) <= MAX_AXES
+        ):
+            plan = _reducer(
+                image.dtype,
+                fitted,
+                area,
+                compiled,
+                None if asked is None else np.dtype(asked),
+                bool(keep_dtype),
+                edge == "partial" and any(map(operator.mod, image.shape, fitted)),
+                None if fill is None else fill.tobytes(),
+                machine.active,
+            )
     if plan is None:
         if not callable(func):
             raise TypeError(f"func must be a function such as np.mean, not {func!r}")
         thread_count(workers)
         result = reduce_with_numpy(image, blocks, partial(func, **(func_kwargs or {})), edge, fill)
-    elif keep_dtype and plan.dtype != image.dtype.newbyteorder("="):
-        result = plan.run(image, None, workers)
     else:
-        if out is not None:
-            check_out(out, plan.shape, plan.dtype, image)
-            plan = _plan(*request, out.strides) or plan
-        return plan.run(image, out, workers)
+        shape = tuple(map(operator.floordiv if edge == "drop" else ceil_div, image.shape, blocks))
+        check_result_size(shape, plan.dtype)
+        if not keep_dtype or plan.dtype == image.dtype.newbyteorder("="):
+            if out is not None:
+                check_out(out, shape, plan.dtype, image)
+            return plan.run(image, shape, out, workers)
+        result = plan.run(image, shape, None, workers)
     if keep_dtype:
         result = _as_own_type(np.asarray(result), image.dtype.newbyteorder("="))
     if out is None:
@@ -164,47 +173,29 @@ def _result_type(dtype: np.dtype, reduction: str, asked: np.dtype | None, area: 
 
 
 @lru_cache(PLANS_KEPT)
-def _plan(
-    shape: Shape,
-    strides: Shape,
+def _reducer(
     dtype: np.dtype,
     blocks: Shape,
+    area: int,
     compiled: tuple[str, bool],
     asked: np.dtype | None,
     keep_dtype: bool,
-    edge: str,
+    partial_blocks: bool,
     fill: bytes | None,
-    isa: int,
-    out_strides: Shape | None,
-) -> Plan | None:
+    on: Machine,
+) -> Reducer | None:
     """None leaves the case to NumPy."""
     reduction, skip_nan = compiled
-    if edge == "partial":
-        blocks = tuple(map(min, blocks, shape))
-    area = math.prod(blocks)
-    if area > MAX_BLOCK:
-        raise ValueError(f"blocks of {blocks} are too large: the limit is {MAX_BLOCK} elements")
-    result = _result_type(dtype, reduction, asked, area) if is_compiled(dtype) else None
-    if (
-        result is None
-        or not shape
-        or sum(max(pair) > 1 for pair in zip(shape, blocks, strict=True)) > MAX_AXES
-    ):
+    result = _result_type(dtype, reduction, asked, area) if is_real(dtype) and dtype.char != "e" else None
+    if result is None or not blocks:
         return None
-    windows = [
-        Window(size, size // block if edge == "drop" else -(-size // block), block, block, counted_last=size)
-        for size, block in zip(shape, blocks, strict=True)
-    ]
-    check_result_size(tuple(window.outputs for window in windows), result)
     skip_nan = skip_nan and dtype.kind == "f"
     divisor: float | None = 1.0
     if reduction == "mean":
-        ragged = edge == "partial" and not all(window.counts_fully for window in windows)
-        reduction, divisor = "sum", None if skip_nan or ragged else float(area)
+        reduction, divisor = "sum", None if skip_nan or partial_blocks else float(area)
         if keep_dtype and dtype.kind in "iu" and divisor is not None and area << 8 * dtype.itemsize <= 2**23:
             result = dtype.newbyteorder("=")  # float32 then rounds as exact arithmetic would
     if fill is not None and reduction == "sum" and divisor is not None and not any(fill):
         fill = None  # zeros add nothing
-    return plan_reduction(
-        windows, strides, dtype, Operation(reduction, result, divisor, skip_nan, fill), out_strides, isa
-    )
+    operation = Operation(reduction, result, divisor, skip_nan=skip_nan, fill=fill)
+    return Reducer(list(map(Window, blocks, blocks)), dtype, operation, on)

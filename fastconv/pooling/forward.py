@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import FLOAT32, as_array, check_out, check_real, check_result_size, float_type
-from fastconv._extension import kernels
-from fastconv.pooling._reduce import Operation, Plan, plan_reduction
-from fastconv.pooling._select import LARGEST, plan_selection
-from fastconv.pooling._windows import PLANS_KEPT, Shape, Sizes, checked_divisor, locate, options
+from fastconv._core import machine
+from fastconv._core.arrays import Shape, as_array, check_out, check_result_size
+from fastconv._core.checks import Sizes
+from fastconv._core.dtypes import FLOAT32, check_real, float_type
+from fastconv._core.machine import Machine
+from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
+from fastconv.pooling._reduce import Operation, Reducer
+from fastconv.pooling._select import Selection, plan_selection
 
 INT64 = np.dtype(np.int64)
 
@@ -22,51 +25,48 @@ def _readable(x: ArrayLike) -> np.ndarray:
     return x.astype(FLOAT32) if x.dtype.char == "e" else x
 
 
+Mean = tuple[bool, int | None]  # count_include_pad and divisor_override
+
+
 @lru_cache(PLANS_KEPT)
-def _plan(
-    shape: Shape,
-    strides: Shape,
-    dtype: np.dtype,
-    key: tuple[Any, ...],
-    mean: tuple[bool, int | None] | None,
-    out_strides: Shape | None,
-    isa: int,
-) -> Plan:
-    """`mean` is count_include_pad and divisor_override, or None for the maximum."""
+def _reducer(rank: int, dtype: np.dtype, pooling: Pooling, mean: Mean | None, on: Machine) -> Reducer:
     check_real(dtype, "x")
-    geometry = locate(shape, key, mean is None or mean[0])
     if mean is None:
         operation = Operation("max", dtype.newbyteorder("="))
     else:
-        operation = Operation("sum", float_type(dtype), mean[1] or geometry.divisor)
-    check_result_size(geometry.shape, operation.result)
-    return plan_reduction(geometry.windows, strides, dtype, operation, out_strides, isa)
+        operation = Operation("sum", float_type(dtype), divisor=mean[1], counts_padding=mean[0])
+    return Reducer(pooling.all_windows(rank), dtype, operation, on)
+
+
+@lru_cache(PLANS_KEPT)
+def _plan(
+    shape: Shape, dtype: np.dtype, pooling: Pooling, mean: Mean | None, on: Machine
+) -> tuple[Reducer, Shape]:
+    pooled = pooling.result_shape(shape)
+    reducer = _reducer(len(shape), dtype, pooling, mean, on)
+    check_result_size(pooled, reducer.dtype)
+    return reducer, pooled
 
 
 def _pool(
-    x: ArrayLike,
-    key: tuple[Any, ...],
-    mean: tuple[bool, int | None] | None,
-    out: np.ndarray | None,
-    workers: int | None,
+    x: ArrayLike, pooling: Pooling, mean: Mean | None, out: np.ndarray | None, workers: int | None
 ) -> np.ndarray:
-    x = _readable(x)
-    plan = _plan(x.shape, x.strides, x.dtype, key, mean, None, kernels.get_isa())
+    x = x if type(x) is np.ndarray and x.itemsize > 2 else _readable(x)
+    reducer, shape = _plan(x.shape, x.dtype, pooling, mean, machine.active)
     if out is not None:
-        check_out(out, plan.shape, plan.dtype, x)
-        plan = _plan(x.shape, x.strides, x.dtype, key, mean, out.strides, kernels.get_isa())
-    return plan.run(x, out, workers)
+        check_out(out, shape, reducer.dtype, x)
+    return reducer.run(x, shape, out, workers)
 
 
 def _max_pool_with_indices(
-    x: ArrayLike, key: tuple[Any, ...], out: np.ndarray | None, workers: int | None
+    x: ArrayLike, pooling: Pooling, out: np.ndarray | None, workers: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     x = _readable(x)
     check_real(x.dtype, "x")
     dtype = x.dtype.newbyteorder("=")
     # The kernel compares in a type that holds every value exactly.
     working = dtype if dtype.kind == "f" else FLOAT32 if dtype.itemsize <= 2 else INT64
-    plan = plan_selection(LARGEST, x.shape, x.strides, working, key)
+    plan = plan_selection(Selection.largest, x.shape, x.strides, working, pooling, machine.active)
     if out is not None:
         check_out(out, plan.shape, dtype, x)
     top_bit = np.uint64(2**63) if dtype == np.uint64 else None  # flipping it orders them as signed
@@ -109,9 +109,11 @@ def max_pool2d(
         out: An array to fill, of the result's shape and type.
         workers: Threads for this call; None is the library's setting, and -1 every usable core.
     """
-    key = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
     return (
-        _max_pool_with_indices(x, key, out, workers) if return_indices else _pool(x, key, None, out, workers)
+        _max_pool_with_indices(x, pooling, out, workers)
+        if return_indices
+        else _pool(x, pooling, None, out, workers)
     )
 
 
@@ -129,9 +131,11 @@ def max_pool1d(
     workers: int | None = None,
 ) -> Any:
     """As `max_pool2d`, on `(N, C, L)`, or with `layout="NLC"` on `(N, L, C)`."""
-    key = options(1, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    pooling = options(1, kernel_size, stride, padding, dilation, ceil_mode, layout)
     return (
-        _max_pool_with_indices(x, key, out, workers) if return_indices else _pool(x, key, None, out, workers)
+        _max_pool_with_indices(x, pooling, out, workers)
+        if return_indices
+        else _pool(x, pooling, None, out, workers)
     )
 
 
@@ -149,9 +153,11 @@ def max_pool3d(
     workers: int | None = None,
 ) -> Any:
     """As `max_pool2d`, on `(N, C, D, H, W)`, or with `layout="NDHWC"` on `(N, D, H, W, C)`."""
-    key = options(3, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    pooling = options(3, kernel_size, stride, padding, dilation, ceil_mode, layout)
     return (
-        _max_pool_with_indices(x, key, out, workers) if return_indices else _pool(x, key, None, out, workers)
+        _max_pool_with_indices(x, pooling, out, workers)
+        if return_indices
+        else _pool(x, pooling, None, out, workers)
     )
 
 
@@ -182,8 +188,8 @@ def avg_pool2d(
         out: An array to fill, of the result's shape and type.
         workers: Threads for this call; None is the library's setting, and -1 every usable core.
     """
-    key = options(2, kernel_size, stride, padding, 1, ceil_mode, layout)
-    return _pool(x, key, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
+    pooling = options(2, kernel_size, stride, padding, 1, ceil_mode, layout)
+    return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
 
 
 def avg_pool1d(
@@ -200,8 +206,8 @@ def avg_pool1d(
     workers: int | None = None,
 ) -> np.ndarray:
     """As `avg_pool2d`, on `(N, C, L)`, or with `layout="NLC"` on `(N, L, C)`."""
-    key = options(1, kernel_size, stride, padding, 1, ceil_mode, layout)
-    return _pool(x, key, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
+    pooling = options(1, kernel_size, stride, padding, 1, ceil_mode, layout)
+    return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
 
 
 def avg_pool3d(
@@ -218,5 +224,5 @@ def avg_pool3d(
     workers: int | None = None,
 ) -> np.ndarray:
     """As `avg_pool2d`, on `(N, C, D, H, W)`, or with `layout="NDHWC"` on `(N, D, H, W, C)`."""
-    key = options(3, kernel_size, stride, padding, 1, ceil_mode, layout)
-    return _pool(x, key, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
+    pooling = options(3, kernel_size, stride, padding, 1, ceil_mode, layout)
+    return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)

@@ -8,20 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import FLOAT64, as_array, check_real, float_type
-from fastconv._extension import kernels
-from fastconv.pooling._reduce import Operation, Plan, plan_reduction
-from fastconv.pooling._select import LARGEST_GRADIENT, MEAN_GRADIENT, plan_selection
-from fastconv.pooling._windows import (
-    PLANS_KEPT,
-    Geometry,
-    Shape,
-    Sizes,
-    Window,
-    checked_divisor,
-    locate,
-    options,
-)
+from fastconv._core import machine
+from fastconv._core.arrays import Shape, as_array
+from fastconv._core.checks import Sizes
+from fastconv._core.dtypes import FLOAT64, check_real, float_type
+from fastconv._core.machine import Machine
+from fastconv._core.window import Window
+from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
+from fastconv.pooling._reduce import Operation, Reducer
+from fastconv.pooling._select import Selection, plan_selection
 
 
 @lru_cache(PLANS_KEPT)
@@ -54,14 +49,14 @@ def max_pool2d_backward(
     """
     dy, x = as_array(dy, "dy"), as_array(x, "x")
     dtype = _gradient_type(dy.dtype, x.dtype)
-    key = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
     working = dtype
     if x.dtype.kind != "f" and x.itemsize > 2:
         # Rounding could tie two integers that differ. Their ranks are exact.
         working = FLOAT64
         if x.itemsize == 8 and x.size and max(int(x.max()), -int(x.min())) > 2**53:
             x = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    plan = plan_selection(LARGEST_GRADIENT, x.shape, x.strides, working, key)
+    plan = plan_selection(Selection.largest_gradient, x.shape, x.strides, working, pooling, machine.active)
     _check_shape(dy, x, plan.shape)
     dx = plan.empty(x.shape, plan.dtype)
     plan.run(plan.dense(x), plan.dense(dy), dx, None, workers)
@@ -87,61 +82,65 @@ def avg_pool2d_backward(
     """
     dy, x = as_array(dy, "dy"), as_array(x, "x")
     dtype, divisor = _gradient_type(dy.dtype, x.dtype), checked_divisor(divisor_override)
-    key = options(2, kernel_size, stride, padding, 1, ceil_mode, layout)
-    plan = plan_selection(MEAN_GRADIENT, x.shape, x.strides, dtype, key, divisor)
+    pooling = options(2, kernel_size, stride, padding, 1, ceil_mode, layout)
+    plan = plan_selection(
+        Selection.mean_gradient, x.shape, x.strides, dtype, pooling, machine.active, divisor
+    )
     _check_shape(dy, x, plan.shape)
     dx = plan.empty(x.shape, plan.dtype)
     if plan.abutting or dx.size == 0:
         plan.run(None, plan.dense(dy), dx, None, workers)
         return dx.astype(dtype, copy=False)
     # With each window's share at the window's start, an element's gradient is a sum over a window too.
-    spaced_shape, starts, divisors = _spacing(x.shape, key, bool(count_include_pad), divisor)
+    spaced_shape, starts, divisors, windows = _spacing(x.shape, pooling, bool(count_include_pad), divisor)
     shares = plan.empty(spaced_shape, plan.dtype)
     if spaced_shape != dy.shape:
         shares.fill(0)
     np.divide(dy, divisors, out=shares[starts], dtype=plan.dtype)
-    summation = _plan_sums(
-        plan.geometry, shares.shape, shares.strides, plan.dtype, dx.strides, kernels.get_isa()
-    )
-    return summation.run(shares, dx, workers).astype(dtype, copy=False)
+    summation = _summation(windows, plan.dtype, machine.active)
+    return summation.run(shares, dx.shape, dx, workers).astype(dtype, copy=False)
 
 
-def _drawn_together(window: Window) -> Window:
+def _drawn_together(window: Window, size: int, outputs: int) -> Window:
     """Windows over the same data with a stride no longer than it, whose starts need little room."""
-    if window.stride <= window.size:
+    if window.stride <= size:
         return window
-    last_start = max((window.outputs - 1) * window.stride - window.before, 0)
-    before = (window.outputs - 1) * window.size - last_start
-    kernel = min(window.kernel - window.before, window.size) + before
-    return window._replace(kernel=kernel, stride=window.size, before=before)
+    before = (outputs - 1) * size - max((outputs - 1) * window.stride - window.before, 0)
+    return Window(min(window.kernel - window.before, size) + before, size, before=before)
+
+
+def _counts(window: Window, size: int, outputs: int, count_padding: bool) -> Any:
+    """The positions that count towards each mean along an axis: one number, if they all have as many."""
+    first, last = (-window.before, size + window.after) if count_padding else (0, size)
+    if first <= -window.before and window.reach(outputs) - window.before <= last:
+        return float(window.kernel)
+    start = np.arange(outputs) * window.stride - window.before
+    return np.minimum(start + window.kernel, last) - np.maximum(start, first)
 
 
 @lru_cache(16)  # few, because the divisors can be as large as a map
 def _spacing(
-    shape: Shape, key: tuple[Any, ...], count_padding: bool, divisor: int | None
-) -> tuple[Shape, tuple[slice, ...], Any]:
-    """The shape that has room for the windows' starts, the index that picks those, and their divisors."""
-    geometry = locate(shape, key, count_padding)
-    windows = [_drawn_together(window) for window in geometry.windows]
-    ends = [(w.outputs - 1) * w.stride + 1 for w in windows]
-    spaced = tuple(max(end, w.size + w.before - w.kernel + 1) for end, w in zip(ends, windows, strict=True))
-    divisors: Any = divisor or geometry.divisor
-    if divisors is None:
-        divisors = 1.0
-        for axis in geometry.spatial:
-            w = geometry.windows[axis]
-            start = np.arange(w.outputs) * w.stride - w.before
-            counts = np.minimum(start + w.kernel, w.counted_last) - np.maximum(start, w.counted_first)
-            divisors = divisors * counts.reshape(-1, *[1] * (len(shape) - axis - 1))
-    return spaced, tuple(slice(0, end, w.stride) for end, w in zip(ends, windows, strict=True)), divisors
+    shape: Shape, pooling: Pooling, count_padding: bool, divisor: int | None
+) -> tuple[Shape, tuple[slice, ...], Any, tuple[Window, ...]]:
+    """The shape that has room for the windows' starts, the index that picks those, their divisors, and the
+    windows that then sum them."""
+    spaced, starts, sums = [], [], []
+    divisors: Any = divisor or 1.0
+    axes = zip(pooling.all_windows(len(shape)), shape, pooling.result_shape(shape), strict=True)
+    for axis, (window, size, outputs) in enumerate(axes):
+        if divisor is None:
+            counts = _counts(window, size, outputs, count_padding)
+            divisors = divisors * (
+                counts if type(counts) is float else counts.reshape(-1, *[1] * (len(shape) - axis - 1))
+            )
+        kernel, stride, _, before, _ = _drawn_together(window, size, outputs)
+        end = (outputs - 1) * stride + 1
+        spaced.append(max(end, size + before - kernel + 1))
+        starts.append(slice(0, end, stride))
+        sums.append(Window(kernel, before=kernel - 1 - before))
+    return tuple(spaced), tuple(starts), divisors, tuple(sums)
 
 
 @lru_cache(PLANS_KEPT)
-def _plan_sums(
-    geometry: Geometry, shape: Shape, strides: Shape, dtype: np.dtype, out_strides: Shape, isa: int
-) -> Plan:
-    windows = [
-        Window(size, w.size, w.kernel, before=w.kernel - 1 - w.before)
-        for size, w in zip(shape, map(_drawn_together, geometry.windows), strict=True)
-    ]
-    return plan_reduction(windows, strides, dtype, Operation("sum", dtype), out_strides, isa)
+def _summation(windows: tuple[Window, ...], dtype: np.dtype, on: Machine) -> Reducer:
+    return Reducer(windows, dtype, Operation("sum", dtype), on)

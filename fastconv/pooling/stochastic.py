@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._arrays import as_array, check_real, float_type
-from fastconv.pooling._select import DRAWN, EXPECTED, plan_selection
-from fastconv.pooling._windows import Sizes, options
+from fastconv._core import machine
+from fastconv._core.arrays import as_array
+from fastconv._core.checks import Sizes
+from fastconv._core.dtypes import check_real, float_type
+from fastconv.pooling._options import options
+from fastconv.pooling._select import Selection, plan_selection
 
 
 def stochastic_pool2d(
@@ -39,8 +42,9 @@ def stochastic_pool2d(
     check_real(x.dtype, "x")
     if return_indices and rng is None:
         raise ValueError("return_indices needs an rng: without one, no value is drawn")
-    dtype, key = float_type(x.dtype), options(2, kernel_size, stride, 0, 1, False, layout)
-    plan = plan_selection(EXPECTED if rng is None else DRAWN, x.shape, x.strides, dtype, key)
+    dtype, pooling = float_type(x.dtype), options(2, kernel_size, stride, 0, 1, False, layout)
+    selection = Selection.expected if rng is None else Selection.drawn
+    plan = plan_selection(selection, x.shape, x.strides, dtype, pooling, machine.active)
     x = plan.dense(x)
     if x.size and not x.min() >= 0 and (lowest := np.fmin.reduce(x, axis=None)) < 0:
         raise ValueError(f"stochastic pooling needs input that is not negative, but x holds {lowest}")

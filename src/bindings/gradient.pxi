@@ -3,7 +3,7 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         Index images, rows, columns
 
     cdef struct FilterGradientPlan:
-        Axis vertical, horizontal
+        Window vertical, horizontal
         Index groups
         bint lanes_hold_filters
         Panel panel
@@ -16,7 +16,7 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         int threads
 
     cdef struct InputGradient:
-        Axis vertical, horizontal
+        Window vertical, horizontal
         Index groups, task_size
         Array dy, weight, dx
         int threads
@@ -26,39 +26,33 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
     Status c_filter_gradient "fastconv::filter_gradient" (Isa isa, const FilterGradient& job)
 
 
-cdef int unpack_axis(object given, Axis* axis) except -1:
-    axis.kernel, axis.stride, axis.dilation, axis.before = given
-    return 0
-
-
-def input_gradient(dy, weight, dx, axes, Index groups, bint by_rows, Index task_size, int threads):
+def input_gradient(dy, weight, dx, *, Isa isa, windows, Index groups, bint by_rows, Index task_size, int threads):
     cdef InputGradient job
     cdef Status status
-    unpack_axis(axes[0], &job.vertical)
-    unpack_axis(axes[1], &job.horizontal)
+    job.vertical, job.horizontal = window_of(windows[0]), window_of(windows[1])
     job.groups, job.task_size, job.threads = groups, task_size, threads
     view(dy, &job.dy)
     view(weight, &job.weight)
     view(dx, &job.dx, True)
     with nogil:
-        status = input_gradient_by_rows(active_isa, job) if by_rows else input_gradient_by_images(active_isa, job)
+        status = input_gradient_by_rows(isa, job) if by_rows else input_gradient_by_images(isa, job)
     check(status)
 
 
-def filter_gradient(x, dy, sums, plan, Index first_slice, int threads):
-    cdef FilterGradient job
-    cdef FilterGradientPlan* p = &job.plan
-    cdef Status status
-    unpack_axis(plan.vertical, &p.vertical)
-    unpack_axis(plan.horizontal, &p.horizontal)
-    p.panel.images, p.panel.rows, p.panel.columns = plan.panel
-    p.groups, p.lanes_hold_filters, p.panels_per_slice = plan.groups, plan.lanes_hold_filters, plan.panels_per_slice
-    p.tile_columns, p.tiles_per_task, p.taps_per_task = plan.tile_columns, plan.tiles_per_task, plan.taps_per_task
-    view_volumes(x, &job.x)
-    view_volumes(dy, &job.dy)
-    view(sums, &job.sums, True)
-    job.first_slice, job.threads = first_slice, threads
-    cdef Isa isa = <Isa><int>plan.isa
-    with nogil:
-        status = c_filter_gradient(isa, job)
-    check(status)
+cdef class FilterGradientKernel:
+    cdef FilterGradientPlan plan
+    cdef Isa isa
+
+    def __init__(self, Isa isa, **plan):
+        self.plan, self.isa = plan, isa
+
+    def run(self, x, dy, sums, Index first_slice, int threads):
+        cdef FilterGradient job
+        cdef Status status
+        view_volumes(x, &job.x)
+        view_volumes(dy, &job.dy)
+        view(sums, &job.sums, True)
+        job.plan, job.first_slice, job.threads = self.plan, first_slice, threads
+        with nogil:
+            status = c_filter_gradient(self.isa, job)
+        check(status)

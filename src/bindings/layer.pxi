@@ -1,25 +1,27 @@
 # The fused layer.
 
 cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
-    cdef enum class Algorithm:
-        direct
+    cpdef enum class Algorithm:
+        direct, fft, winograd
 
-    cdef enum class Lanes:
-        pass
+    cpdef enum class Lanes:
+        filters, groups, images
 
-    cdef enum class Reduction:
-        pass
+    cdef enum class LayerStep:
+        measure, prepare, run, prepare_and_run
 
     cdef struct Regions:
         Index size, stride, extra, pieces, span, extent
+        bint grid
 
     cdef struct LayerPlan:
-        Axis axes[3]
+        Window windows[3]
         Regions regions[3]
         Index groups, channels, filters
         DType dtype
         Algorithm algorithm
         Lanes lanes
+        Boundary boundary
         Activation activation
         Reduction reduction
         bint split, compensated, fused_product, keep_spectra
@@ -28,57 +30,62 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
         Index radices[2][5]
 
     cdef struct LayerCall:
+        LayerStep step
         const LayerPlan* plan
         Array x, out, scale, weight, bias
         char* prepared
         int threads
-        Index* sizes
+        Index* prepared_bytes
+        Index* scratch_bytes
 
     Status direct_layer(Isa isa, const LayerCall& call)
     Status tiled_layer(Isa isa, const LayerCall& call)
 
 
-cdef class Layer:
+cdef class LayerKernel:
     """A planned layer. It keeps the instruction set that it was planned for."""
 
     cdef LayerPlan plan
     cdef Isa isa
     cdef int spatial
     cdef bint channels_last
+    cdef double inputs_per_thread
+    cdef readonly Index prepared_bytes, scratch_bytes
 
-    def __init__(self, dict plan, int isa, int spatial, bint channels_last):
-        self.plan = plan
-        self.isa, self.spatial, self.channels_last = <Isa>isa, spatial, channels_last
+    def __init__(self, Isa isa, int spatial, bint channels_last, double inputs_per_thread, **plan):
+        self.plan, self.inputs_per_thread = plan, inputs_per_thread
+        self.isa, self.spatial, self.channels_last = isa, spatial, channels_last
+        self.call(LayerStep.measure, None, None, None, None, None, None, 1)
 
-    cdef int call(self, LayerCall* call) except -1:
-        cdef Status status
-        call.plan = &self.plan
-        with nogil:
-            if self.plan.algorithm == Algorithm.direct:
-                status = direct_layer(self.isa, call[0])
-            else:
-                status = tiled_layer(self.isa, call[0])
-        return check(status)
-
-    def sizes(self):
-        """Bytes of the prepared filters, and of each thread's scratch."""
-        cdef LayerCall call
-        cdef Index sizes[2]
-        memset(&call, 0, sizeof(call))
-        call.sizes = sizes
-        self.call(&call)
-        return sizes[0], sizes[1]
-
-    def run(self, x, out, weight, bias, prepared, scale, int threads):
-        """Give `weight`, `prepared`, or both to fill `prepared`; with no `x`, do only that."""
+    cdef int call(self, LayerStep step, x, out, weight, prepared, bias, scale, int threads) except -1:
         cdef LayerCall call
         cdef Array packed
+        cdef Status status
         view_volumes(x, &call.x, self.channels_last, self.spatial)
         view_volumes(out, &call.out, self.channels_last, self.spatial, True)
         view_volumes(scale, &call.scale, False, self.spatial)
         view(weight, &call.weight)
         view(bias, &call.bias)
         view(prepared, &packed, True)
-        call.prepared, call.threads = packed.data, threads
-        call.sizes = NULL
-        self.call(&call)
+        call.step, call.plan, call.prepared, call.threads = step, &self.plan, packed.data, threads
+        if x is not None:
+            call.threads = threads_for(&call.x, self.inputs_per_thread, threads)
+        call.prepared_bytes, call.scratch_bytes = &self.prepared_bytes, &self.scratch_bytes
+        with nogil:
+            if self.plan.algorithm == Algorithm.direct:
+                status = direct_layer(self.isa, call)
+            else:
+                status = tiled_layer(self.isa, call)
+        return check(status)
+
+    def prepare(self, weight, prepared, int threads):
+        self.call(LayerStep.prepare, None, None, weight, prepared, None, None, threads)
+
+    def run(self, x, out, tuple prepared, int threads, factors=None):
+        packed, bias = prepared
+        self.call(LayerStep.run, x, out, None, packed, bias, factors, threads)
+
+    def prepare_and_run(self, x, out, tuple filters, int threads, factors=None):
+        """The prepared filters go in scratch memory, whose pages need no faulting in."""
+        weight, bias = filters
+        self.call(LayerStep.prepare_and_run, x, out, weight, None, bias, factors, threads)

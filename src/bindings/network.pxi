@@ -23,7 +23,7 @@ cdef extern from "kernels/network/interface.hpp" namespace "fastconv" nogil:
 
     cdef struct CChain "fastconv::Chain":
         const ChainLink* links
-        Index length, origin, plane, pitch, buffer_size
+        Index length, top, left, height, width, buffer_size
         Array x, scores
         int* finite
 
@@ -32,18 +32,20 @@ cdef extern from "kernels/network/interface.hpp" namespace "fastconv" nogil:
     Status c_descend "fastconv::descend" (Isa isa, const DescentStep& step)
 
 
-def activation_gradient(gradient, y, int activation, double gain, double slope, int threads):
+def activation_gradient(gradient, y, *, Isa isa, int activation, double gain, double slope, int threads):
     cdef ActivationGradient job
     cdef Status status
+    if not traits_of(activation).differentiable:
+        raise ValueError("this activation's derivative does not follow from its output")
     view(gradient, &job.gradient, True)
     view(y, &job.y)
     job.activation, job.gain, job.slope, job.threads = <Activation>activation, gain, slope, threads
     with nogil:
-        status = c_activation_gradient(active_isa, job)
+        status = c_activation_gradient(isa, job)
     check(status)
 
 
-def descend(value, gradient, mean, square, double rate, double keep, double momentum, double mean_rate,
+def descend(value, gradient, mean, square, *, Isa isa, double rate, double keep, double momentum, double mean_rate,
             double square_momentum, double epsilon):
     cdef DescentStep step
     view(value, &step.value, True)
@@ -53,7 +55,7 @@ def descend(value, gradient, mean, square, double rate, double keep, double mome
     step.rate, step.keep, step.momentum, step.mean_rate = rate, keep, momentum, mean_rate
     step.square_momentum, step.epsilon = square_momentum, epsilon
     with nogil:
-        c_descend(active_isa, step)
+        c_descend(isa, step)
 
 
 cdef void* address(object array) except NULL:
@@ -62,7 +64,7 @@ cdef void* address(object array) except NULL:
     return described.data
 
 
-cdef class Chain:
+cdef class ChainKernel:
     """A small network, as tables of offsets. It keeps the instruction set that it was planned for."""
 
     cdef CChain chain
@@ -70,11 +72,11 @@ cdef class Chain:
     cdef bytearray storage
     cdef list tables  # keeps the arrays alive
 
-    def __init__(self, list links, Index origin, Index plane, Index pitch, Index buffer_size, int isa):
-        self.tables, self.storage, self.isa = links, bytearray(len(links) * sizeof(ChainLink)), <Isa>isa
+    def __init__(self, list links, *, Isa isa, Index top, Index left, Index height, Index width, Index buffer_size):
+        self.tables, self.storage, self.isa = links, bytearray(len(links) * sizeof(ChainLink)), isa
         cdef ChainLink* link = <ChainLink*>address(self.storage)
         self.chain.links, self.chain.length, self.chain.buffer_size = link, len(links), buffer_size
-        self.chain.origin, self.chain.plane, self.chain.pitch = origin, plane, pitch
+        self.chain.top, self.chain.left, self.chain.height, self.chain.width = top, left, height, width
         for given in links:
             link.weight, link.bias = address(given["weight"]), address(given["bias"])
             link.blocks, link.filters, link.zeros = given["blocks"], given["filters"], given["zeros"]

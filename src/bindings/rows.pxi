@@ -1,26 +1,25 @@
-# The kernels whose lanes run along the image row. fastconv/_rows plans them.
+# The kernels whose lanes run along the image row. fastconv/_conv/rows plans them.
 
 cdef extern from "kernels/rows/interface.hpp" namespace "fastconv" nogil:
     ctypedef bint CppBool "bool"
 
     cdef struct RowProblem:
         Array x, out, weight, bias, fill
-        Axis axes[3]
-        Index groups
+        Window windows[3]
+        Index groups, cached_bytes
         Boundary boundary
         Activation activation
         DType arithmetic
         int threads
         CppBool* finite_weights
 
-    cdef enum class Summation:
-        pass
+    cpdef enum class Summation:
+        fastest, nonzero_in_order, along_line
 
     cdef struct DirectRows:
         RowProblem problem
         Summation summation
         Index block[4]
-        Index runs[3]
         Index tile_rows, pixel
 
     cdef struct SpectralRows:
@@ -41,20 +40,18 @@ cdef class RowKernel:
 
     cdef RowProblem problem
     cdef Isa isa
-    cdef int spatial, most_threads
+    cdef int spatial
+    cdef double inputs_per_thread
     cdef bint channels_last
-    cdef readonly double cycles
-    cdef readonly Index scratch_bytes
 
-    def __init__(self, problem, double cycles, Index scratch_bytes, int most_threads):
-        for a, (kernel, stride, dilation, before) in enumerate(problem.axes):
-            self.problem.axes[a] = Axis(kernel, stride, dilation, before)
-        self.problem.groups = problem.groups
-        self.problem.boundary = <Boundary><int>problem.boundary_code
-        self.problem.activation = <Activation><int>problem.activation_code
-        self.problem.arithmetic = <DType><int>problem.arithmetic_code
-        self.isa, self.spatial, self.channels_last = active_isa, problem.spatial, problem.channels_last
-        self.cycles, self.scratch_bytes, self.most_threads = cycles, scratch_bytes, most_threads
+    def __init__(self, problem, *, double inputs_per_thread, Index cached_bytes):
+        for a, window in enumerate(problem.volume_windows):
+            self.problem.windows[a] = window_of(window)
+        self.problem.groups, self.problem.cached_bytes = problem.groups, cached_bytes
+        self.problem.boundary, self.problem.activation = problem.boundary_code, problem.activation_code
+        self.problem.arithmetic = problem.arithmetic_code
+        self.isa, self.spatial, self.channels_last = problem.machine.isa, len(problem.windows), problem.channels_last
+        self.inputs_per_thread = inputs_per_thread
 
     cdef int prepare(self) except -1:
         return 0
@@ -62,18 +59,12 @@ cdef class RowKernel:
     cdef Status run(self, const RowProblem& problem) noexcept nogil:
         return Status.ok
 
-    def __call__(self, x, weight, bias, out, int threads, fill=None):
+    def correlate(self, x, weight, out, int threads, fill=None, bias=None, before=None):
         """Fill `out`, and return whether the weights are finite.
 
+        Given the padding `before` it along the row, a direct sum takes a kernel of any width.
         A transform also returns False for weights near the ends of the float range, and then fills nothing.
         """
-        return self.correlate(x, weight, bias, out, threads, fill)
-
-    def without_bias(self, x, weight, out, int threads, fill):
-        """The same, and quicker to call."""
-        return self.correlate(x, weight, None, out, threads, fill)
-
-    cdef correlate(self, x, weight, bias, out, int threads, fill):
         cdef RowProblem problem = self.problem
         cdef CppBool finite = True
         cdef Status status
@@ -83,7 +74,12 @@ cdef class RowKernel:
         view_volumes(out, &problem.out, self.channels_last, self.spatial, True)
         view(bias, &problem.bias)
         view(fill, &problem.fill)
-        problem.threads, problem.finite_weights = min(threads, self.most_threads), &finite
+        if problem.out.shape[0] == 0:
+            return True
+        if before is not None:
+            problem.windows[2].kernel, problem.windows[2].before = problem.weight.shape[4], before
+        problem.threads = threads_for(&problem.x, self.inputs_per_thread, threads)
+        problem.finite_weights = &finite
         with nogil:
             status = self.run(problem)
         check(status)
@@ -93,10 +89,10 @@ cdef class RowKernel:
 cdef class DirectRowKernel(RowKernel):
     cdef DirectRows plan
 
-    def __init__(self, problem, cycles, scratch_bytes, most_threads, int summation, block, runs, tile_rows):
-        super().__init__(problem, cycles, scratch_bytes, most_threads)
-        self.plan.summation, self.plan.pixel = <Summation>summation, problem.pixel
-        self.plan.block, self.plan.runs, self.plan.tile_rows = block, runs, tile_rows
+    def __init__(self, problem, *, Summation summation, block, Index tile_rows, **common):
+        super().__init__(problem, **common)
+        self.plan.summation, self.plan.pixel = summation, problem.pixel
+        self.plan.block, self.plan.tile_rows = block, tile_rows
 
     cdef Status run(self, const RowProblem& problem) noexcept nogil:
         cdef DirectRows plan = self.plan
@@ -107,12 +103,9 @@ cdef class DirectRowKernel(RowKernel):
 cdef class SpectralRowKernel(RowKernel):
     cdef SpectralRows plan
     cdef bytearray tables
-    cdef readonly tuple radices
 
-    def __init__(self, problem, cycles, scratch_bytes, most_threads, radices, steps, bint folded,
-                 bint keep_spectra, bint share_tiles):
-        super().__init__(problem, cycles, scratch_bytes, most_threads)
-        self.radices = tuple(radices)
+    def __init__(self, problem, *, radices, steps, bint folded, bint keep_spectra, bint share_tiles, **common):
+        super().__init__(problem, **common)
         for a, factors in enumerate(radices):
             for i, radix in enumerate(factors):
                 self.plan.radices[a][i] = radix

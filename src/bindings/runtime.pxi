@@ -20,8 +20,8 @@ cdef extern from "runtime/types.hpp" namespace "fastconv" nogil:
     cdef enum class Status:
         ok, no_memory, interrupted
 
-    cdef enum class DType:
-        b8, i8, u8, i16, u16, i32, u32, i64, u64, f32, f64
+    cpdef enum class DType:
+        b8, i8, u8, i16, u16, i32, u32, i64, u64, f32, f64, f16
 
     cdef struct Array:
         char* data
@@ -32,19 +32,9 @@ cdef extern from "runtime/types.hpp" namespace "fastconv" nogil:
         Index shape[8]
         Index strides[8]
 
-cdef extern from "kernels/geometry.hpp" namespace "fastconv" nogil:
-    cdef enum class Boundary:
-        pass
-
-    cdef enum class Activation:
-        pass
-
-    cdef struct Axis:
-        Index kernel, stride, dilation, before
-
 cdef extern from "runtime/cpu.hpp" namespace "fastconv" nogil:
-    cdef enum class Isa:
-        pass
+    cpdef enum class Isa:
+        baseline, avx2, avx512
 
     Isa c_supported_isa "fastconv::supported_isa" ()
 
@@ -69,8 +59,6 @@ cdef extern from *:
 
 SOURCE_CHECKSUM = fastconv_source_checksum
 
-cdef Isa active_isa = c_supported_isa()
-
 
 cdef int view(object array, Array* target, bint writable=False) except -1:
     """Describe a NumPy array, or None as a null view. The caller keeps the array alive."""
@@ -83,12 +71,12 @@ cdef int view(object array, Array* target, bint writable=False) except -1:
     PyObject_GetBuffer(array, &buffer, PyBUF_RECORDS if writable else PyBUF_RECORDS_RO)
     try:
         order, kind = buffer.format[0], buffer.format[strlen(buffer.format) - 1]
-        if buffer.ndim > kMaxRank or strchr(buffer.format, b"Z") or not strchr(b"?bBhHiIlLqQfd", kind):
+        if buffer.ndim > kMaxRank or strchr(buffer.format, b"Z") or not strchr(b"?bBhHiIlLqQefd", kind):
             raise TypeError(f"the kernels cannot read a {buffer.ndim}-D array of {array.dtype}")
         if kind == b"?":
             target.dtype = DType.b8
-        elif kind == b"f" or kind == b"d":
-            target.dtype = DType.f32 if kind == b"f" else DType.f64
+        elif kind == b"f" or kind == b"d" or kind == b"e":
+            target.dtype = DType.f32 if kind == b"f" else DType.f64 if kind == b"d" else DType.f16
         else:
             width = (buffer.itemsize > 1) + (buffer.itemsize > 2) + (buffer.itemsize > 4)
             target.dtype = <DType>(<int>DType.i8 + 2 * width + (kind < b"a"))
@@ -130,6 +118,11 @@ cdef int view_volumes(object array, Array* target, bint channels_last=False, int
             position += 3 - spatial
         target.shape[position], target.strides[position] = given.shape[axis], given.strides[axis]
     return 0
+
+
+cdef int threads_for(Array* volumes, double inputs_per_thread, int most) noexcept:
+    cdef Index* shape = volumes.shape
+    return <int>min(most, 1 + <double>shape[0] * shape[1] * shape[2] * shape[3] * shape[4] / inputs_per_thread)
 
 
 cdef int check(Status status) except -1:
@@ -179,16 +172,7 @@ def touch_huge_pages(array, int threads):
 
 
 def supported_isa():
-    return <int>c_supported_isa()
-
-
-def get_isa():
-    return <int>active_isa
-
-
-def set_isa(int isa):
-    global active_isa
-    active_isa = <Isa>max(0, min(isa, <int>c_supported_isa()))
+    return c_supported_isa()
 
 
 def get_num_threads():

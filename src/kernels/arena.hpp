@@ -1,7 +1,7 @@
 // Carves one block of scratch into arrays.
 #pragma once
 
-#include "kernels/vec.hpp"
+#include "kernels/simd/vec.hpp"
 #include "runtime/scratch.hpp"
 
 namespace fastconv {

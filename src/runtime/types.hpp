@@ -11,7 +11,7 @@ using Index = std::int64_t;
 
 enum class Status { ok, no_memory, interrupted };
 
-enum class DType { b8, i8, u8, i16, u16, i32, u32, i64, u64, f32, f64 };
+enum class DType { b8, i8, u8, i16, u16, i32, u32, i64, u64, f32, f64, f16 };  // the last is only read
 
 constexpr int kMaxRank = 8;
 

@@ -32,11 +32,12 @@ def calls(seed):
         x = array((pick(1, 4), *size, channels) if last else (pick(1, 4), channels, *size), dtype)
         image, taps = array(size, dtype), array((pick(3, 9), pick(2, 9)), pick("f", "d"))
         own, mode = common | pick({}, {"stride": 2}, {"activation": "abs"}), pick("same", "full", "valid")
+        window, edge = pick(2, 3), pick("wrap", "mirror")
         yield lambda x=x: bank(x)
         yield lambda x=x, own=own: fc.conv2d(x, weight, bias, **own)
-        yield lambda x=x, n=pick(2, 3): fc.avg_pool2d(x, n, layout=common["layout"])
+        yield lambda x=x, n=window: fc.avg_pool2d(x, n, layout=common["layout"])
         yield lambda a=image, b=taps, mode=mode: fc.signal.fftconvolve(a, b, mode)
-        yield lambda a=image, b=taps, mode=pick("wrap", "mirror"): fc.ndimage.convolve(a, b, mode=mode)
+        yield lambda a=image, b=taps, mode=edge: fc.ndimage.convolve(a, b, mode=mode)
 
 
 def digest(result):

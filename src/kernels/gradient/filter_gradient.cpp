@@ -3,7 +3,8 @@
 #include "kernels/arena.hpp"
 #include "kernels/gradient/patch.hpp"
 #include "kernels/gradient/taps.hpp"
-#include "kernels/interleave.hpp"
+#include "kernels/math/reducers.hpp"
+#include "kernels/simd/interleave.hpp"
 #include "runtime/parallel.hpp"
 
 namespace fastconv {
@@ -40,19 +41,6 @@ void multiply_columns(const Product<T>& product, Index columns) {
     if (columns < Columns) return multiply_columns<Data, Columns - 1>(product, columns);
   }
   multiply<Data, Columns>(product);
-}
-
-struct OddLanes {
-  static constexpr int lane(int i) { return 2 * i + 1; }
-};
-
-template <class V>
-Element<V> sum_of_lanes(V value) {
-  FC_UNROLL
-  for (int width = kLanes<Element<V>>; width > 1; width /= 2) {
-    value = shuffle<EvenLanes>(value, value) + shuffle<OddLanes>(value, value);
-  }
-  return value[0];
 }
 
 template <class T>
@@ -215,7 +203,7 @@ class FilterGradientTasks {
         deinterleave<T>(sums, taps, min(L, filters - k), reinterpret_cast<char*>(filter),
                         filter_step * sizeof(T), sizeof(T));
       } else {
-        for (Index tap = 0; tap < taps; ++tap) filter[tap] = sum_of_lanes(sums[tap]);
+        for (Index tap = 0; tap < taps; ++tap) filter[tap] = across_lanes<Sum<T>>(sums[tap])[0];
       }
     }
   }

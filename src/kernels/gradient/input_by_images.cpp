@@ -3,7 +3,8 @@
 #include "kernels/arena.hpp"
 #include "kernels/gradient/interface.hpp"
 #include "kernels/gradient/taps.hpp"
-#include "kernels/interleave.hpp"
+#include "kernels/simd/interleave.hpp"
+#include "kernels/window.hpp"
 #include "runtime/parallel.hpp"
 
 namespace fastconv {
@@ -41,9 +42,8 @@ class ImageTasks {
     T *dy, *dx;
   };
 
-  Index padded(const Axis& axis, int i) const {
-    return max(axis.before + job_.dx.shape[i],
-               (job_.dy.shape[i] - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1);
+  Index padded(const Window& window, int i) const {
+    return max(window.before + job_.dx.shape[i], reach(window, job_.dy.shape[i]));
   }
 
   Buffers carve(Arena& arena) const {
@@ -66,7 +66,7 @@ class ImageTasks {
   }
 
   void fill_tables(const Buffers& tables) const {
-    const Axis &v = job_.vertical, &h = job_.horizontal;
+    const Window &v = job_.vertical, &h = job_.horizontal;
     const Index channels = job_.task_size, filters = filters_, pixels = pixels_, wide = wide_pixels_;
     list(tables.taps, 0, channels, v.kernel, v.dilation, h.kernel, h.dilation);
     list(tables.pixels, 0, 1, job_.dy.shape[2], v.stride, job_.dy.shape[3], h.stride);

@@ -2,8 +2,10 @@
 // a run of pixels, which is then added where that tap read. As a forward convolution, each value of dy would
 // be loaded to serve only as many sums as there are channels.
 #include "kernels/arena.hpp"
-#include "kernels/gradient/patch.hpp"
+#include "kernels/gradient/interface.hpp"
 #include "kernels/gradient/taps.hpp"
+#include "kernels/io/convert.hpp"
+#include "kernels/window.hpp"
 #include "runtime/parallel.hpp"
 
 namespace fastconv {
@@ -16,7 +18,7 @@ class RowTasks {
  public:
   explicit RowTasks(const InputGradient& job)
       : job_(job),
-        across_(job.horizontal, job.dy.shape[3]),
+        across_(PackedAxis::by_phase(job.horizontal, job.dy.shape[3])),
         channels_(job.dx.shape[1] / job.groups),
         filters_(job.dy.shape[1] / job.groups),
         taps_(channels_ * job.vertical.kernel * job.horizontal.kernel),
@@ -46,13 +48,12 @@ class RowTasks {
   void run_task(Index task, Worker& worker) const {
     Arena arena(worker.scratch);
     const Buffers buffers = carve(arena);
-    const Axis& down = job_.vertical;
+    const Window& down = job_.vertical;
     const Index image = task / bands_ / job_.groups, group = task / bands_ % job_.groups;
     const Index top = task % bands_ * job_.task_size, rows = min(job_.task_size, job_.dx.shape[2] - top);
-    const Index height = job_.dy.shape[2], width = job_.dy.shape[3],
-                reach = (down.kernel - 1) * down.dilation;
+    const Index height = job_.dy.shape[2], width = job_.dy.shape[3], halo = reach(down) - 1;
     // The rows of dy that touch this band; those near its edges are multiplied by its neighbour too.
-    const auto [first, last] = inside(reach - down.before - top, down.stride, height, rows + reach);
+    const auto [first, last] = inside({halo - down.before - top, down.stride, height}, rows + halo);
     const T* dy =
         reinterpret_cast<const T*>(job_.dy.data) + (image * job_.groups + group) * filters_ * height * width;
     for (Index k = 0; k < filters_; ++k) buffers.filters[k] = (group * filters_ + k) * taps_;
@@ -106,9 +107,9 @@ class RowTasks {
     const Index height = job_.vertical.kernel, width = job_.horizontal.kernel,
                 dilation = job_.vertical.dilation;
     const Index channels = channels_, pitch = pitch_;
-    const auto [first, last] = inside(first_row, dilation, height, rows);
+    const auto [first, last] = inside({first_row, dilation, height}, rows);
     for (Index j = 0; j < width; ++j) {
-      const Index position = across_.position(j);
+      const Index position = across_.place(j);
       for (Index x = 0; x < length; x += L) {
         const Index count = min(L, length - x);
         for (Index c = 0; c < channels; ++c) {
@@ -123,18 +124,17 @@ class RowTasks {
   }
 
   void write_row(const T* patch, T* row) const {
-    const Index size = job_.dx.shape[3], step = job_.dx.strides[3] / Index(sizeof(T)),
-                stride = across_.axis.stride;
+    const Index size = job_.dx.shape[3], step = job_.dx.strides[3] / Index(sizeof(T)), stride = across_.step;
     for (Index x = 0; x < size; ++x) row[x * step] = 0;
-    for (Index run = 0; run < across_.runs; ++run, patch += across_.run_length) {
-      const Index start = across_.input(0, run);
-      const auto [first, last] = inside(start, stride, across_.run_length, size);
+    for (Index run = 0; run < across_.runs; ++run, patch += across_.length) {
+      const Index start = input_position(across_.window, 0, run);
+      const auto [first, last] = inside({start, stride, across_.length}, size);
       for (Index i = first; i < last; ++i) row[(start + i * stride) * step] += patch[i];
     }
   }
 
   const InputGradient& job_;
-  const PatchAxis across_;
+  const PackedAxis across_;
   const Index channels_, filters_, taps_;  // of one group
   const Index pitch_, bands_;
 };

@@ -1,8 +1,7 @@
 // The gradients of a convolution.
 #pragma once
 
-#include "kernels/geometry.hpp"
-#include "runtime/cpu.hpp"
+#include "kernels/interface.hpp"
 
 namespace fastconv {
 
@@ -14,7 +13,7 @@ struct Panel {
 // The sum over pixels is cut into panels, each summed in registers, and consecutive panels form a slice.
 // A tap is one weight of a filter: (channel, row, column).
 struct FilterGradientPlan {
-  Axis vertical, horizontal;
+  Window vertical, horizontal;
   Index groups;
   bool lanes_hold_filters;  // otherwise they run along the rows of the maps
   Panel panel;
@@ -32,7 +31,7 @@ struct FilterGradient {
 };
 
 struct InputGradient {
-  Axis vertical, horizontal;
+  Window vertical, horizontal;
   Index groups;
   Index task_size;       // in channels by images, in rows of dx by rows
   Array dy, weight, dx;  // 4-D, aligned, of one float type, and contiguous but for dx by rows

@@ -2,7 +2,7 @@
 // filter.
 #pragma once
 
-#include "kernels/tile.hpp"
+#include "kernels/simd/tile.hpp"
 
 namespace fastconv {
 namespace {

@@ -1,40 +1,17 @@
 // The direct algorithm: copies each unit's input into a padded patch, then sums over channels and taps.
-#include "kernels/layer/box.hpp"
+#include "kernels/io/pack_lanes.hpp"
 #include "kernels/layer/driver.hpp"
 #include "kernels/layer/product.hpp"
 
 namespace fastconv {
 namespace {
 
-// One axis of a patch. It is a plain copy of the input unless a run for each tap is shorter, as it is
-// when the stride or the dilation leaves most of the input unread.
-struct PatchAxis {
-  PatchAxis(const Axis& axis, Index extent)
-      : axis(axis),
-        by_tap(axis.kernel * extent < (extent - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1),
-        runs(by_tap ? axis.kernel : 1),
-        source_step(by_tap ? axis.stride : 1),
-        pixel_step(by_tap ? 1 : axis.stride),
-        tap_step(by_tap ? extent : axis.dilation),
-        length(runs * run_length(extent)) {}
-
-  Index run_length(Index extent) const {
-    return by_tap ? extent : (extent - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
-  }
-
-  // Calls visit(position in the patch, positions in the input) for each run.
-  template <class Visitor>
-  FC_INLINE void for_each_run(Index start, Index extent, Visitor visit) const {
-    for (Index run = 0; run < runs; ++run) {
-      visit(run * tap_step,
-            Run{start * axis.stride + run * axis.dilation - axis.before, source_step, run_length(extent)});
-    }
-  }
-
-  const Axis& axis;
-  const bool by_tap;
-  const Index runs, source_step, pixel_step, tap_step, length;
-};
+PackedAxis patch_axis(const LayerPlan& plan, int axis) {
+  const Window& window = plan.windows[axis];
+  const Index extent = plan.regions[axis].extent;
+  const bool mostly_gaps = window.kernel * extent < reach(window, extent);
+  return mostly_gaps ? PackedAxis::by_tap(window, extent) : PackedAxis::whole(window, extent);
+}
 
 constexpr Index kChannelsAhead = 8;
 
@@ -46,27 +23,25 @@ class DirectStage {
  public:
   DirectStage(const LayerCall& call, Arena& arena)
       : plan_(*call.plan),
-        source_(call.x),
-        axes_{{plan_.axes[0], plan_.regions[0].extent},
-              {plan_.axes[1], plan_.regions[1].extent},
-              {plan_.axes[2], plan_.regions[2].extent}},
+        source_(call.x, plan_.boundary),
+        axes_{patch_axis(plan_, 0), patch_axis(plan_, 1), patch_axis(plan_, 2)},
         scalar_data_(plan_.lanes == Lanes::filters),
         channels_last_(scalar_data_ && plan_.channels >= 8 && call.x.strides[1] == call.x.itemsize),
         depth_(FilterLayout<T>(plan_).taps),
         rows_(round_up(plan_.batch, 2)) {
-    slides_ = !scalar_data_ && plan_.filters == 1 && depth_ <= kChunk && plan_.axes[2].kernel > 1 &&
-              axes_[2].pixel_step == 1 && axes_[2].tap_step == 1;
+    slides_ = !scalar_data_ && plan_.filters == 1 && depth_ <= kChunk && plan_.windows[2].kernel > 1 &&
+              axes_[2].spacing == 1 && axes_[2].place(1) == 1;
     steps_[2] = channels_last_ ? plan_.channels : scalar_data_ ? 1 : L;
-    steps_[1] = steps_[2] * axes_[2].length;
-    steps_[0] = steps_[1] * axes_[1].length;
-    const Index volume = odd_lines(ceil_div(steps_[0] * axes_[0].length, L)) * L;
+    steps_[1] = steps_[2] * axes_[2].size();
+    steps_[0] = steps_[1] * axes_[1].size();
+    const Index volume = odd_lines(ceil_div(steps_[0] * axes_[0].size(), L)) * L;
     channel_step_ = channels_last_ ? 1 : volume;
     patch_size_ = channels_last_ ? volume : volume * plan_.channels;
     patches_ = arena.take<T>(plan_.wave * patch_size_ + kSlideOvershoot * L);
-    staging_ = arena.take<T>(scalar_data_ ? 0 : L * axes_[2].length);
+    staging_ = arena.take<T>(scalar_data_ ? 0 : L * axes_[2].size());
     sites_ = arena.take<const T*>(rows_);
     sums_ = arena.take<V>(plan_.columns * (rows_ + 1) + kSlideOvershoot);
-    spill_ = arena.take<V>(depth_ > kChunk * kSheaf ? plan_.columns * (rows_ + 1) : 0);
+    spill_ = arena.take<V>(depth_ > kChunk * kChunksInBundle ? plan_.columns * (rows_ + 1) : 0);
     offsets_ = arena.take<Index>(depth_);
     if (offsets_) list_offsets();
   }
@@ -82,7 +57,7 @@ class DirectStage {
 
   void load(Index set, const Wave& wave) {
     units_ = wave.units;
-    for (Index i = 0; i < wave.unit_count; ++i) pack(set, wave.units[i], patches_ + i * patch_size_);
+    for (Index i = 0; i < wave.unit_count; ++i) pack_unit(set, wave.units[i], patches_ + i * patch_size_);
   }
 
   void select(const Panel& panel, const V* packed, const V*) {
@@ -90,15 +65,15 @@ class DirectStage {
   }
 
   void compute(const Strip* strips, Index count) {
-    const Index across = axes_[2].pixel_step * steps_[2], down = axes_[1].pixel_step * steps_[1];
+    const Index across = axes_[2].spacing * steps_[2], down = axes_[1].spacing * steps_[1];
     const T** site = sites_;
     V* sums = sums_;
     for (const Strip* strip = strips; strip < strips + count; ++strip) {
       const T* row = patches_ + (strip->unit - units_) * patch_size_ +
-                     strip->z * axes_[0].pixel_step * steps_[0] + strip->y * down + strip->x * across;
+                     strip->z * axes_[0].spacing * steps_[0] + strip->y * down + strip->x * across;
       for (Index y = 0, width = strip->width; y < strip->rows; ++y, row += down) {
         if (slides_) {
-          slide(reinterpret_cast<const V*>(row), width, offsets_, depth_, plan_.axes[2].kernel, weights_,
+          slide(reinterpret_cast<const V*>(row), width, offsets_, depth_, plan_.windows[2].kernel, weights_,
                 sums);
           sums += width;
         } else {
@@ -108,8 +83,17 @@ class DirectStage {
     }
     if (slides_) return;
     if ((site - sites_) % 2) *site++ = sites_[0];
-    Product<T> product{sites_, site - sites_,          offsets_, depth_,   weights_, columns_, sums_,
-                       spill_, columns_ * (rows_ + 1), 1,        rows_ + 1};
+    Product<T> product{.sites = sites_,
+                       .rows = site - sites_,
+                       .offsets = offsets_,
+                       .depth = depth_,
+                       .weights = weights_,
+                       .columns = columns_,
+                       .out = sums_,
+                       .spill = spill_,
+                       .out_size = columns_ * (rows_ + 1),
+                       .row_step = 1,
+                       .column_step = rows_ + 1};
     if (depth_ == plan_.channels && first_panel_) aim_at_next_wave(*strips, product);
     scalar_data_ ? multiply<Operand::scalar, false>(product) : multiply<Operand::vector, false>(product);
   }
@@ -121,16 +105,13 @@ class DirectStage {
  private:
   void list_offsets() {
     Index* offset = offsets_;
-    for (Index c = 0; c < plan_.channels; ++c) {
-      for (Index z = 0; z < plan_.axes[0].kernel; ++z) {
-        for (Index y = 0; y < plan_.axes[1].kernel; ++y) {
-          const Index row =
-              c * channel_step_ + z * axes_[0].tap_step * steps_[0] + y * axes_[1].tap_step * steps_[1];
-          for (Index x = 0; x < plan_.axes[2].kernel; ++x)
-            *offset++ = row + x * axes_[2].tap_step * steps_[2];
-        }
+    for (Index z = 0; z < plan_.windows[0].kernel; ++z) {
+      for (Index y = 0; y < plan_.windows[1].kernel; ++y) {
+        const Index row = axes_[0].place(z) * steps_[0] + axes_[1].place(y) * steps_[1];
+        for (Index x = 0; x < plan_.windows[2].kernel; ++x) *offset++ = row + axes_[2].place(x) * steps_[2];
       }
     }
+    for (const Index* earlier = offsets_; offset < offsets_ + depth_;) *offset++ = *earlier++ + channel_step_;
   }
 
   // A pointwise layer spends as long reading its input as multiplying, unless the two overlap.
@@ -138,8 +119,8 @@ class DirectStage {
     const Index* strides = source_.array.strides;
     const Unit& unit = *strip.unit;
     const bool whole_images =
-        unit.start[1] == 0 && unit.extent[1] * plan_.axes[1].stride >= source_.array.shape[3];
-    const Index down = plan_.axes[1].stride * strides[3], across = plan_.axes[2].stride * strides[4];
+        unit.start[1] == 0 && unit.extent[1] * plan_.windows[1].stride >= source_.array.shape[3];
+    const Index down = plan_.windows[1].stride * strides[3], across = plan_.windows[2].stride * strides[4];
     const char* here = source_.volume(unit.image, set_ * plan_.channels) +
                        (unit.start[0] + strip.z) * strides[2] + (unit.start[1] + strip.y) * down +
                        (unit.start[2] + strip.x) * across;
@@ -149,7 +130,7 @@ class DirectStage {
     product.lines = scalar_data_ ? ceil_div(bytes, 64) + 1 : 0;
   }
 
-  void pack(Index set, const Unit& unit, T* patch) const {
+  void pack_unit(Index set, const Unit& unit, T* patch) const {
     const Index* strides = source_.array.strides;
     const bool by_group = plan_.lanes == Lanes::groups;
     const Index lanes = by_group ? min(L, plan_.groups - set * L) : unit.images;
@@ -158,32 +139,27 @@ class DirectStage {
     const Index channels = plan_.channels, pitch = steps_[1];
     const auto read = [&](const Box& box, T* target) {
       const char* volume = source_.volume(unit.image, first_channel);
-      if (channels_last_) return read_pixels(source_, volume, box, channels, target, pitch);
+      if (channels_last_) return pack_pixels(source_, volume, box, {target, pitch, channels});
       for (Index c = 0; c < channels; ++c, volume += strides[1], target += channel_step_) {
         if (scalar_data_) {
-          read_box(source_, volume, box, target, pitch,
-                   c + kChannelsAhead < channels ? kChannelsAhead * strides[1] : 0);
+          pack_values(source_, volume, box, {target, pitch},
+                      c + kChannelsAhead < channels ? kChannelsAhead * strides[1] : 0);
         } else {
-          read_planes(source_, volume, lane_stride, lanes, box, reinterpret_cast<V*>(target), pitch / L,
+          pack_planes(source_, volume, lane_stride, lanes, box, reinterpret_cast<V*>(target), pitch / L,
                       staging_);
         }
       }
     };
-    axes_[0].for_each_run(unit.start[0], unit.extent[0], [&](Index patch_z, Run z) {
-      axes_[1].for_each_run(unit.start[1], unit.extent[1], [&](Index patch_y, Run y) {
-        axes_[2].for_each_run(unit.start[2], unit.extent[2], [&](Index patch_x, Run x) {
-          for (Index i = 0; i < z.count; ++i) {
-            read(Box(source_.array, z.start + i * z.step, y, x),
-                 patch + (patch_z + i) * steps_[0] + patch_y * pitch + patch_x * steps_[2]);
-          }
-        });
-      });
-    });
+    for_each_rectangle(axes_, unit.start, unit.extent,
+                       [&](Index z, Samples y, Samples x, Index planes, Index rows, Index columns) {
+                         read(Box(source_, z, y, x),
+                              patch + planes * steps_[0] + rows * pitch + columns * steps_[2]);
+                       });
   }
 
   const LayerPlan& plan_;
   const Source<T> source_;
-  const PatchAxis axes_[3];
+  const PackedAxis axes_[3];
   const bool scalar_data_, channels_last_;
   const Index depth_, rows_;
   bool slides_;

@@ -9,7 +9,7 @@
 
 #include <new>
 
-#include "kernels/layer/epilogue.hpp"
+#include "kernels/layer/output.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
 
@@ -37,7 +37,7 @@ class Workspace {
         plan_(*call.plan),
         layout_(plan_),
         stage_(call, arena),
-        epilogue_(call, stage_.most_sums(), arena),
+        output_(call, stage_.most_sums(), arena),
         wave_{arena.take<Unit>(plan_.wave), arena.take<Strip>(plan_.wave * strips_per_unit<Stage>(plan_)), 0,
               0} {}
 
@@ -87,7 +87,7 @@ class Workspace {
   void run(const Panel& panel, Vec<T>* prepared) {
     stage_.select(panel, prepared + layout_.packed_offset(panel),
                   plan_.keep_spectra ? spectra(panel, prepared) : nullptr);
-    epilogue_.select(layout_, panel);
+    output_.select(layout_, panel);
     const Strip *const begin = wave_.strips, *const end = begin + wave_.strip_count;
     for (const Strip* strip = begin; strip < end;) {
       const Strip* last = strip;
@@ -97,13 +97,13 @@ class Workspace {
         const bool opens = strip == begin || strip[-1].unit != strip->unit;
         const bool closes = strip + 1 == end || strip[1].unit != strip->unit;
         for (Index column = 0; column < panel.columns; ++column) {
-          if (opens) epilogue_.open(*strip->unit, column);
+          if (opens) output_.open(*strip->unit, column);
           for (Index y = 0; y < strip->rows;) {
             const Sums<T> sums = stage_.sums(*strip, tile, column, y);
-            epilogue_.add(*strip, y, column, sums);
+            output_.add(*strip, y, column, sums);
             y += sums.rows;
           }
-          if (closes) epilogue_.close(*strip->unit, column);
+          if (closes) output_.close(*strip->unit, column);
         }
       }
     }
@@ -148,34 +148,36 @@ class Workspace {
   const LayerPlan& plan_;
   const FilterLayout<T> layout_;
   Stage stage_;
-  Epilogue<T> epilogue_;
+  Output<T> output_;
   Wave wave_;
 };
 
 template <class T, class Stage>
-Status run_layer(const LayerCall& call) {
+Status run_layer(LayerCall call) {
   using Space = Workspace<T, Stage>;
-  const LayerPlan& plan = *call.plan;
+  if (call.step >= LayerStep::run && call.out.shape[0] == 0) return Status::ok;
+  const LayerPlan plan = call.step >= LayerStep::run ? fitted(*call.plan, call.x, call.out) : *call.plan;
+  call.plan = &plan;
   const FilterLayout<T> layout(plan);
   const Index panels = layout.sets * layout.panels, scratch_bytes = Space::bytes(call);
   const Index prepared_bytes =
       (layout.packed_size() + (plan.keep_spectra ? panels * Stage::spectra_size(plan) : 0)) * kVectorBytes;
-  if (call.sizes) {
-    call.sizes[0] = prepared_bytes, call.sizes[1] = scratch_bytes;
+  if (call.step == LayerStep::measure) {
+    *call.prepared_bytes = prepared_bytes, *call.scratch_bytes = scratch_bytes;
     return Status::ok;
   }
 
   const Scratch temporary(call.prepared ? 0 : prepared_bytes);
   Vec<T>* const prepared = reinterpret_cast<Vec<T>*>(call.prepared ? call.prepared : temporary.data);
   if (!prepared) return Status::no_memory;
-  if (call.weight.data) {
+  if (call.step != LayerStep::run) {
     constexpr Index kBytesWorthAThread = 1 << 17;
     const int threads = int(min<Index>(call.threads, 1 + prepared_bytes / kBytesWorthAThread));
     const Status status = parallel_for(panels, threads, scratch_bytes, [&](Index task, Worker& worker) {
       Space::of(call, worker).prepare(layout.panel(task / layout.panels, task % layout.panels), prepared);
       worker.holds = 0;
     });
-    if (status != Status::ok || !call.x.data) return status;
+    if (status != Status::ok || call.step == LayerStep::prepare) return status;
   }
 
   // Waves are of nearly equal size. Consecutive tasks share one, so a thread seldom loads it twice.

@@ -4,8 +4,8 @@
 // A spectrum is a list of points, column after column, each column in the order that its inverse reads it.
 #pragma once
 
-#include "kernels/fft.hpp"
 #include "kernels/layer/work.hpp"
+#include "kernels/math/fft.hpp"
 
 namespace fastconv {
 namespace {

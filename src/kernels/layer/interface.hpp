@@ -1,5 +1,5 @@
 // The fused layer: convolution, bias, activation and pooling, with one filter (or group, or image) in
-// each lane. Python's planner fills in a LayerPlan; the kernels decide nothing.
+// each lane. Python's planner fills in a LayerPlan; it suits any input of its size class.
 //
 //   unit    a box of pooling regions in one image, and the convolution outputs under it
 //   wave    the units whose input is packed (or transformed) together
@@ -10,31 +10,31 @@
 // A task is one wave against one panel.
 #pragma once
 
-#include "kernels/geometry.hpp"
-#include "runtime/cpu.hpp"
+#include "kernels/interface.hpp"
 
 namespace fastconv {
 
 enum class Algorithm { direct, fft, winograd };
 enum class Lanes { filters, groups, images };
-enum class Reduction { none, sum, mean, max };
 
 // Pooling along one axis. Region i starts at i * stride + min(i, extra) and is `size` long, or one more
 // if i < extra; that covers windows, np.array_split, and (with size 1) no pooling. Each is cut into
 // `pieces`, which get an output each, for the caller to combine.
 struct Regions {
   Index size, stride, extra, pieces;
+  bool grid;     // the regions share out all the outputs, so the first three follow from the input's size
   Index span;    // outputs in a unit
   Index extent;  // the most convolution outputs under a unit
 };
 
 struct LayerPlan {
-  Axis axes[3];
+  Window windows[3];
   Regions regions[3];
   Index groups, channels, filters;  // the last two for each group
   DType dtype;
   Algorithm algorithm;
   Lanes lanes;
+  Boundary boundary;
   Activation activation;
   Reduction reduction;
   bool split;           // also write activation(bias - z), after all the filters' activation(bias + z)
@@ -48,15 +48,18 @@ struct LayerPlan {
   Index radices[2][5];  // for each FFT size
 };
 
+enum class LayerStep { measure, prepare, run, prepare_and_run };
+
 struct LayerCall {
+  LayerStep step;
   const LayerPlan* plan;
-  Array x, out;    // (image, channel, depth, height, width); with no x, only prepare the filters
+  Array x, out;    // (image, channel, depth, height, width)
   Array scale;     // optional factor for each sum, (image, group, depth, height, width), of the plan's type
-  Array weight;    // contiguous, of the plan's type; if absent, `prepared` is ready
+  Array weight;    // contiguous, of the plan's type
   Array bias;      // contiguous, of the plan's type, one for each output channel
-  char* prepared;  // packed filters, aligned to a vector; null to keep them only for this call
+  char* prepared;  // packed filters, aligned to a vector; prepare_and_run keeps its own
   int threads;
-  Index* sizes;  // if set, do nothing but report the bytes of `prepared` and of each thread's scratch
+  Index *prepared_bytes, *scratch_bytes;  // what measuring reports; the scratch is each thread's
 };
 
 FC_DECLARE_KERNEL(direct_layer, LayerCall)

@@ -4,20 +4,22 @@
 // sum of 2-D ones. So every (depth tap, phase down, phase across, channel) counts as a channel of its own.
 #pragma once
 
-#include "kernels/guard.hpp"
-#include "kernels/layer/box.hpp"
+#include "kernels/io/pack_lanes.hpp"
 #include "kernels/layer/driver.hpp"
+#include "kernels/math/guard.hpp"
 #include "runtime/interrupt.hpp"
 
 namespace fastconv {
 namespace {
 
-// The planner never combines a stride with a dilation here.
-FC_INLINE Index phase_count(const Axis& axis) { return min(axis.stride, axis.kernel); }
-FC_INLINE Index phase_kernel(const Axis& axis) { return (axis.kernel - 1) * axis.dilation / axis.stride + 1; }
+// As PackedAxis::by_phase has them: the planner never combines a stride with a dilation here.
+FC_INLINE Index phase_count(const Window& axis) { return min(axis.stride, axis.kernel); }
+FC_INLINE Index phase_kernel(const Window& axis) {
+  return (axis.kernel - 1) * axis.dilation / axis.stride + 1;
+}
 
 FC_INLINE Index plane_count(const LayerPlan& plan) {
-  return plan.axes[0].kernel * phase_count(plan.axes[1]) * phase_count(plan.axes[2]) * plan.channels;
+  return plan.windows[0].kernel * phase_count(plan.windows[1]) * phase_count(plan.windows[2]) * plan.channels;
 }
 
 template <class T>
@@ -33,19 +35,19 @@ class Planes {
         pitch(odd_lines(width)),
         buffer(arena.take<V>(rows * pitch)),
         plan_(*call.plan),
-        source_(call.x),
+        source_(call.x, plan_.boundary),
         rows_(rows),
         width_(width),
-        halo_{phase_kernel(plan_.axes[1]) - 1, phase_kernel(plan_.axes[2]) - 1},
+        halo_{phase_kernel(plan_.windows[1]) - 1, phase_kernel(plan_.windows[2]) - 1},
         staged_size_(odd_lines(rows * ceil_div(width, L)) * L),
         staging_(arena.take<T>(L * staged_size_)),
         origins_(arena.take<Origin>(count)),
         outliers_(arena.take<Outliers>(most_strips * count)),
         tainted_(arena.take<bool>(most_strips)) {
     Origin* origin = origins_;
-    for (Index z = 0; origin && z < plan_.axes[0].kernel; ++z) {
-      for (Index y = 0; y < phase_count(plan_.axes[1]); ++y) {
-        for (Index x = 0; x < phase_count(plan_.axes[2]); ++x) {
+    for (Index z = 0; origin && z < plan_.windows[0].kernel; ++z) {
+      for (Index y = 0; y < phase_count(plan_.windows[1]); ++y) {
+        for (Index x = 0; x < phase_count(plan_.windows[2]); ++x) {
           for (Index channel = 0; channel < plan_.channels; ++channel) *origin++ = {channel, z, y, x};
         }
       }
@@ -76,22 +78,22 @@ class Planes {
     }
     typename Guard<T>::Screen screen;
     if (side_by_side) {
-      read_planes(source_, places[0].volume, source_.array.strides[1], lanes, box(places[0]), buffer, pitch,
+      pack_planes(source_, places[0].volume, source_.array.strides[1], lanes, box(places[0]), buffer, pitch,
                   staging_);
     } else {
       // These planes share no common stride, so they are copied side by side first.
       for (Index lane = 0; lane < lanes; ++lane) {
         const Box own = box(places[lane]);
         T* const staged = staging_ + lane * staged_size_;
-        if (own.rows < rows || own.width < width) fill_run(staged, rows * width, T(0));
-        read_box(source_, places[lane].volume, own, staged, width, kRowsAhead * own.row_stride);
+        if (own.y.count < rows || own.x.count < width) fill_run(staged, rows * width, T(0));
+        pack_values(source_, places[lane].volume, own, {staged, width}, kRowsAhead * own.row_stride);
       }
       interleave<T>(reinterpret_cast<const char*>(staging_), staged_size_ * sizeof(T), lanes, rows * width,
                     {buffer, 1, width, pitch});
     }
     for (Index y = 0; y < rows; ++y) screen.add(buffer + y * pitch, width);
     clear_around(rows, width);
-    if (const auto suspects = screen.suspects(); any(suspects)) {
+    if (const auto suspects = screen.suspects(); any_bits(suspects)) {
       for (Index lane = 0; lane < lanes; ++lane) {
         if (suspects[lane]) remove_outliers(first + lane, lane, rows, width);
       }
@@ -136,8 +138,7 @@ class Planes {
   FC_INLINE Place locate(const Strip& strip, Index plane) const {
     const Origin& origin = origins_[plane];
     const auto input = [&](int axis, Index output, Index tap) {
-      const Axis& a = plan_.axes[axis];
-      return (strip.unit->start[axis] + output) * a.stride + tap * a.dilation - a.before;
+      return input_position(plan_.windows[axis], strip.unit->start[axis] + output, tap);
     };
     return {source_.volume(strip.unit->image, set_ * plan_.channels + origin.channel),
             input(0, strip.z, origin.z),
@@ -148,22 +149,22 @@ class Planes {
   }
 
   FC_INLINE const char* line(const Place& place, Index y) const {
-    return source_.line(place.volume, place.z, place.y + y * plan_.axes[1].stride);
+    return source_.line(place.volume, place.z, place.y + y * plan_.windows[1].stride);
   }
 
   FC_INLINE Box box(const Place& place) const {
-    return {source_.array,
+    return {source_,
             place.z,
-            {place.y, plan_.axes[1].stride, place.rows},
-            {place.x, plan_.axes[2].stride, place.width}};
+            {place.y, plan_.windows[1].stride, place.rows},
+            {place.x, plan_.windows[2].stride, place.width}};
   }
 
   // Calls visit(row, column, index among the filter's taps) for the taps that read a plane.
   template <class Visitor>
   FC_INLINE void for_each_tap(Index plane, Visitor visit) const {
     const Origin& origin = origins_[plane];
-    const Axis &down = plan_.axes[1], &across = plan_.axes[2];
-    const Index slice = origin.channel * plan_.axes[0].kernel + origin.z;
+    const Window &down = plan_.windows[1], &across = plan_.windows[2];
+    const Index slice = origin.channel * plan_.windows[0].kernel + origin.z;
     for (Index y = origin.y, row = 0; y < down.kernel; y += down.stride, row += down.dilation) {
       for (Index x = origin.x, column = 0; x < across.kernel; x += across.stride, column += across.dilation) {
         visit(row, column, (slice * down.kernel + y) * across.kernel + x);
@@ -201,7 +202,7 @@ class Planes {
   FC_NOINLINE void add_outliers(const Strip& strip, Index top, const Sums<T>& sums, const V* weights,
                                 Index columns) const {
     if (abandoned()) return;  // a large kernel over a large no-data region is slow
-    const Axis &down = plan_.axes[1], &across = plan_.axes[2];
+    const Window &down = plan_.windows[1], &across = plan_.windows[2];
     for (Index plane = 0; plane < count; ++plane) {
       const Outliers& found = outliers_[(&strip - strips_) * count + plane];
       const Origin& origin = origins_[plane];
@@ -209,13 +210,13 @@ class Planes {
       for (Index y = max<Index>(found.top, top); y < min<Index>(found.bottom, top + sums.rows + halo_[0]);
            ++y) {
         const Place place = locate(strip, plane);
-        source_.read_line(line(place, y), place.x + found.left * across.stride, across.stride, length,
+        source_.read_line(line(place, y), {place.x + found.left * across.stride, across.stride, length},
                           staging_);
         for (Index row = 0; row < sums.rows; ++row) {
           const Index above = y - top - row, tap_y = origin.y + above / down.dilation * down.stride;
           if (above < 0 || above % down.dilation || tap_y >= down.kernel) continue;
           const V* taps =
-              weights + ((origin.channel * plan_.axes[0].kernel + origin.z) * down.kernel + tap_y) *
+              weights + ((origin.channel * plan_.windows[0].kernel + origin.z) * down.kernel + tap_y) *
                             across.kernel * columns;
           add_row_of_outliers(found, taps + origin.x * columns, columns * across.stride,
                               ceil_div(across.kernel - origin.x, across.stride),
@@ -228,7 +229,7 @@ class Planes {
   // The input is in staging_, from column found.left on.
   FC_INLINE void add_row_of_outliers(const Outliers found, const V* taps, Index tap_step, Index tap_count,
                                      V* sums, Index width) const {
-    const Index dilation = plan_.axes[2].dilation;
+    const Index dilation = plan_.windows[2].dilation;
     const T* value = staging_;
     for (Index column = found.left; column < found.right; ++column, ++value) {
       if (Guard<T>::magnitude(*value) <= found.limit) continue;

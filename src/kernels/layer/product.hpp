@@ -2,7 +2,7 @@
 // and Winograd sum over channels, once for each point of the transform.
 #pragma once
 
-#include "kernels/tile.hpp"
+#include "kernels/simd/tile.hpp"
 
 namespace fastconv {
 namespace {
@@ -18,7 +18,7 @@ struct Product {
   const Vec<T>* weights;
   Index columns;
   Vec<T>* out;
-  Vec<T>* spill;   // as large as out; used when depth is over kChunk * kSheaf
+  Vec<T>* spill;   // as large as out; used when depth is over kChunk * kChunksInBundle
   Index out_size;  // vectors
   Index row_step, column_step;
   Index points = 1, site_point_step = 0, weight_point_step = 0, out_point_step = 0;
@@ -71,7 +71,7 @@ FC_INLINE void multiply_tile(const T* const* sites, Index shift, const Index* of
 
 // A chunk's weights stay in L1 while all the rows pass.
 template <Operand Data, bool IsComplex, int Columns, class T>
-FC_NOINLINE void multiply_sheaf(const Product<T>& p, Index first, Index last, Vec<T>* out) {
+FC_NOINLINE void multiply_bundle(const Product<T>& p, Index first, Index last, Vec<T>* out) {
   constexpr int kRows = rows_for(Columns);
   for (Index point = 0; point < p.points; ++point, out += p.out_point_step) {
     for (Index k = first; k < last; k += kChunk) {
@@ -101,8 +101,9 @@ void multiply(const Product<T>& p) {
   if constexpr (kFewer > 0) {
     if (p.columns < Columns) return multiply<Data, IsComplex, T, kFewer>(p);
   }
-  for (Index k = 0; k < p.depth; k += kChunk * kSheaf) {
-    multiply_sheaf<Data, IsComplex, Columns>(p, k, min(p.depth, k + kChunk * kSheaf), k ? p.spill : p.out);
+  for (Index k = 0; k < p.depth; k += kChunk * kChunksInBundle) {
+    multiply_bundle<Data, IsComplex, Columns>(p, k, min(p.depth, k + kChunk * kChunksInBundle),
+                                              k ? p.spill : p.out);
     for (Index i = 0; k > 0 && i < p.out_size; ++i) p.out[i] += p.spill[i];
   }
 }

@@ -35,7 +35,7 @@ class TiledStage {
     spectrum_ = arena.take<V>(fused ? kParts * points_ : 0);
     own_spectra_ = arena.take<V>(plan_.keep_spectra ? 0 : spectra_size(plan_));
     products_ = arena.take<V>(fused ? 0 : plan_.tile[0] * product_step_);
-    spill_ = arena.take<V>(planes_.count > kChunk * kSheaf ? plan_.tile[0] * product_step_ : 0);
+    spill_ = arena.take<V>(planes_.count > kChunk * kChunksInBundle ? plan_.tile[0] * product_step_ : 0);
     middles_ = arena.take<V>(plan_.batch * plan_.columns * transform_.middle_size());
     rows_ = arena.take<V>(most_sums());
     sites_ = arena.take<const T*>(round_up(plan_.batch * kParts, 2));
@@ -127,7 +127,7 @@ class TiledStage {
 
  private:
   static Index step(const LayerPlan& plan, int axis) {
-    return plan.tile[axis] - phase_kernel(plan.axes[axis + 1]) + 1;
+    return plan.tile[axis] - phase_kernel(plan.windows[axis + 1]) + 1;
   }
   static Index points(const LayerPlan& plan) { return plan.tile[0] * Transform::columns(plan); }
 
@@ -139,11 +139,21 @@ class TiledStage {
     if (rows > tiles * kParts) sites_[rows - 1] = sites_[0];
     const Index site_step = kParts * part_step_ * L,
                 weight_step = odd_lines(planes_.count * plan_.columns * kParts);
-    Product<T> product{sites_,        rows,        offsets_,
-                       planes_.count, spectra_,    width,
-                       products_,     spill_,      height * product_step_,
-                       width,         kParts,      height,
-                       site_step,     weight_step, product_step_};
+    Product<T> product{.sites = sites_,
+                       .rows = rows,
+                       .offsets = offsets_,
+                       .depth = planes_.count,
+                       .weights = spectra_,
+                       .columns = width,
+                       .out = products_,
+                       .spill = spill_,
+                       .out_size = height * product_step_,
+                       .row_step = width,
+                       .column_step = kParts,
+                       .points = height,
+                       .site_point_step = site_step,
+                       .weight_point_step = weight_step,
+                       .out_point_step = product_step_};
     for (Index u = 0; u < Transform::columns(plan_) && !interrupted(); ++u) {
       multiply<Operand::scalar, kParts == 2>(product);
       transform_.inverse_columns(products_, product_step_, tiles * columns_, u, middles_);

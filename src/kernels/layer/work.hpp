@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kernels/layer/interface.hpp"
-#include "kernels/vec.hpp"
+#include "kernels/math/epilogue.hpp"
+#include "kernels/window.hpp"
 
 namespace fastconv {
 namespace {
@@ -25,6 +26,25 @@ FC_INLINE Range region(const Regions& regions, Index i) {
   return {start + piece * length + min(piece, longer), start + (piece + 1) * length + min(piece + 1, longer)};
 }
 
+// A plan is made for the largest input of a size class. This is the same plan, cut to the input at hand.
+LayerPlan fitted(LayerPlan plan, const Array& x, const Array& out) {
+  for (int a = 0; a < 3; ++a) {
+    Regions& regions = plan.regions[a];
+    const Window& window = plan.windows[a];
+    const Index length = out.shape[2 + a];
+    if (regions.grid) {
+      const Index outputs =
+          (x.shape[2 + a] + window.before + window.after - reach(window)) / window.stride + 1;
+      const Index number = length / regions.pieces;
+      regions.size = regions.stride = outputs / number, regions.extra = outputs % number;
+    }
+    regions.span =
+        plan.algorithm == Algorithm::direct ? even_part(length, regions.span) : min(length, regions.span);
+    regions.extent = min(regions.extent, region(regions, regions.span - 1).stop);
+  }
+  return plan;
+}
+
 struct Unit {
   Index image, images;        // several, if they lie in the lanes
   Index first[3], count[3];   // outputs
@@ -37,12 +57,9 @@ struct Strip {
   Index rows, width, tiles;
 };
 
-// Convolution outputs, before the bias: `rows` rows of a strip, `pitch` vectors apart.
+// Convolution outputs before the bias: some rows of a strip.
 template <class T>
-struct Sums {
-  Vec<T>* values;
-  Index rows, pitch;
-};
+using Sums = VectorRows<T>;
 
 constexpr Index kMostFusedPlanes = 8;
 
@@ -72,7 +89,7 @@ struct FilterLayout {
 
   explicit FilterLayout(const LayerPlan& plan)
       : plan(plan),
-        taps(plan.channels * plan.axes[0].kernel * plan.axes[1].kernel * plan.axes[2].kernel),
+        taps(plan.channels * plan.windows[0].kernel * plan.windows[1].kernel * plan.windows[2].kernel),
         sets(plan.lanes == Lanes::groups ? ceil_div(plan.groups, L) : plan.groups),
         blocks(plan.lanes == Lanes::filters ? ceil_div(plan.filters, L) : plan.filters),
         panels(ceil_div(blocks, plan.columns)) {}

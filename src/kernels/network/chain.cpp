@@ -1,8 +1,9 @@
 // A whole small network on one image at a time, with filters in lanes and nothing planned or packed per call.
-#include "kernels/activation.hpp"
+#include "kernels/io/pack.hpp"
+#include "kernels/math/epilogue.hpp"
+#include "kernels/math/reducers.hpp"
 #include "kernels/network/interface.hpp"
-#include "kernels/source.hpp"
-#include "kernels/tile.hpp"
+#include "kernels/simd/tile.hpp"
 #include "runtime/scratch.hpp"
 
 namespace fastconv {
@@ -46,24 +47,24 @@ FC_NOINLINE void multiply_sites(const ChainLink link, const T* x, Vec<T>* sums) 
   }
 }
 
-template <Activation A, class T>
-FC_NOINLINE void squash(const ChainLink& link, Vec<T>* sums) {
-  const Index blocks = link.blocks, count = blocks * link.site_count;
-  for (Index block = 0; block < blocks; ++block) {
-    const Vec<T> bias = load<T>(static_cast<const T*>(link.bias) + block * kLanes<T>) * T(kPrescale<A>);
-    for (Index i = block; i < count; i += blocks) sums[i] = activate<A>(sums[i] * T(kPrescale<A>) + bias);
+template <class T>
+void activate(const ChainLink& link, Vec<T>* sums) {
+  const Epilogue<T> epilogue(link.activation);
+  for (Index block = 0; block < link.blocks; ++block) {
+    epilogue.in_place({sums + block, link.site_count, link.blocks}, 1,
+                      load<T>(static_cast<const T*>(link.bias) + block * kLanes<T>));
   }
 }
 
-template <class T, class Combine>
-FC_INLINE void pool(const ChainLink link, const T* maps, T* y, Combine combine) {
+template <class Op, class T>
+FC_INLINE void pool(const ChainLink link, const T* maps, T* y) {
   const Index window = link.window_size;
   for (Index k = 0; k < link.filters; k += kLanes<T>) {
     const Index count = min<Index>(kLanes<T>, link.filters - k);
     const Index* sources = link.sources;
     for (Index pixel = 0; pixel < link.pixel_count; ++pixel, sources += window) {
       Vec<T> value = load<T>(maps + k + sources[0]);
-      for (Index i = 1; i < window; ++i) value = combine(value, load<T>(maps + k + sources[i]));
+      for (Index i = 1; i < window; ++i) value = Op::combine(value, load<T>(maps + k + sources[i]));
       store_first(y + link.targets[pixel] + k, value * T(link.factor), count);
     }
   }
@@ -77,25 +78,17 @@ Status run_chain_as(const Chain& chain) {
   Vec<T>* const sums = reinterpret_cast<Vec<T>*>(maps);
   const Source<T> source(chain.x);
   const Index* const shape = chain.x.shape;
+  const Box box(source, 0, {-chain.top, 1, chain.height}, {-chain.left, 1, chain.width});
   bool finite = true;
   for (Index image = 0; image < shape[0]; ++image) {
-    if (chain.links[0].zeros) fill_run(values, chain.links[0].zeros, T(0));
-    for (Index c = 0; c < shape[1]; ++c) {
-      const char* line = source.volume(image, c);
-      T* row = values + chain.origin + c * chain.plane;
-      for (Index y = 0; y < shape[3]; ++y, line += chain.x.strides[3], row += chain.pitch) {
-        source.read(line, chain.x.strides[4], shape[4], row);
-      }
-    }
+    for (Index c = 0; c < shape[1]; ++c)
+      pack_values(source, source.volume(image, c), box,
+                  {values + c * chain.height * chain.width, chain.width});
     for (const ChainLink *link = chain.links, *end = link + chain.length; link < end; ++link) {
       link->site_count > 1 ? multiply_sites(*link, values, sums) : multiply_dense(*link, values, sums);
-      visit_activation(link->activation, [&](auto kind) { squash<decltype(kind)::value, T>(*link, sums); });
+      activate<T>(*link, sums);
       if (link + 1 < end && link[1].zeros) fill_run(values, link[1].zeros, T(0));
-      if (link->largest) {
-        pool(*link, maps, values, [](Vec<T> a, Vec<T> b) { return max_keeping_nan(a, b); });
-      } else {
-        pool(*link, maps, values, [](Vec<T> a, Vec<T> b) { return a + b; });
-      }
+      link->largest ? pool<Max<T>>(*link, maps, values) : pool<Sum<T>>(*link, maps, values);
     }
     const ChainLink& last = chain.links[chain.length - 1];
     T* scores = reinterpret_cast<T*>(chain.scores.data + image * chain.scores.strides[0]);

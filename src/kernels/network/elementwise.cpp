@@ -1,5 +1,5 @@
 // Plain loops, which the compiler vectorises for each instruction set.
-#include "kernels/activation.hpp"
+#include "kernels/math/activation.hpp"
 #include "kernels/network/interface.hpp"
 #include "runtime/parallel.hpp"
 
@@ -8,13 +8,10 @@ namespace {
 
 constexpr Index kTaskLength = 8192;
 
-template <Activation A, class T>
+template <class A, class T>
 void scale_by_derivative(T* __restrict gradient, const T* __restrict y, Index count, T gain, T slope) {
-  const T factor = slope / gain;
-  for (Index i = 0; i < count; ++i) {
-    if constexpr (A == Activation::relu) gradient[i] *= y[i] > 0 ? gain * slope : 0;
-    if constexpr (A == Activation::sigmoid) gradient[i] *= factor * y[i] * (gain - y[i]);
-    if constexpr (A == Activation::tanh) gradient[i] *= factor * (gain - y[i]) * (gain + y[i]);
+  if constexpr (A::kTraits.differentiable) {  // the binding refuses the others
+    for (Index i = 0; i < count; ++i) gradient[i] *= slope * A::derivative(y[i], gain);
   }
 }
 
@@ -23,10 +20,10 @@ Status activation_gradient_as(const ActivationGradient& job) {
   const Index length = job.y.shape[0];
   return parallel_for(ceil_div(length, kTaskLength), job.threads, 0, [&](Index task, Worker&) {
     const Index start = task * kTaskLength;
-    visit_activation(job.activation, [&](auto kind) {
-      scale_by_derivative<decltype(kind)::value, T>(reinterpret_cast<T*>(job.gradient.data) + start,
-                                                    reinterpret_cast<const T*>(job.y.data) + start,
-                                                    min(kTaskLength, length - start), job.gain, job.slope);
+    Activations::visit(job.activation, [&](auto entry) {
+      scale_by_derivative<decltype(entry), T>(reinterpret_cast<T*>(job.gradient.data) + start,
+                                              reinterpret_cast<const T*>(job.y.data) + start,
+                                              min(kTaskLength, length - start), job.gain, job.slope);
     });
   });
 }
@@ -64,6 +61,11 @@ Status descend_as(const DescentStep& step) {
 
 Status FC_ISA::activation_gradient(const ActivationGradient& job) {
   return job.y.dtype == DType::f32 ? activation_gradient_as<float>(job) : activation_gradient_as<double>(job);
+}
+
+Status FC_ISA::describe_activation(const ActivationQuery& query) {
+  Activations::visit(query.activation, [&](auto entry) { *query.traits = decltype(entry)::kTraits; });
+  return Status::ok;
 }
 
 Status FC_ISA::descend(const DescentStep& step) {

@@ -2,8 +2,7 @@
 // whole small network in one call.
 #pragma once
 
-#include "kernels/geometry.hpp"
-#include "runtime/cpu.hpp"
+#include "kernels/interface.hpp"
 
 namespace fastconv {
 
@@ -46,10 +45,10 @@ struct ChainLink {
 struct Chain {
   const ChainLink* links;
   Index length;
-  Index origin, plane, pitch;  // where the image goes in the first layer's input
-  Index buffer_size;           // values in any layer's input or sums; a whole number of vectors
-  Array x;                     // (image, channel, 1, row, column), of any type
-  Array scores;                // contiguous (image, output)
+  Index top, left, height, width;  // of the first layer's padding, and of its padded input
+  Index buffer_size;               // values in any layer's input or sums; a whole number of vectors
+  Array x;                         // (image, channel, 1, row, column), of any type
+  Array scores;                    // contiguous (image, output)
   int* finite;
 };
 

@@ -2,7 +2,7 @@
 // to kOverrun bytes past the ends of their lines.
 #pragma once
 
-#include "kernels/pool/reducers.hpp"
+#include "kernels/pool/loaders.hpp"
 
 namespace fastconv {
 namespace {
@@ -16,15 +16,6 @@ struct Windows {
 };
 
 using AlongFunction = void (*)(const char* source, char* target, const Windows&);
-
-struct OddLanes {
-  static constexpr int lane(int i) { return 2 * i + 1; }
-};
-
-template <class Op, class V>
-FC_INLINE V combine_neighbours(V a, V b) {
-  return Op::combine(shuffle<EvenLanes>(a, b), shuffle<OddLanes>(a, b));
-}
 
 // Stride 2, one channel.
 template <class Op, int Kernel>

@@ -1,7 +1,7 @@
 // The last step of a tile: turns accumulators into output elements.
 #pragma once
 
-#include "kernels/pool/reducers.hpp"
+#include "kernels/pool/loaders.hpp"
 
 namespace fastconv {
 namespace {

@@ -1,7 +1,7 @@
 // Reductions across lines, with the lanes along them: no value changes lane.
 #pragma once
 
-#include "kernels/pool/reducers.hpp"
+#include "kernels/pool/loaders.hpp"
 
 namespace fastconv {
 namespace {

@@ -1,42 +1,50 @@
-// Stand-alone pooling. Python packs each plan as bytes, so every field is eight bytes wide.
+// Stand-alone pooling.
 #pragma once
 
-#include "runtime/cpu.hpp"
+#include "kernels/interface.hpp"
 
 namespace fastconv {
 
-// Output i reduces the positions i * stride + j * dilation - before, for j below kernel, that lie in [0,
-// size).
-struct PoolAxis {
-  Index size, outputs, kernel, stride, dilation, before;
+// A window reduces those of its positions that lie in [0, size).
+struct PoolAxis : Window {
+  Index size, outputs;
   Index counted_first, counted_last;  // the positions that count towards a mean's divisor
   Index input_step, output_step;      // in bytes
   Index tile;                         // outputs that are worked on together
 };
 
-enum class PoolReduction : Index { sum, max, min };
-enum class Divisor : Index { constant, counted_positions, values_not_nan };
+enum class Divisor { constant, counted_positions, values_not_nan };
 
 // For small windows: whether one pass does it all, and how much of a line each step of it loads.
-enum class DirectPass : Index { none, across, one_vector, two_vectors, sliding };
+enum class DirectPass { none, across, one_vector, two_vectors, sliding };
 
-// Axes come in memory order. The last four are planes, rows, columns and channels (not pooled,
-// and packed inside the columns). A tile spans those four and one output of each axis before them.
-struct ReducePlan {
-  static constexpr int kMaxAxes = 12;
-  PoolReduction reduction;
-  Index skip_nan;
-  Index input_type, swapped, accumulator_type, output_type;  // each type is a DType
+// What is worked out. A mean is a sum with a divisor.
+struct ReduceOperation {
+  Reduction reduction;
+  DType input_type, accumulator_type, output_type;
+  bool swapped, skip_nan;
   Divisor divisor_kind;
-  double divisor, reciprocal;  // the latter is 0 unless the divisor is a constant power of two
-  Index filled;  // whether positions outside the array hold `fill`, an input element, instead of nothing
-  char fill[8];
+  double divisor;
+  bool filled;  // whether positions outside the array hold `fill`, an input element, instead of nothing
+  unsigned char fill[8];
+};
+
+// How it is worked out.
+struct ReduceMethod {
   Index shared_rows;  // if above 1, this many overlapping rows of windows share their common part
   Index piece;        // if not 0, a window's columns are stacked in pieces of this many
   DirectPass direct;
   Index windows_per_step;            // of the direct pass
   Index ahead_distance, ahead_rate;  // see ReadAhead
   Index tiles_per_task;
+  Index tile_planes, tile_rows, tile_columns;  // at most
+};
+
+// Axes come in memory order. The last four are planes, rows, columns and channels (not pooled,
+// and packed inside the columns). A tile spans those four and one output of each axis before them.
+struct ReducePlan : ReduceOperation, ReduceMethod {
+  static constexpr int kMaxAxes = 12;
+  double reciprocal;  // 0 unless the divisor is a constant power of two
   Index rank;
   PoolAxis axes[kMaxAxes];
 };
@@ -50,17 +58,16 @@ struct ReduceArguments {
 
 FC_DECLARE_KERNEL(reduce_windows, ReduceArguments)
 
-enum class Selection : Index { largest, drawn, expected, largest_gradient, mean_gradient };
+enum class Selection { largest, drawn, expected, largest_gradient, mean_gradient };
 
 // For the operations that single out a place in each window. Every array is dense and native, as (plane,
 // depth, row, column, channel).
 struct SelectPlan {
   Selection selection;
-  Index type;  // a DType: f32, f64, or i64 for `largest`
+  DType type;  // f32, f64, or i64 for `largest`
   Index planes, planes_per_band, channels;
-  Index ahead;  // how many elements further on the input is fetched for later, or 0
-
-  Index abutting;  // whether the windows are whole, with no gaps or overlaps; mean_gradient needs it
+  Index ahead;    // how many elements further on the input is fetched for later, or 0
+  bool abutting;  // whether the windows are whole, with no gaps or overlaps; mean_gradient needs it
   double divisor;
   PoolAxis axes[3];
 };

@@ -92,7 +92,7 @@ class TileWorker {
     direct.factors = finish.factors.data, direct.reciprocal = plan_.reciprocal;
     direct.windows = {plan_.windows_per_step, columns_.kernel, columns_.stride, columns_.dilation, channels};
     direct.first_valid = max<Index>(-start, 0) * channels;
-    direct.last_valid = min(span(columns_, tile.columns), columns_.size - start) * channels;
+    direct.last_valid = min(reach(columns_, tile.columns), columns_.size - start) * channels;
     PoolAxis rows = rows_;
     Tile part = tile;
     if (plan_.direct == DirectPass::sliding) {
@@ -147,7 +147,7 @@ class TileWorker {
     char fill[8];
     const Tap tap{};
     const Index pixel = channels_.size * steps_.size;
-    reducer_.fold(loading, {{const_cast<char*>(plan_.fill), 0, 0}, {fill, 0, 0}, {1, 1, 1}, &tap, 1, {}, {}});
+    reducer_.fold(loading, {{(char*)plan_.fill, 0, 0}, {fill, 0, 0}, {1, 1, 1}, &tap, 1, {}, {}});
     double area = 1, outer = 1;
     for (Index a = 0; a < plan_.rank; ++a) area *= plan_.axes[a].kernel;
     for (Index a = 0; a < plan_.rank - 4; ++a) outer *= present(plan_.axes[a], corner_[a]);
@@ -198,7 +198,7 @@ class TileWorker {
 
   // For an output whose memory order is not the input's.
   void scatter(const Tile& tile, const Grid& target) const {
-    visit_dtype(DType(plan_.output_type), [&](auto type) {
+    visit_dtype(plan_.output_type, [&](auto type) {
       constexpr Index kSize = sizeof(typename decltype(type)::type);
       const char* source = packed_;
       for (Index line = 0; line < tile.planes * tile.rows; ++line) {

@@ -18,14 +18,6 @@ struct RunningSum {
   }
 };
 
-template <class V>
-FC_INLINE V largest_lane(V value) {
-  FC_UNROLL
-  for (int lanes = kLanes<Element<V>>; lanes > 1; lanes /= 2)
-    value = combine_neighbours<Max<Element<V>>>(value, value);
-  return value;
-}
-
 template <class T>
 class Selector {
   static constexpr Index L = kLanes<T>;
@@ -85,7 +77,7 @@ class Selector {
     return load_first<T>(given_ + chunk.output, chunk.windows * chunk.channels);
   }
 
-  FC_INLINE void fetch(const T* array, const Window& window, const Chunk& chunk) const {
+  FC_INLINE void fetch(const T* array, const Footprint& window, const Chunk& chunk) const {
     if (!ahead_) return;
     if (given_) __builtin_prefetch(given_ + chunk.output + ahead_ / 4);
     window.for_each_row([&](Index row) FC_LAMBDA_INLINE {
@@ -95,7 +87,7 @@ class Selector {
     });
   }
 
-  FC_INLINE Choice largest(const Window& window, const Chunk& chunk) const {
+  FC_INLINE Choice largest(const Footprint& window, const Chunk& chunk) const {
     fetch(input_, window, chunk);
     // Comparisons are the bottleneck, so these ignore NaN. A sum of the values shows whether there may be
     // one.
@@ -116,7 +108,7 @@ class Selector {
   }
 
   // For windows so wide that few start within a vector: the lanes share one window instead.
-  FC_INLINE Choice largest_of_wide(const Window& window, const Chunk& chunk) const {
+  FC_INLINE Choice largest_of_wide(const Footprint& window, const Chunk& chunk) const {
     const Places lanes = lane_numbers<Word>();
     Choice best{Max<T>::identity(), Places{}};
     window.for_each_row([&](Index row) FC_LAMBDA_INLINE {
@@ -128,9 +120,9 @@ class Selector {
       best.offer(lanes < Word(rest) ? load_first<T>(values + x, rest) : Max<T>::identity(),
                  lanes + Word(row + x));
     });
-    const Vec<T> value = largest_lane(best.value);
+    const Vec<T> value = across_lanes<Max<T>>(best.value);
     const Places earliest = best.value == value ? -1 - best.place : Max<Word>::identity();
-    const Places rank = largest_lane(best.value != best.value ? best.place : earliest);
+    const Places rank = across_lanes<Max<Word>>(best.value != best.value ? best.place : earliest);
     const Word place = rank[0] < 0 ? -1 - rank[0] : rank[0];
     return {broadcast(input_[chunk.input + place]), broadcast(place)};
   }
@@ -141,11 +133,11 @@ class Selector {
     const Selector self = *this;
     if (wide_) {
       return self.sweep_.template for_each_chunk<0>(
-          strip, [&](const Window& window, const Chunk& chunk)
+          strip, [&](const Footprint& window, const Chunk& chunk)
                      FC_LAMBDA_INLINE { visit(self, chunk, self.largest_of_wide(window, chunk)); });
     }
     self.sweep_.template for_each_chunk<3>(
-        strip, [&](const Window& window, const Chunk& chunk)
+        strip, [&](const Footprint& window, const Chunk& chunk)
                    FC_LAMBDA_INLINE { visit(self, chunk, self.largest(window, chunk)); });
   }
 
@@ -178,7 +170,7 @@ class Selector {
     const Selector self = *this;
     const bool draws = plan_.selection == Selection::drawn;
     self.sweep_.template for_each_chunk<2>(
-        strip, [&](const Window& window, const Chunk& chunk) FC_LAMBDA_INLINE {
+        strip, [&](const Footprint& window, const Chunk& chunk) FC_LAMBDA_INLINE {
           Choice choice = self.largest(window, chunk);
           const auto ordinary = (choice.value > 0) & (choice.value < T(__builtin_inf()));
           const Vec<T> unit = min(max(choice.value, broadcast(kSmallest)), broadcast(1 / kSmallest)),
@@ -221,7 +213,7 @@ class Selector {
       __builtin_memset(output_ + plane * rows.size * row_size + bare, 0, (last - bare) * sizeof(T));
     }
     if (!fills) {
-      band.first_row = max<Index>(band.first_row - (span(rows, 1) - 1) / rows.stride, 0);
+      band.first_row = max<Index>(band.first_row - (reach(rows, 1) - 1) / rows.stride, 0);
       band.rows = next - band.first_row;
     }
     sweep_.for_each_strip(band, wide_ && !fills, [&](const Strip& strip) {
@@ -251,7 +243,7 @@ class Selector {
   FC_NOINLINE void fill_windows(const Strip& strip) const {
     const Selector self = *this;
     const T divisor = T(plan_.divisor);
-    self.sweep_.template for_each_chunk<2>(strip, [&](const Window& window,
+    self.sweep_.template for_each_chunk<2>(strip, [&](const Footprint& window,
                                                       const Chunk& chunk) FC_LAMBDA_INLINE {
       Vec<T> gradient = OnlyLargest ? self.given(chunk) : self.given(chunk) / divisor;
       Places place{};
@@ -302,7 +294,7 @@ Status select_as(const SelectArguments& arguments) {
 }  // namespace
 
 Status FC_ISA::select_in_windows(const SelectArguments& arguments) {
-  const DType type = DType(arguments.plan->type);
+  const DType type = arguments.plan->type;
   if (type == DType::i64) return select_as<std::int64_t>(arguments);
   return type == DType::f32 ? select_as<float>(arguments) : select_as<double>(arguments);
 }

@@ -39,7 +39,7 @@ class SeparableReducer {
   Grid reduce(const Tile& tile, const Loading& loading) {
     const Index pixels = pitch(tile.columns), line_count = tile.planes * tile.rows;
     const Index start = tile.first_column * columns_.stride - columns_.before;
-    const Index end = start + span(columns_, tile.columns);
+    const Index end = start + reach(columns_, tile.columns);
     const Index first = max<Index>(start, 0), last = min(end, columns_.size);
     Grid lines{lines_, tile.rows * pixels * pixel_, pixels * pixel_};
     Tile part = tile;
@@ -80,7 +80,7 @@ class SeparableReducer {
   // Pixels from one line of scratch to the next: a multiple of the stride, so that windows run on across
   // lines.
   Index pitch(Index columns) const {
-    return plan_.piece ? 2 * plan_.piece : round_up(span(columns_, columns), columns_.stride);
+    return plan_.piece ? 2 * plan_.piece : round_up(reach(columns_, columns), columns_.stride);
   }
 
   // A single line of accumulators needs no first pass.

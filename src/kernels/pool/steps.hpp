@@ -128,10 +128,9 @@ void use_integer_sum(Steps& steps, const ReducePlan& plan) {
   use_operation<Op>(steps);
   steps.values = loading<Op, Plain<Word>, T>(steps.elements);
   if constexpr (sizeof(T) == 4) prefer_widening<Op, Widened>(steps);
-  steps.finish =
-      DType(plan.output_type) == DType::f64 ? finish_sums<double, T> : finish_bits<std::int64_t, T>;
+  steps.finish = plan.output_type == DType::f64 ? finish_sums<double, T> : finish_bits<std::int64_t, T>;
   if constexpr (sizeof(T) == 4) {
-    if (DType(plan.output_type) == DType::f32) steps.finish = finish_sums<float, T>;
+    if (plan.output_type == DType::f32) steps.finish = finish_sums<float, T>;
     if (steps.output_size == 1) steps.finish = finish_rounded<std::int8_t>;
     if (steps.output_size == 2) steps.finish = finish_rounded<std::int16_t>;
   }
@@ -139,7 +138,7 @@ void use_integer_sum(Steps& steps, const ReducePlan& plan) {
 
 template <class T>
 void use_float_max(Steps& steps, const ReducePlan& plan) {
-  steps.flip = plan.reduction == PoolReduction::min ? kSignBit<T> : 0;
+  steps.flip = plan.reduction == Reduction::min ? kSignBit<T> : 0;
   if (plan.skip_nan) {
     use_operation<Max<Bits<T>>>(steps);
     steps.values = loading<Max<Bits<T>>, Ranked<T>, T>(steps.elements, {steps.flip, 0, 0});
@@ -158,7 +157,7 @@ void use_integer_max(Steps& steps, const ReducePlan& plan) {
   using Op = Max<T>;
   use_operation<Op>(steps);
   const DType dtype = steps.elements.dtype;
-  steps.flip = (plan.reduction == PoolReduction::min ? -1 : 0) ^
+  steps.flip = (plan.reduction == Reduction::min ? -1 : 0) ^
                (dtype == DType::u32 || dtype == DType::u64 ? kSignBit<T> : 0);
   steps.values = loading<Op, Flipped<T>>(steps.elements, {steps.flip, 0, 0});
   steps.finish = finish_bits<T, T>;
@@ -178,13 +177,13 @@ void use_integer_max(Steps& steps, const ReducePlan& plan) {
 
 Steps choose_steps(const ReducePlan& plan) {
   Steps steps{};
-  steps.output_size = size_of(DType(plan.output_type));
-  steps.elements.dtype = DType(plan.input_type);
+  steps.output_size = size_of(plan.output_type);
+  steps.elements.dtype = plan.input_type;
   steps.elements.swapped = plan.swapped;
   steps.elements.itemsize = size_of(steps.elements.dtype);
   steps.elements.strides[0] = plan.axes[plan.rank - 1].input_step;
-  const bool sum = plan.reduction == PoolReduction::sum;
-  switch (DType(plan.accumulator_type)) {
+  const bool sum = plan.reduction == Reduction::sum;
+  switch (plan.accumulator_type) {
     case DType::i32:
       sum ? use_integer_sum<std::int32_t>(steps, plan) : use_integer_max<std::int32_t>(steps, plan);
       break;

@@ -11,7 +11,7 @@ namespace fastconv {
 namespace {
 
 // The taps of a window. A position is a pixel's number within its plane.
-struct Window {
+struct Footprint {
   Index taps[3], steps[3];
 
   // Visits the position at which each row of taps starts, relative to the first, in order.
@@ -58,7 +58,7 @@ struct Chunk {
 // Chunks of one shape, down the rows and planes of a band. They are the innermost loop, so that the masks for
 // their shape are worked out once.
 struct Strip {
-  Window window;
+  Footprint window;
   Chunk first;
   Index planes, rows;
 };
@@ -83,7 +83,7 @@ class Sweep {
     const Index most = singly ? 1 : at_once;
     for_each_run(rows, band.first_row, band.rows, [&](const Run& down) {
       for_each_run(columns, 0, columns.outputs, [&](const Run& along) {
-        const Window window{
+        const Footprint window{
             {band.depth.taps, down.taps, along.taps},
             {depth.dilation * rows.size * columns.size, rows.dilation * columns.size, columns.dilation}};
         const Index start = (band.depth.start * rows.size + down.start) * columns.size + along.start;
@@ -106,7 +106,7 @@ class Sweep {
   // Calls visit(window, chunk). Square windows with sides up to `Unrolled` get code of their own.
   template <int Unrolled, class Visit>
   FC_INLINE void for_each_chunk(const Strip& strip, Visit visit) const {
-    Window window = strip.window;
+    Footprint window = strip.window;
     if constexpr (Unrolled >= 2) {
       if (window.taps[0] != 1 || window.taps[1] != Unrolled || window.taps[2] != Unrolled) {
         return for_each_chunk<Unrolled - 1>(strip, visit);

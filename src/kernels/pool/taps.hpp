@@ -1,8 +1,9 @@
 // Which input positions the windows of a tile read.
 #pragma once
 
+#include "kernels/io/convert.hpp"
 #include "kernels/pool/interface.hpp"
-#include "kernels/source.hpp"
+#include "kernels/window.hpp"
 
 namespace fastconv {
 namespace {
@@ -27,11 +28,6 @@ struct Extent {
   Index planes, rows, width;
 };
 
-// The positions from the start of one window to the end of the last of `outputs`.
-FC_INLINE Index span(const PoolAxis& axis, Index outputs) {
-  return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
-}
-
 // Consecutive outputs along an axis whose windows are cut by the edges in the same way.
 struct Run {
   Index output, count;
@@ -39,13 +35,13 @@ struct Run {
 };
 
 FC_INLINE Run run_from(const PoolAxis& axis, Index output, Index limit) {
-  const Index start = output * axis.stride - axis.before, end = start + span(axis, 1);
-  if (start >= 0 && start + span(axis, limit - output) <= axis.size) {
+  const Index start = output * axis.stride - axis.before, end = start + reach(axis, 1);
+  if (start >= 0 && start + reach(axis, limit - output) <= axis.size) {
     return {output, limit - output, start, axis.kernel};
   }
   if (start >= 0 && end <= axis.size)
     return {output, (axis.size - end) / axis.stride + 1, start, axis.kernel};
-  const auto [first, last] = inside(start, axis.dilation, axis.kernel, axis.size);
+  const auto [first, last] = inside({start, axis.dilation, axis.kernel}, axis.size);
   return {output, 1, start + first * axis.dilation, last - first};
 }
 

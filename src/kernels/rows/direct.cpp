@@ -1,33 +1,44 @@
 // Direct sums with the lanes along the row. A task packs the input of one block of outputs, borders
 // included, and sweeps each tile of filters over it.
-#include "kernels/rows/window.hpp"
+#include "kernels/io/pack.hpp"
+#include "kernels/rows/three_by_three.hpp"
 #include "runtime/parallel.hpp"
 #include "runtime/scratch.hpp"
 
 namespace fastconv {
 namespace {
 
+constexpr int kOutAxis[4] = {0, 2, 3, 4};
+
+// A plan is made for the largest input of a size class. This is the same plan, cut to the input at hand.
+DirectRows fitted(DirectRows plan, Index lanes) {
+  const Index units[4] = {1, 1, plan.tile_rows, lanes};
+  for (int a = 0; a < 4; ++a)
+    plan.block[a] = even_part(plan.problem.out.shape[kOutAxis[a]], plan.block[a], units[a]);
+  return plan;
+}
+
 template <class T>
 class Direct {
  public:
   explicit Direct(const DirectRows& plan)
-      : plan_(plan),
-        problem_(plan.problem),
-        out_(plan.problem.out),
-        program_(plan),
-        layout_(plan, L),
+      : plan_(fitted(plan, L)),
+        problem_(plan_.problem),
+        out_(problem_.out),
+        layout_(plan_, L),
+        program_(plan_, layout_),
         staged_(!stores_in_place()) {
-    for (int a = 0; a < 4; ++a) blocks_[a] = ceil_div(out_.shape[kOutAxis[a]], plan.block[a]);
+    for (int a = 0; a < 4; ++a) blocks_[a] = ceil_div(out_.shape[kOutAxis[a]], plan_.block[a]);
     for (int a = 0; a < 5; ++a) target_strides_[a] = out_.strides[a];
     const Array& x = problem_.x;
-    streams_ = streams_from_memory(x, kCachedBytes) && x.shape[1] == problem_.groups && plan.block[0] == 1 &&
-               (blocks_[3] == 1 || plan.block[2] == 1);
+    streams_ = streams_from_memory(x, problem_.cached_bytes) && x.shape[1] == problem_.groups &&
+               plan_.block[0] == 1 && (blocks_[3] == 1 || plan_.block[2] == 1);
     if (staged_) {
       target_strides_[4] = sizeof(T);
-      target_strides_[3] = round_up(plan.block[3], L) * sizeof(T);
-      target_strides_[2] = target_strides_[3] * plan.block[2];
-      target_strides_[0] = target_strides_[2] * plan.block[1];
-      target_strides_[1] = target_strides_[0] * plan.block[0];
+      target_strides_[3] = round_up(plan_.block[3], L) * sizeof(T);
+      target_strides_[2] = target_strides_[3] * plan_.block[2];
+      target_strides_[0] = target_strides_[2] * plan_.block[1];
+      target_strides_[1] = target_strides_[0] * plan_.block[0];
     }
   }
 
@@ -47,8 +58,6 @@ class Direct {
 
  private:
   static constexpr Index L = kLanes<T>;
-  static constexpr Index kCachedBytes = 1 << 20;
-  static constexpr int kOutAxis[4] = {0, 2, 3, 4};
 
   struct Block {
     Index group, start[4], size[4];
@@ -74,7 +83,7 @@ class Direct {
   Buffers buffers(Arena& arena) const {
     T* packed = arena.take<T>(problem_.weight.shape[1] * layout_.channel + L);
     // Shifted so that the first sample of each row is aligned, since packing stores those.
-    const Index shift = -problem_.axes[2].before & (L - 1);
+    const Index shift = -problem_.windows[2].before & (L - 1);
     return {packed ? packed + shift : nullptr, arena.take<Slot>(slot_count(plan_.block) + kTileVectors),
             arena.take<char>(staged_ ? program_.filters * target_strides_[1] : 0)};
   }
@@ -100,7 +109,7 @@ class Direct {
     for (int a = 0; a < 4; ++a) clipped_axes |= (block.size[a] < plan_.block[a]) << a;
     if (worker.holds != clipped_axes) list_slots(block.size, own.slots);
     worker.holds = clipped_axes;
-    pack(block, own.packed);
+    pack_block(block, own.packed);
     for (Index tile = 0; tile < program_.tiles; ++tile) filter(block, tile, own);
   }
 
@@ -121,42 +130,22 @@ class Direct {
     for (int spare = 0; spare < kTileVectors; ++spare) *slot++ = {};
   }
 
-  Samples samples(const Block& block, int a, Index run) const {
-    const Axis& axis = problem_.axes[a];
-    return {block.start[a + 1] * axis.stride + run * axis.dilation - axis.before, axis.stride,
-            block.size[a + 1] + layout_.axes[a].halo, plan_.pixel};
-  }
-
-  void pack_volume(const Block& block, const Source<T>& source, const char* volume, T* packed) const {
+  void pack_block(const Block& block, T* packed) const {
     // Blocks of whole rows all have their zeros in the same places.
-    const bool sides_ready =
-        blocks_[3] == 1 && problem_.boundary == Boundary::constant && !problem_.fill.data;
-    const auto& [deep, down, across] = layout_.axes;
-    for (Index z_run = 0; z_run < deep.runs; ++z_run) {
-      const Samples planes = samples(block, 0, z_run);
-      for (Index z = 0; z < planes.count; ++z) {
-        T* plane = packed + (z_run * deep.length + z) * layout_.plane;
-        for (Index y_run = 0; y_run < down.runs; ++y_run) {
-          for (Index x_run = 0; x_run < across.runs; ++x_run) {
-            pack_plane(source, volume, planes.start + z * planes.step, samples(block, 1, y_run),
-                       samples(block, 2, x_run), sides_ready,
-                       plane + y_run * down.length * layout_.row + x_run * across.length, layout_.row);
-          }
-        }
-      }
-    }
-  }
-
-  void pack(const Block& block, T* packed) const {
+    const bool sides_ready = blocks_[3] == 1 && !problem_.fill.data;
     const Index channels = problem_.weight.shape[1];
-    for (Index c = 0; c < channels; ++c) {
+    for (Index c = 0; c < channels; ++c, packed += layout_.channel) {
       const Index channel = block.group * channels + c;
       const T fill = element_or_zero<T>(problem_.fill, min(channel, problem_.fill.shape[0] - 1));
-      const Source<T> source(problem_.x, problem_.boundary, fill);
-      for (Index n = 0; n < block.size[0]; ++n) {
-        pack_volume(block, source, source.volume(block.start[0] + n, channel),
-                    packed + c * layout_.channel + n * layout_.image);
-      }
+      const Source<T> source(problem_.x, problem_.boundary, fill, plan_.pixel);
+      const auto copy = [&](Index z, Samples y, Samples x, Index planes, Index rows, Index columns) {
+        const Box box(source, z, y, x);
+        T* target = packed + planes * layout_.plane + rows * layout_.row + columns;
+        for (Index n = 0; n < block.size[0]; ++n, target += layout_.image)
+          pack_values(source, source.volume(block.start[0] + n, channel), box,
+                      {target, layout_.row, 1, sides_ready});
+      };
+      for_each_rectangle(layout_.axes, block.start + 1, block.size + 1, copy);
     }
   }
 
@@ -165,13 +154,25 @@ class Direct {
     const Array& x = problem_.x;
     if (!streams_) return {};
     const auto last = [&](int a) {
-      const Samples run = samples(block, a, layout_.axes[a].runs - 1);
+      const Samples run =
+          layout_.axes[a].samples(layout_.axes[a].runs - 1, block.start[a + 1], block.size[a + 1]);
       return max<Index>(0, min(run.start + run.count * run.step, x.shape[a + 2]) - 1);
     };
-    const Index bytes = block.size[1] * block.size[2] * block.size[3] * problem_.axes[1].stride *
-                        problem_.axes[2].stride * x.itemsize;
+    const Index bytes = block.size[1] * block.size[2] * block.size[3] * problem_.windows[1].stride *
+                        problem_.windows[2].stride * x.itemsize;
     return {address_of(x, block.start[0], block.group, last(0), last(1), last(2)),
             ceil_div(bytes, 64 * ceil_div(slot_count(block.size), kTileVectors))};
+  }
+
+  // A long kernel that hangs far over the ends of a line would mostly multiply padding.
+  Inside data_in(const Block& block) const {
+    const PackedAxis& across = layout_.axes[2];
+    const bool one_line =
+        layout_.channel <= layout_.row + L && problem_.weight.shape[1] == 1 && across.runs == 1;
+    const bool zeros =
+        problem_.boundary == Boundary::constant && !problem_.fill.data && *problem_.finite_weights;
+    if (!one_line || !zeros || across.window.kernel <= kChunk) return {};
+    return inside(across.samples(0, block.start[3], block.size[3]), problem_.x.shape[4]);
   }
 
   void filter(const Block& block, Index tile, const Buffers& own) const {
@@ -196,6 +197,7 @@ class Direct {
       }
     }
     sweep.narrows = !staged_ && out_.itemsize < Index(sizeof(T));
+    sweep.data = data_in(block);
     if (tile == 0) sweep.next_input = following_input(block);
     constexpr bool kAlwaysFused = !std::is_same_v<T, double>;
     plan_.summation == Summation::fastest ? sweep_block<true>(sweep, layout_.row)
@@ -220,11 +222,11 @@ class Direct {
     }
   }
 
-  const DirectRows& plan_;
+  const DirectRows plan_;
   const RowProblem& problem_;
   const Array& out_;
-  Program<T> program_;
   const PackedLayout layout_;
+  Program<T> program_;
   const bool staged_;  // whether sums pass through a buffer, to be cast or scattered
   bool streams_;
   Index blocks_[4], target_strides_[5];

@@ -1,8 +1,7 @@
 // Convolution with the SIMD lanes along the image row, for one filter or a few.
 #pragma once
 
-#include "kernels/geometry.hpp"
-#include "runtime/cpu.hpp"
+#include "kernels/interface.hpp"
 
 namespace fastconv {
 
@@ -10,11 +9,12 @@ struct RowProblem {
   Array x, out;      // (image, channel, depth, height, width); sums are cast to the type of `out`
   Array weight;      // (filter, channel of its group, depth, height, width)
   Array bias, fill;  // one for each filter, and one for all channels or for each; null means zero
-  Axis axes[3];
+  Window windows[3];
   Index groups;
   Boundary boundary;
   Activation activation;
-  DType arithmetic;  // f32 or f64; for direct sums also u32 or u64, which wrap
+  DType arithmetic;    // f32 or f64; for direct sums also u32 or u64, which wrap
+  Index cached_bytes;  // a larger array is fetched ahead
   int threads;
   bool* finite_weights;  // receives whether they all are
 };
@@ -25,10 +25,9 @@ enum class Summation { fastest, nonzero_in_order, along_line };
 struct DirectRows {
   RowProblem problem;
   Summation summation;
-  Index block[4];  // the outputs of one task: images, depth, height, width
-  Index runs[3];   // see PackedAxis
+  Index block[4];  // the most outputs of one task: images, depth, height, width
   Index tile_rows;
-  Index pixel;  // how many elements along the width stay together when the boundary wraps or reflects
+  Index pixel;  // see Source
 };
 
 // Strides and dilations are one, and the fill is zero. Nothing is written unless the weights are finite.

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/arena.hpp"
-#include "kernels/guard.hpp"
-#include "kernels/rows/sink.hpp"
+#include "kernels/io/sink.hpp"
+#include "kernels/math/guard.hpp"
 
 namespace fastconv {
 namespace {

@@ -6,9 +6,10 @@
 #pragma once
 
 #include "kernels/arena.hpp"
-#include "kernels/rows/pack.hpp"
-#include "kernels/rows/sink.hpp"
-#include "kernels/tile.hpp"
+#include "kernels/io/sink.hpp"
+#include "kernels/math/epilogue.hpp"
+#include "kernels/rows/layout.hpp"
+#include "kernels/simd/tile.hpp"
 
 namespace fastconv {
 namespace {
@@ -30,15 +31,16 @@ struct Segment {
 template <class T>
 class Program {
  public:
-  explicit Program(const DirectRows& plan) : plan_(plan), rows(plan.tile_rows) {
+  Program(const DirectRows& plan, const PackedLayout& layout)
+      : plan_(plan), row_runs_(layout.axes[1].runs), rows(plan.tile_rows) {
     const Index* shape = plan.problem.weight.shape;
     const Index group_filters = shape[0] / plan.problem.groups;
     filters = min<Index>(group_filters, kMaxColumns);
     tiles = filters == group_filters ? 1 : ceil_div(group_filters, filters);
     taps_ = shape[1] * shape[2] * shape[3] * shape[4];
-    is_window = suits_a_window();
+    is_three_by_three = suits_three_by_three();
     // Zeros can split the columns that one place feeds into two segments.
-    capacity_ = shape[1] * shape[2] * (shape[3] + plan.runs[1] * (rows - 1)) * shape[4] * (sparse() ? 2 : 1);
+    capacity_ = shape[1] * shape[2] * (shape[3] + row_runs_ * (rows - 1)) * shape[4] * (sparse() ? 2 : 1);
   }
 
   void allocate(Arena& arena) {
@@ -62,7 +64,7 @@ class Program {
         finite &= read_filters(group * group_filters + tile * filters, count);
         for (Index i = 0; i < taps_ && sparse(); ++i) skips_zeros |= plain_[i] == 0;
         T* target = const_cast<T*>(weights(group, tile));
-        if (is_window && !skips_zeros) {
+        if (is_three_by_three && !skips_zeros) {
           copy_run<T>(plain_, taps_, target);
           continue;
         }
@@ -82,11 +84,12 @@ class Program {
   const T* plain_weights() const { return plain_; }  // of the last filter
 
  private:
-  bool suits_a_window() const {
+  bool suits_three_by_three() const {
     const RowProblem& problem = plan_.problem;
-    const auto is_dense = [](Axis axis) { return axis.kernel == 3 && axis.stride * axis.dilation == 1; };
-    return std::is_floating_point_v<T> && taps_ == 9 && rows == kMaxColumns && is_dense(problem.axes[1]) &&
-           is_dense(problem.axes[2]) && problem.activation <= Activation::relu;
+    const auto is_dense = [](Window axis) { return axis.kernel == 3 && axis.stride * axis.dilation == 1; };
+    return std::is_floating_point_v<T> && taps_ == 9 && rows == kMaxColumns && is_dense(problem.windows[1]) &&
+           is_dense(problem.windows[2]) &&
+           (problem.activation == kActivation<Identity> || problem.activation == kActivation<Relu>);
   }
 
   bool sparse() const { return plan_.summation == Summation::nonzero_in_order; }
@@ -112,9 +115,9 @@ class Program {
         }
       }
     }
-    int wild = 0;
-    for (Index i = 0; i < count * taps_; ++i) wild |= plain_[i] - plain_[i] != 0;
-    return !wild;
+    int not_finite = 0;
+    for (Index i = 0; i < count * taps_; ++i) not_finite |= plain_[i] - plain_[i] != 0;
+    return !not_finite;
   }
 
   void append(int kind, Index count) {
@@ -165,7 +168,7 @@ class Program {
     }
   }
 
-  Index row_taps() const { return plan_.runs[1] * plan_.problem.weight.shape[4]; }
+  Index row_taps() const { return row_runs_ * plan_.problem.weight.shape[4]; }
 
   void list_window(const PackedLayout& layout) {
     const Index* shape = plan_.problem.weight.shape;
@@ -174,7 +177,7 @@ class Program {
       for (Index z = 0; z < shape[2]; ++z) {
         const Index plane = c * layout.channel + layout.axes[0].place(z) * layout.plane;
         for (Index run = 0; run < down.runs; ++run) {
-          const Index height = down.runs == 1 ? shape[3] : ceil_div(shape[3] - run, down.runs);
+          const Index height = down.taps(run);
           for (Index i = 0; i < height + rows - 1; ++i) {
             list_row(layout.axes[2], plane + (run * down.length + i * down.shift) * layout.row,
                      ((c * shape[2] + z) * shape[3] + run + i * down.runs) * shape[4],
@@ -230,6 +233,7 @@ class Program {
   }
 
   const DirectRows& plan_;
+  const Index row_runs_;
   Index taps_, capacity_, terms_ = 0, in_chunk_ = 0, segment_count_ = 0;
   Segment *segments_, *last_tile_;  // which may have fewer filters
   Index* sources_;                  // for each term, the tap that output row 0 would take
@@ -238,7 +242,8 @@ class Program {
  public:
   Index rows, filters, tiles;  // of one tile, and the tiles of one group
   Index* offsets;
-  bool is_window;  // whether window.hpp takes the filter, whose weights then stay in plain order
+  bool is_three_by_three;  // whether three_by_three.hpp takes the filter, whose weights then stay in plain
+                           // order
   bool skips_zeros = false;
   Index mirror = 0;  // a mirrored term at one offset has its partner at this minus that
 };

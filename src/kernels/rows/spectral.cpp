@@ -56,12 +56,13 @@ class TileWorker {
     }
     const Index image = task % problem_.out.shape[0], group = task / problem_.out.shape[0];
     if (held != group) transform_filters(held = group);
-    const Window input = input_window(image, group, start, size);
-    const Window output = {image,
-                           group * filters_,
-                           {start[0], start[1], start[2]},
-                           {size[0], size[1], size[2]},
-                           {0, min(fft_.strips, ceil_div(size[2], L))}};
+    const Placement input = input_window(image, group, start, size);
+    const Placement output = {image,
+                              group * filters_,
+                              {start[0], start[1], start[2]},
+                              {size[0], size[1], size[2]},
+                              {0, min(fft_.strips, ceil_div(size[2], L))},
+                              streams_from_memory(problem_.out, problem_.cached_bytes)};
     pack_input(input, nullptr) ? convolve_guarded(input, output) : convolve(input, output, nullptr, nullptr);
     return status_;
   }
@@ -79,21 +80,22 @@ class TileWorker {
     });
   }
 
-  Window input_window(Index image, Index group, const Index* start, const Index* size) const {
-    const auto origin = [&](int a) { return start[a] - problem_.axes[a].before; };
+  Placement input_window(Index image, Index group, const Index* start, const Index* size) const {
+    const auto origin = [&](int a) { return start[a] - problem_.windows[a].before; };
     const auto reach = [&](int a) { return min(shape_[a], size[a] + kernel_[a] - 1); };
     Inside columns = {0, fft_.folded ? fft_.width : reach(2)};
     if (problem_.boundary == Boundary::constant && !fft_.folded) {
-      columns = inside(origin(2), 1, reach(2), problem_.x.shape[4]);
+      columns = inside({origin(2), 1, reach(2)}, problem_.x.shape[4]);
     }
     return {image,
             group * channels_,
             {origin(0), origin(1), origin(2)},
             {reach(0), reach(1), reach(2)},
-            {columns.first / L, ceil_div(columns.last, L)}};
+            {columns.first / L, ceil_div(columns.last, L)},
+            streams_from_memory(problem_.x, problem_.cached_bytes)};
   }
 
-  bool pack(const Source<T>& source, const Window& window, T scale, const Outliers<T>* outliers,
+  bool pack(const Source<T>& source, const Placement& window, T scale, const Outliers<T>* outliers,
             Complex<T>* tile) {
     bool suspect = false;
     stage(fft_.bands, [&](Index first, Index last, const Lines<T>& lines) {
@@ -104,7 +106,7 @@ class TileWorker {
     return suspect;
   }
 
-  bool pack_input(Window window, const Outliers<T>* outliers) {
+  bool pack_input(Placement window, const Outliers<T>* outliers) {
     const Source<T> source(problem_.x, problem_.boundary);
     bool suspect = false;
     for (Index c = 0; c < channels_; ++c, ++window.channel) {
@@ -126,11 +128,11 @@ class TileWorker {
     const Source<T> source(problem_.weight);
     const T scale = T(1) / T(fft_.depth * fft_.height * fft_.width);
     for (Index pair = 0; pair < filters_ * channels_; ++pair) {
-      const Window window = {group * filters_ + pair / channels_,
-                             pair % channels_,
-                             {},
-                             {kernel_[0], kernel_[1], kernel_[2]},
-                             filter_strips_};
+      const Placement window = {group * filters_ + pair / channels_,
+                                pair % channels_,
+                                {},
+                                {kernel_[0], kernel_[1], kernel_[2]},
+                                filter_strips_};
       Complex<T>*kept = filter_tiles_ + pair * filter_size_, *tile = plan_.keep_spectra ? tiles_ : kept;
       pack(source, window, scale, nullptr, tile);
       transform_strips(Direction::forward, tile, filter_strips_);
@@ -165,7 +167,7 @@ class TileWorker {
     }
   }
 
-  void convolve(const Window& input, Window output, const Outliers<T>* outliers, Taps<T>* taps) {
+  void convolve(const Placement& input, Placement output, const Outliers<T>* outliers, Taps<T>* taps) {
     for (Index c = 0; c < channels_; ++c) {
       transform_strips(Direction::forward, tiles_ + c * tile_size_, input.strips);
     }
@@ -186,7 +188,7 @@ class TileWorker {
     }
   }
 
-  FC_NOINLINE void convolve_guarded(const Window& input, const Window& output) {
+  FC_NOINLINE void convolve_guarded(const Placement& input, const Placement& output) {
     if (status_ != Status::ok) return;
     const auto allocate = [&](Arena& arena, Outliers<T>& outliers, Taps<T>& taps) {
       outliers.allocate(arena, shape_, kernel_);
@@ -211,8 +213,8 @@ class TileWorker {
         const Position at = {row / shape_[1], row % shape_[1], 0};
         T* values = outliers[c].values + row * shape_[2];
         const Index count = lies_in(at, input.size) ? min(packed, round_up(input.size.x, fft_.width)) : 0;
-        source.read_line(source.line(volume, input.origin.z + at.z, input.origin.y + at.y), input.origin.x, 1,
-                         count, values);
+        source.read_line(source.line(volume, input.origin.z + at.z, input.origin.y + at.y),
+                         {input.origin.x, 1, count}, values);
         fill_run(values + count, shape_[2] - count, T(0));
       }
       found |= outliers[c].find();

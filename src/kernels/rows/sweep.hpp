@@ -40,6 +40,7 @@ struct Sweep {
   T bias[kMaxColumns];
   Stream next_input;
   bool narrows;  // whether float64 sums are stored as float32
+  Inside data;   // if not empty, the packed block holds only zeros outside it, and the offsets ascend
 };
 
 template <class Body>
@@ -112,25 +113,28 @@ FC_INLINE void add_mirrored(Sums<T>& sums, const T* const (&data)[kTileVectors],
 template <class T>
 class Chunks {
  public:
-  explicit Chunks(Sums<T>* room) : sheaf_(room[0]), total_(room[1]) {}
+  explicit Chunks(Sums<T>* room) : bundle_(room[0]), total_(room[1]) {}
 
   FC_INLINE void put_aside(Sums<T>& sums) {
-    if (count_ % kSheaf) for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += sheaf_[r][c]; });
-    for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sheaf_[r][c] = sums[r][c], sums[r][c] = Vec<T>{}; });
-    if (++count_ % kSheaf) return;
+    if (count_ % kChunksInBundle)
+      for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += bundle_[r][c]; });
+    for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { bundle_[r][c] = sums[r][c], sums[r][c] = Vec<T>{}; });
+    if (++count_ % kChunksInBundle) return;
     for_each_sum([&](int r, int c) FC_LAMBDA_INLINE {
-      total_[r][c] = count_ == kSheaf ? sheaf_[r][c] : total_[r][c] + sheaf_[r][c];
+      total_[r][c] = count_ == kChunksInBundle ? bundle_[r][c] : total_[r][c] + bundle_[r][c];
     });
   }
 
   FC_INLINE void add_to(Sums<T>& sums) const {
-    if (count_ % kSheaf) for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += sheaf_[r][c]; });
-    if (count_ >= kSheaf) for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += total_[r][c]; });
+    if (count_ % kChunksInBundle)
+      for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += bundle_[r][c]; });
+    if (count_ >= kChunksInBundle)
+      for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += total_[r][c]; });
   }
 
  private:
   std::size_t count_ = 0;
-  Sums<T>&sheaf_, &total_;
+  Sums<T>&bundle_, &total_;
 };
 
 template <class T, bool Fused>
@@ -138,16 +142,25 @@ FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
   const Program<T>& program = sweep.program;
   Stream next_input = sweep.next_input;
   const bool narrows = sweep.narrows;
-  for (const Slot* slots = sweep.slots; slots < sweep.slots + sweep.slot_count; slots += kTileVectors) {
+  const bool skips = sweep.data.count() > 0;
+  for (const Slot *slots = sweep.slots, *end = slots + sweep.slot_count; slots < end; slots += kTileVectors) {
     next_input.prefetch();
     const T* data[kTileVectors];
     FC_UNROLL
     for (int r = 0; r < kTileVectors; ++r) data[r] = sweep.packed + slots[r].packed;
     Sums<T> sums;
     for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = Vec<T>{}; });
+    const Index first_offset =
+        sweep.data.first - kLanes<T> - slots[min<Index>(kTileVectors, end - slots) - 1].packed;
+    const Index last_offset = sweep.data.last - slots[0].packed;
     Chunks<T> chunks(sweep.spare);
     for (Cursor<T> at = {sweep.segments, program.offsets, sweep.weights};;) {
-      add_products<Fused>(sums, data, at);
+      if (Fused && skips && at.segment->kind >= 0 &&
+          (at.offsets[0] >= last_offset || at.offsets[at.segment->count - 1] < first_offset)) {
+        at.advance();
+      } else {
+        add_products<Fused>(sums, data, at);
+      }
       if (at.segment->kind == Segment::kEnd) break;
       if (at.segment->kind >= 0) continue;
       if constexpr (!Fused) {
@@ -160,13 +173,12 @@ FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
     if constexpr (Fused && std::is_floating_point_v<T>) {
       chunks.add_to(sums);
       for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += sweep.bias[c]; });
-      if (sweep.activation == Activation::relu) {
-        for_each_sum([&](int r, int c)
-                         FC_LAMBDA_INLINE { sums[r][c] = activate<Activation::relu>(sums[r][c]); });
-      } else if (sweep.activation != Activation::none) {
+      if (sweep.activation == kActivation<Relu>) {
+        for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = Relu::apply(sums[r][c]); });
+      } else if (sweep.activation != kActivation<Identity>) {
         Vec<T> spilled[kMaxColumns * kTileVectors];
         for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { spilled[c * kTileVectors + r] = sums[r][c]; });
-        activate_run<T>(sweep.activation, spilled, sweep.columns * kTileVectors);
+        Epilogue<T>(sweep.activation).in_place({spilled, 1, 0}, sweep.columns * kTileVectors);
         for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = spilled[c * kTileVectors + r]; });
       }
     }

@@ -10,7 +10,7 @@
 // tile is folded into rows, and takes a twiddle between the two stages.
 #pragma once
 
-#include "kernels/fft.hpp"
+#include "kernels/math/fft.hpp"
 #include "kernels/rows/interface.hpp"
 
 namespace fastconv {

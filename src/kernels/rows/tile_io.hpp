@@ -1,9 +1,10 @@
 // Moves rows between arrays and the strips of a complex tile.
 #pragma once
 
+#include "kernels/io/pack.hpp"
+#include "kernels/math/epilogue.hpp"
 #include "kernels/rows/outliers.hpp"
 #include "kernels/rows/tile_fft.hpp"
-#include "kernels/source.hpp"
 
 namespace fastconv {
 namespace {
@@ -13,10 +14,11 @@ struct Position {
 };
 
 // A box of one channel of an array, placed at the corner of a tile.
-struct Window {
+struct Placement {
   Index image, channel;
   Position origin, size;
   Strips strips;
+  bool streams = false;  // whether the array is too large for the caches
 };
 
 // Where in its tile the real (half 0) or imaginary (half 1) part of a complex row starts.
@@ -37,8 +39,6 @@ FC_INLINE void for_each_row(const TileFft<T>& fft, Index first, Index last, Visi
   }
 }
 
-constexpr Index kLastCacheShare = 8 << 20;
-
 // A tile's pieces of rows are too short for the hardware to prefetch. This asks for one further down.
 FC_INLINE void prefetch_row(const char* row, const Array& array, Index count) {
   constexpr Index kRowsAhead = 6;
@@ -49,14 +49,14 @@ FC_INLINE void prefetch_row(const char* row, const Array& array, Index count) {
 // Fills rows [first, last) of a tile, leaving out the outliers if they are known. `lines` holds two rows.
 // Returns whether there may be outliers.
 template <class T>
-FC_NOINLINE bool pack_rows(const TileFft<T>& fft, const Source<T>& source, const Window window, T scale,
+FC_NOINLINE bool pack_rows(const TileFft<T>& fft, const Source<T>& source, const Placement window, T scale,
                            const Outliers<T>* outliers, Index first, Index last, Complex<T>* tile, T* lines) {
   constexpr Index L = kLanes<T>;
   const Index skipped = window.strips.first * L, strips = window.strips.last - window.strips.first;
   const Index count = strips * L, pitch = fft.strip_pitch;
   const char* volume = source.volume(window.image, window.channel);
   const bool in_place = source.native && source.array.strides[4] == sizeof(T) && !outliers;
-  const bool prefetches = !fft.folded && streams_from_memory(source.array, kLastCacheShare);
+  const bool prefetches = !fft.folded && window.streams;
   const auto read = [&](Position at, T* buffer) FC_LAMBDA_INLINE -> const char* {
     const Index x = window.origin.x + at.x + skipped;
     const char* line = lies_in(at, window.size)
@@ -64,7 +64,7 @@ FC_NOINLINE bool pack_rows(const TileFft<T>& fft, const Source<T>& source, const
                            : nullptr;
     if (line && prefetches) prefetch_row(line + x * source.array.strides[4], source.array, count);
     if (line && in_place && x >= 0 && x + count <= source.array.shape[4]) return line + x * sizeof(T);
-    source.read_line(line, x, 1, count, buffer);
+    source.read_line(line, {x, 1, count}, buffer);
     if (outliers) outliers->replace_with_zeros(buffer, count);
     return reinterpret_cast<const char*>(buffer);
   };
@@ -90,7 +90,7 @@ FC_NOINLINE bool pack_rows(const TileFft<T>& fft, const Source<T>& source, const
   for (Index row = max(first, fft.depth * fft.height); row < last; ++row) {
     for (Index s = 0; s < strips; ++s) tile[s * pitch + row] = Complex<T>{};
   }
-  return any(screen.suspects());
+  return any_bits(screen.suspects());
 }
 
 // What a filter's sums still lack when they leave the tile.
@@ -118,8 +118,9 @@ FC_NOINLINE void finish_row(const Finish<T>& finish, Position at, T* values, Ind
   for (Index c = 0; c < finish.channels; ++c) {
     finish.outliers[c].add_terms(finish.taps[c], at.z, at.y, at.x, count, values);
   }
-  if (finish.activation != Activation::none) {
-    activate_run<T>(finish.activation, reinterpret_cast<Vec<T>*>(values), ceil_div(count, kLanes<T>));
+  if (finish.activation != kActivation<Identity>) {
+    Epilogue<T>(finish.activation)
+        .in_place({reinterpret_cast<Vec<T>*>(values), 1, 0}, ceil_div(count, kLanes<T>));
   }
   if (out.dtype >= DType::f32) return run_writer<T>(out)(values, count, target, out.strides[4]);
   round_to_integers(values, count);
@@ -129,12 +130,12 @@ FC_NOINLINE void finish_row(const Finish<T>& finish, Position at, T* values, Ind
 // Writes what rows [first, last) of a tile hold of a window of `out`.
 template <class T>
 FC_NOINLINE void unpack_rows(const TileFft<T>& fft, const Complex<T>* tile, Index first, Index last,
-                             const Finish<T>& finish, const Array& out, const Window window, T* line) {
+                             const Finish<T>& finish, const Array& out, const Placement window, T* line) {
   constexpr Index L = kLanes<T>;
   const bool in_place = holds<T>(out) && out.strides[4] == sizeof(T) &&
-                        finish.activation == Activation::none && !finish.channels;
+                        finish.activation == kActivation<Identity> && !finish.channels;
   const Index pitch = fft.strip_pitch;
-  const bool prefetches = !fft.folded && streams_from_memory(out, kLastCacheShare);
+  const bool prefetches = !fft.folded && window.streams;
   const T bias = finish.bias;
   for_each_row(fft, first, last, [&](Index row, Index z, Index y) FC_LAMBDA_INLINE {
     for (int half = 0; half < 2; ++half) {

@@ -1,0 +1,104 @@
+"""A layer's filters and options, with the plans and prepared filters that its inputs have needed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from fastconv._conv.choose import planner
+from fastconv._conv.job import Weights
+from fastconv._conv.options import Options
+from fastconv._conv.plan import Filters, Plan
+from fastconv._core import machine
+from fastconv._core.arrays import Shape
+from fastconv._core.dtypes import layer_type
+
+Progress = Callable[[int], object]
+
+_PROGRESS_CYCLES = 4e8  # about a tenth of a second for each thread
+_MOST_SHAPES = 64
+_MOST_PREPARED_BYTES = 64 << 20
+# On data of full amplitude, a 6x6 Winograd tile errs by up to 1.8 times the accuracy contract's bound
+# times the peakedness; smaller tiles stay under 0.7 times.
+_MOST_WINOGRAD_PEAKEDNESS = 0.42
+
+
+@np.errstate(all="ignore")
+def classify(weight: np.ndarray) -> Weights:
+    """A filter's peakedness is the ratio of its 2-norm to its 1-norm."""
+    taps = weight.reshape(len(weight), -1)
+    taps = taps if taps.dtype.char in "fd" else taps.astype(np.float64)
+    norms = np.sqrt(np.einsum("kt,kt->k", taps, taps))
+    if not (math.isfinite(norms.max()) and norms.min() > 1e-15):  # the squares have left the type's range
+        peaks = abs(taps).max(axis=1, keepdims=True)
+        if not np.isfinite(peaks).all():
+            return Weights.NOT_FINITE
+        taps = taps / np.where(peaks > 0, peaks, 1)
+        norms = np.sqrt(np.einsum("kt,kt->k", taps, taps))
+    # For a long, even filter, the first few taps settle it.
+    for part in taps[:, : 8 * math.isqrt(taps.shape[1]) + 8], taps:
+        if np.fmax.reduce(norms / abs(part).sum(axis=1), initial=0) <= _MOST_WINOGRAD_PEAKEDNESS:
+            return Weights.EVEN
+    return Weights.PEAKED
+
+
+class Bank:
+    """Thread-safe: its caches only ever gain finished entries, or are replaced whole."""
+
+    def __init__(self, filters: Filters, options: Options, reused: bool = True) -> None:
+        self.filters, self.options, self.reused = filters, options, reused
+        self.rank = len(options.windows) + 2  # of a batch
+        self._weights: Weights | None = None
+        self._prepared: dict[Hashable, tuple[Any, int]] = {}
+        self.ready: dict[Hashable, tuple[Plan, Shape, Any]] = {}  # by the input's shape and type, and machine
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Prepared filters belong to one instruction set, so the receiver makes its own.
+        return Bank, (self.filters, self.options, self.reused)
+
+    def dtype_for(self, x_type: np.dtype) -> np.dtype:
+        weight, bias, _ = self.filters
+        return layer_type(x_type, weight.dtype, None if bias is None else bias.dtype)
+
+    def plan(self, x_shape: Shape, x_type: np.dtype) -> tuple[Plan, Shape]:
+        """The plan for an input, and the shape of its result."""
+        layer = self.options, self.dtype_for(x_type), machine.active, self.reused
+        plan, out_shape = planner(*layer, Weights.EVEN).plan(x_shape)
+        if plan.method.algorithm == "direct":
+            return plan, out_shape
+        if self._weights is None:
+            self._weights = classify(plan.multiplied(self.filters).weight)
+        if self._weights >= (Weights.PEAKED if plan.method.algorithm == "winograd" else Weights.NOT_FINITE):
+            return planner(*layer, self._weights).plan(x_shape)
+        return plan, out_shape
+
+    def prepared(self, plan: Plan, threads: int) -> Any:
+        if (entry := self._prepared.get(plan.filters_key)) is None:
+            size = plan.method.filter_bytes
+            if size + sum(held for _, held in list(self._prepared.values())) > _MOST_PREPARED_BYTES:
+                self._prepared, self.ready = {}, {}
+            entry = self._prepared[plan.filters_key] = plan.prepare(self.filters, threads), size
+        return entry[0]
+
+    def make_ready(self, x: np.ndarray, threads: int) -> tuple[Plan, Shape, Any]:
+        plan, out_shape = self.plan(x.shape, x.dtype)
+        entry = plan, out_shape, self.prepared(plan, threads)
+        if len(self.ready) >= _MOST_SHAPES:
+            self.ready = {}
+        self.ready[x.shape, x.dtype, plan.job.machine] = entry
+        return entry
+
+    def apply(
+        self, plan: Plan, x: np.ndarray, out: np.ndarray, threads: int, progress: Progress | None = None
+    ) -> None:
+        """Fill `out`. The plan may be for a larger batch, of which `x` is a part."""
+        prepared = self.prepared(plan, threads)
+        if progress is None:
+            return plan.run(x, out, prepared, threads)
+        length = _PROGRESS_CYCLES * threads * plan.job.images / max(plan.cycles, 1)
+        for images, results in plan.chunks(max(length // plan.grain, 1) * plan.grain, x, out):
+            plan.run(images, results, prepared, threads)
+            progress(len(images))

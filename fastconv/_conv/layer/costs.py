@@ -1,0 +1,246 @@
+"""Counts what a schedule would do on one core, in the things that fastconv/_core/prices.py prices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+from fastconv._conv.job import Job
+from fastconv._conv.layer.cuts import patch_length
+from fastconv._conv.layer.schedules import Schedule, Tile, planes
+from fastconv._core.machine import LINE_BYTES
+from fastconv._core.window import ceil_div
+
+Counts = dict[str, float]
+
+
+def share(value: float) -> float:
+    return 0.0 if value < 0 else value if value < 1 else 1.0
+
+
+def memory_counts(job: Job) -> Counts:
+    cached = job.machine.l2_bytes // 2
+    return {
+        "read_line": max(0, job.input_values * job.itemsize - cached) / LINE_BYTES,
+        "write_line": max(0, job.output_values * job.itemsize - cached) / LINE_BYTES,
+    }
+
+
+def _output_counts(job: Job, schedule: Schedule) -> Counts:
+    options, lanes, (deep, down, across) = job.options, schedule.lanes, schedule.cuts
+    blocks = schedule.sets * schedule.blocks
+    maps = blocks * options.maps // options.filters
+    sums = maps * schedule.images * deep.covered * down.covered * across.covered
+    outputs = maps * schedule.images * math.prod([cut.regions.number * cut.pieces for cut in schedule.cuts])
+    in_order = options.channels_last and (lanes == "filters" or (lanes == "groups" and job.filters == 1))
+    strip_width = schedule.strip * (schedule.tilings[1].step if schedule.tilings else 1)
+    rows_at_once = 2 if schedule.algorithm == "winograd" else 1
+    return {
+        "activate": sums * job.activation.costly,
+        "pool_row": sums / across.regions.stride / rows_at_once if options.pool else 0,
+        "store" if in_order else "store_transposed": outputs,
+        "store_line": 0 if in_order else outputs / min(across.span, strip_width),
+        "unit": maps * schedule.units,
+        "filter_pack": 0 if job.reused else blocks * job.taps,
+    }
+
+
+def _direct_counts(job: Job, schedule: Schedule) -> Counts:
+    lanes, (deep, down, across), blocks = schedule.lanes, schedule.cuts, schedule.blocks
+    machine, channels, last = job.machine, job.channels, job.options.channels_last
+    pixels = schedule.sets * schedule.images * deep.covered * down.covered * across.covered
+    depth, height, width = map(patch_length, job.windows, (deep.extent, down.extent, across.extent))
+    patch = channels * depth * height * width
+    packed, products = schedule.sets * schedule.units * patch, pixels * blocks * job.taps
+    vector_loads = products / schedule.columns * (lanes != "filters")
+    slides = lanes != "filters" and blocks == 1 and job.windows[2].stride == job.windows[2].dilation == 1
+    whole_pixels = last and lanes == "filters" and channels >= 8
+    counted = {
+        "direct_multiply": products,
+        "direct_multiply_narrow": products * (schedule.columns == 1 and not slides),
+        "direct_multiply_lanes": 0 if slides else vector_loads,
+        "direct_overflow": vector_loads * share(patch * machine.vector_bytes / machine.l2_bytes),
+        "direct_pack_lanes": packed * (lanes != "filters"),
+        "direct_pack_line": packed / width / (channels if whole_pixels else 1),
+        "strip": blocks * pixels / schedule.strip,
+    }
+    # With channels last, these lanes are gathered and scattered a value at a time.
+    if last and lanes == "groups" and channels * blocks > 1:
+        counted["direct_groups_last"] = packed + pixels * blocks * (blocks > 1)
+    if last and lanes == "images" and channels * job.groups > 1:
+        counted["direct_images_last"] = packed
+    return counted
+
+
+class _Tiled:
+    """The sizes of a tiled schedule, and the counts that follow from them."""
+
+    def __init__(self, job: Job, schedule: Schedule) -> None:
+        self.job, self.schedule, self.fourier = job, schedule, schedule.algorithm == "fft"
+        self.down, self.across = schedule.tilings
+        self.height, self.width = schedule.tile
+        self.planes, self.blocks = planes(job), schedule.blocks
+        self.panels = ceil_div(self.blocks, schedule.columns)
+        self.tiles = (
+            job.groups * schedule.images * schedule.cuts[0].covered * self.down.tiles * self.across.tiles
+        )
+        self.strips = self.tiles / schedule.strip
+        self.waves = job.groups * ceil_div(schedule.units, schedule.wave)
+        full_batch = schedule.batch // schedule.strip * schedule.strip
+        self.batches = self.waves * math.ceil(self.tiles / self.waves / full_batch)
+        # Tiles that the forward transform makes, a vector of planes at a time.
+        self.forward = (
+            self.waves * math.ceil(self.strips / self.waves * self.planes / job.lanes) * schedule.strip
+        )
+        self.columns = self.width // 2 + 1 if self.fourier else self.width
+        self.values = self.height * self.columns * (2 if self.fourier else 1)  # in one spectrum
+        self.spectra = self.values * self.planes * self.blocks  # of one group's filters
+        self.results = self.tiles * self.blocks * self.values
+
+    def reading(self, input_lines: float) -> Counts:
+        job, channels, stride, last = (
+            self.job,
+            self.job.channels,
+            self.job.windows[2].stride,
+            self.job.options.channels_last,
+        )
+        # The share of vectors of planes that are copied on the way: those that straddle strips or phases.
+        staged = (
+            1.0 if stride > 1 and not last else share((job.lanes - math.gcd(channels, job.lanes)) / channels)
+        )
+        rows, passes = self.forward * self.height, self.planes / channels * self.height / self.down.step
+        return {
+            "setup": 1.0,
+            "gather": rows * self.width,
+            "gather_line": self.strips * self.planes * self.height * staged,
+            "gather_staged": rows * self.across.step * staged * (4 if last else stride),
+            "gather_again": input_lines * (passes - 1),
+        }
+
+    def transforms(self) -> Counts:
+        job, schedule, down = self.job, self.schedule, self.down
+        remade = job.groups if schedule.keep_spectra or self.panels == 1 else self.waves
+        if schedule.keep_spectra and job.reused:
+            remade = 0
+        if not self.fourier:
+            inverse = "winograd_fused_inverse" if schedule.fused_product else "winograd_inverse"
+            return {
+                inverse: self.results + self.blocks * self.tiles * down.step * self.width,
+                "winograd_forward": self.forward * self.values,
+                "filter_transform": remade * self.spectra * 3,
+                "strip": self.blocks * self.strips,
+            }
+
+        def cycles(rows: int) -> float:
+            return self.columns * down.transform.cycles + (rows + 1) // 2 * self.across.transform.cycles
+
+        return {
+            "fourier_inverse": self.blocks * self.tiles * cycles(min(down.step, down.cut.extent)),
+            "fourier_long": self.results * (self.height + self.width) / 64,
+            "fourier_forward": self.forward * cycles(self.height),
+            "filter_transform": remade * self.planes * self.blocks * cycles(self.height - down.step + 1),
+            "strip": self.blocks * self.strips * ceil_div(down.step, 2),
+        }
+
+    def products(self) -> Counts:
+        rows = 2 * self.tiles if self.fourier else self.tiles
+        if self.schedule.fused_product:
+            return {"fused_multiply" if self.fourier else "winograd_fused": rows * self.spectra}
+        return {
+            "matrix_multiply": (rows if self.fourier else rows + self.batches / 2) * self.spectra,
+            "matrix_result": self.results,
+            "matrix_call": self.batches * self.height * self.columns * self.panels,
+        }
+
+    def cache_misses(self) -> Counts:
+        job, machine, schedule, waves = self.job, self.job.machine, self.schedule, self.waves
+        l2_bytes, spectra_bytes = machine.l2_bytes, self.spectra * machine.vector_bytes
+        panel_bytes = spectra_bytes / self.blocks * schedule.columns
+        middle_bytes = self.values * schedule.columns * schedule.batch * machine.vector_bytes
+        input_bytes = self.tiles * self.values * self.planes * job.itemsize
+        lines, input_lines = waves * spectra_bytes / LINE_BYTES, self.panels * input_bytes / LINE_BYTES
+        counted = {
+            "l1_overflow": self.results * share((middle_bytes + panel_bytes) / machine.l1_bytes / 4),
+            "middle_overflow": self.results * share(middle_bytes / l2_bytes - 0.4),
+            "far_inputs": input_lines * share((input_bytes / waves + panel_bytes) / l2_bytes / 2),
+            "filters_from_memory": lines
+            * schedule.keep_spectra
+            * share(job.groups * spectra_bytes / machine.l3_bytes),
+            # With a tile or two in a wave, no arithmetic hides the wait for the filters.
+            "filters_unshared": lines
+            * share(spectra_bytes / machine.l3_bytes)
+            * share(2 * waves / self.tiles),
+        }
+        if schedule.fused_product:
+            counted["fused_overflow"] = (
+                self.tiles * self.spectra * share((panel_bytes + middle_bytes) / l2_bytes - 0.7)
+            )
+        else:
+            counted["matrix_overflow"] = self.batches * self.spectra * share(panel_bytes / l2_bytes / 4)
+        return counted
+
+
+def counts(job: Job, schedule: Schedule) -> Counts:
+    common = memory_counts(job) | _output_counts(job, schedule)
+    if schedule.algorithm == "direct":
+        return common | _direct_counts(job, schedule)
+    tiled = _Tiled(job, schedule)
+    return (
+        common
+        | tiled.reading(common["read_line"])
+        | tiled.transforms()
+        | tiled.products()
+        | tiled.cache_misses()
+    )
+
+
+def dilated_counts(job: Job, subgrid: Mapping[str, float], filter_bytes: int) -> Counts:
+    """One call for each subgrid. With channels first, their values move one at a time."""
+    calls, last = math.prod([window.dilation for window in job.windows]), job.options.channels_last
+    counted = {name: calls * count for name, count in subgrid.items()}
+    counted["setup"] = counted.get("setup", 0) + 2 * calls
+    counted["row_scattered"] = 0 if last else job.input_values + job.output_values
+    counted["filter_pack"] = 0 if job.reused else filter_bytes / job.machine.vector_bytes
+    for name, lines in memory_counts(job).items():
+        counted[name] += lines * (1 if last else job.windows[2].dilation)
+    return counted
+
+
+def least_cycles(job: Job, algorithm: str) -> float:
+    """Fewer than any schedule of a tiled algorithm takes; saves searching where it cannot win."""
+    outputs = math.prod([regions.number * min(regions.size, regions.stride) for regions in job.regions])
+    each = 9 + 1.1 * planes(job) if algorithm == "fft" else 4 + 0.6 * planes(job)
+    vectors = job.images * job.groups * ceil_div(job.filters, job.lanes) * outputs
+    unavoidable = {
+        "setup": 1,
+        "activate": vectors * job.activation.costly,
+        "store": job.output_values / job.lanes,
+    }
+    return vectors * each + job.machine.price(memory_counts(job) | unavoidable)
+
+
+def rough_cycles(job: Job, algorithm: str) -> Callable[[Tile], float]:
+    """The leading terms of `counts`, at a twentieth of its time. They say which tiles to count in full."""
+    machine, count, parts = job.machine, planes(job), 2 if algorithm == "fft" else 1
+    blocks, volumes = ceil_div(job.filters, job.lanes), (job.images or 1) * job.outputs[0]
+    vectors, l2_vectors = count / job.lanes, machine.l2_bytes / machine.vector_bytes
+    l3_vectors = machine.l3_bytes / machine.vector_bytes
+
+    def cycles(tile: Tile) -> float:
+        (down, across, fused), values = tile, tile.values(parts)
+        height, width = down.transform.size, across.transform.size
+        transform = (width // 2 + 1) * down.transform.cycles + height / 2 * across.transform.cycles + values
+        spectra, tiles = values * count * blocks, volumes * down.tiles * across.tiles
+        crowding = share(values * (count + 1) / l2_vectors - 0.7)
+        product = 0.7 * parts + 1.8 * crowding if fused else 0.52 * parts + 2 / count + 0.1 * crowding
+        each = spectra * product + blocks * (
+            0.7 * transform + values * (height + width) / 70 + 35 * down.step
+        )
+        filters = (
+            spectra * (1 + 6 * share(spectra / l3_vectors))
+            if job.reused
+            else 1.5 * count * blocks * transform
+        )
+        return tiles * (each + vectors * (1.5 * transform + 7 * values)) + filters
+
+    return cycles

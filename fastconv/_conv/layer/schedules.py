@@ -1,0 +1,199 @@
+"""The ways to divide a job among the fused layer's tasks, with block sizes that follow from the caches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastconv._conv.job import Job, Weights
+from fastconv._conv.layer.cuts import Cut, Tiling, cut, fourier_tilings, patch_length, tiling
+from fastconv._core.fft_sizes import Transform
+from fastconv._core.machine import Machine
+from fastconv._core.window import ceil_div, even_part
+
+MOST_FUSED_PLANES = 8  # as in the kernels
+_KEPT_SPECTRA_BYTES = 44 << 20  # a bank with more than this remakes its spectra as it goes
+_TASK_CYCLES = 400_000  # short enough to share out evenly, long enough to hide the hand-over
+_DIRECT_BATCH = 120  # pixels: whole register tiles of every height, whose sums stay in L1
+_LARGEST_DIRECT_UNIT = (8, 256, 2048)  # outputs; whole rows make the best stores
+_MOST_UNIT_PIXELS = 4096  # a pooled unit's totals stay in L2
+_STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their rows
+
+
+class Schedule(NamedTuple):
+    algorithm: str
+    lanes: str  # "filters", "groups" or "images"
+    cuts: tuple[Cut, ...]
+    sets: int
+    blocks: int  # in each set
+    images: int  # or vectors of them
+    units: int  # in each set
+    columns: int
+    wave: int
+    strip: int
+    batch: int
+    tilings: tuple[Tiling, ...] = ()
+    fused_product: bool = False
+    keep_spectra: bool = False
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        return tuple([tiling.transform.size for tiling in self.tilings])
+
+
+def planes(job: Job) -> int:
+    """The channels that a tiled algorithm sees: one for each depth tap and phase of the stride."""
+    depth, down, across = job.windows
+    return job.channels * depth.kernel * min(down.stride, down.kernel) * min(across.stride, across.kernel)
+
+
+def _patch_bytes(machine: Machine) -> int:
+    """The direct algorithm's packed input shares L2 with a panel of filters."""
+    return machine.l2_bytes // 4
+
+
+def _wave_bytes(machine: Machine) -> int:
+    """Where many tiles must share each pass over the filters, a wave's spectra take a share of L3."""
+    return max(3 * machine.l3_bytes // 32, 2 * machine.l2_bytes)
+
+
+def _longest_pieces(job: Job) -> tuple[int, int, int]:
+    """The longest stretch of a pooling region that one unit takes, for each axis."""
+    if job.outputs[1] == 1:
+        return 8, 1, 2048
+    side = 128 if job.channels <= 16 else 64 if job.channels <= 64 else 32
+    return 4, side, side
+
+
+def _direct_extents(job: Job, pixel_bytes: int, pixel_cycles: float) -> list[int]:
+    """Halve the depth, then the height, until a unit is a fair task."""
+    machine, extents = job.machine, list(map(min, job.outputs, _LARGEST_DIRECT_UNIT))
+    while (pixels := math.prod(extents)) > 1:
+        cycles, size = pixels * pixel_cycles, pixel_bytes * math.prod(map(patch_length, job.windows, extents))
+        roomy = size > _patch_bytes(machine) or cycles > _TASK_CYCLES or pixels > _MOST_UNIT_PIXELS
+        fits = size < _wave_bytes(machine)
+        if fits and cycles < machine.longest_task_cycles and not (roomy and pixels > 2 * _DIRECT_BATCH):
+            break
+        mostly_halo = extents[1] < 2 * job.windows[1].kernel and extents[2] > (128 if fits else extents[1])
+        axis = 0 if extents[0] > 1 else 2 if mostly_halo or extents[1] == 1 else 1
+        extents[axis] = ceil_div(extents[axis], 2)
+    return extents
+
+
+def direct(job: Job, lanes: str) -> Schedule:
+    machine, batch = job.machine, _DIRECT_BATCH
+    blocks = ceil_div(job.filters, job.lanes) if lanes == "filters" else job.filters
+    sets = ceil_div(job.groups, job.lanes) if lanes == "groups" else job.groups
+    images = (ceil_div(job.images, job.lanes) if lanes == "images" else job.images) or 1
+    columns = even_part(blocks, machine.tile_columns)
+    pixel_bytes = job.channels * (job.itemsize if lanes == "filters" else machine.vector_bytes)
+    pixel_cycles = (job.taps / 2 + 4) * columns
+
+    extents = _direct_extents(job, pixel_bytes, pixel_cycles)
+    deep, down, across = cuts = tuple(map(cut, job.regions, extents, _longest_pieces(job), (True,) * 3))
+    extents = [deep.extent, down.extent, across.extent]
+    pixels, units = math.prod(extents), images * deep.units * down.units * across.units
+    patch_bytes = pixel_bytes * math.prod(map(patch_length, job.windows, extents))
+    share = min(_patch_bytes(machine) // patch_bytes, int(_TASK_CYCLES / 8 / (pixels * pixel_cycles)))
+    wave = max(share, min(ceil_div(batch, pixels), _wave_bytes(machine) // patch_bytes), 1)
+    width = even_part(across.extent, batch)
+    rows, window = batch // width, job.regions[1].stride
+    strip = width * (rows - rows % window if 1 < window <= rows else even_part(down.extent, rows))
+    return Schedule(
+        "direct", lanes, cuts, sets, blocks, images, units, columns, min(wave, units), strip, batch
+    )
+
+
+def direct_lanes(job: Job) -> Iterator[str]:
+    yield "filters"
+    if job.filters < 4 * job.lanes and job.filters % job.lanes and not job.is_scaled:
+        yield from (lanes for lanes in ("groups", "images") if getattr(job, lanes) > 1)
+
+
+class Tile(NamedTuple):
+    down: Tiling
+    across: Tiling
+    fused_product: bool
+
+    def values(self, parts: int) -> int:
+        """The vectors in one spectrum: with two parts, half the columns are implied."""
+        width = self.across.transform.size
+        return self.down.transform.size * (width // 2 * 2 + 2 if parts == 2 else width)
+
+
+def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
+    (down, across, fused), machine = tile, job.machine
+    parts, l2_bytes, wave_bytes = 2 if algorithm == "fft" else 1, machine.l2_bytes, _wave_bytes(machine)
+    deep = cut(job.regions[0], 1, _longest_pieces(job)[0])
+    blocks, images, count = ceil_div(job.filters, job.lanes), job.images or 1, planes(job)
+    units = images * deep.units * down.cut.units * across.cut.units
+    columns = 1 if fused else even_part(blocks, machine.tile_columns // parts)
+    values = tile.values(parts)
+    middle_bytes = values * columns * machine.vector_bytes
+    panel_bytes = middle_bytes * count
+    row_tiles = ceil_div(across.cut.extent, across.step)
+    unit_tiles = deep.extent * ceil_div(down.cut.extent, down.step) * row_tiles
+
+    if fused:
+        batch = 1 if parts == 2 else 16
+    elif panel_bytes > l2_bytes * 0.7:  # each pass over the filters must serve many tiles
+        batch = max(3, min(72, int(l2_bytes * 0.6 / middle_bytes)))
+    else:
+        batch = max(3, min(24, int(l2_bytes * 0.2 / middle_bytes)))
+    strip = even_part(row_tiles, batch)
+    unit_bytes = unit_tiles * values * count * job.itemsize
+    spectra_bytes = panel_bytes * ceil_div(blocks, columns)
+    if spectra_bytes > l2_bytes * 0.7 and blocks > columns:
+        wave = wave_bytes // unit_bytes
+    else:  # the filters stay in L2, so a wave need only fill a batch and the forward transform's lanes
+        lane_fill = ceil_div(4 * job.lanes * strip, count * unit_tiles) if count % job.lanes else 1
+        wave = max(batch // unit_tiles, min(lane_fill, wave_bytes // unit_bytes))
+    wave = max(1, min(wave, units))
+    keep = spectra_bytes * job.groups <= _KEPT_SPECTRA_BYTES and (
+        job.reused or (blocks > columns and units > 2 * wave)
+    )
+    cuts, batch = (deep, down.cut, across.cut), min(batch, wave * unit_tiles)
+    return Schedule(
+        algorithm,
+        "filters",
+        cuts,
+        job.groups,
+        blocks,
+        images,
+        units,
+        columns,
+        wave,
+        strip,
+        batch,
+        (down, across),
+        fused,
+        keep,
+    )
+
+
+def tiles(job: Job, algorithm: str) -> list[Tile]:
+    """Every tile worth weighing; none if the algorithm cannot run the job."""
+    if any(window.stride > 1 and window.dilation > 1 for window in job.windows[1:]):
+        return []
+    longest, count, along = _longest_pieces(job), planes(job), []
+    for axis, extent in (1, 1), (2, _STRIP_WIDTH):
+        span, regions = job.windows[axis].phase_span, job.regions[axis]
+        if algorithm == "fft":
+            along.append(
+                fourier_tilings(
+                    span, job.outputs[axis], regions, job.machine.registers, extent, longest[axis]
+                )
+            )
+        else:
+            sizes = [1] if span == 1 else [size for size in (4, 6) if span < size]
+            along.append([tiling(span, regions, Transform(size), extent, longest[axis]) for size in sizes])
+    products = [True] * (count <= MOST_FUSED_PLANES) + [False] * (algorithm == "winograd" or count >= 4)
+    barred = (6, 6) if algorithm == "winograd" and job.weights == Weights.PEAKED else None
+    return [
+        Tile(down, across, fused)
+        for down in along[0]
+        for across in along[1]
+        for fused in products
+        if (down.transform.size, across.transform.size) != barred
+    ]

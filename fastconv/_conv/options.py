@@ -1,0 +1,206 @@
+"""Checks a convolution's arguments, and works out the shape of its result. Nothing here touches the data."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastconv._core.activations import ACTIVATIONS
+from fastconv._core.arrays import Shape, as_array
+from fastconv._core.checks import choice, finite, integer, is_channels_last, is_sequence, per_axis
+from fastconv._core.window import Window
+
+LAYER_ACTIVATIONS = ACTIVATIONS | {"split_relu": ACTIVATIONS["relu"]}
+POOLS = (None, "sum", "mean", "max")
+ALGORITHMS = ("auto", "direct", "fft", "winograd")
+
+_SPATIAL_NAMES = {1: "W", 2: "H, W", 3: "D, H, W"}
+
+
+class Options(NamedTuple):
+    """A layer's options, checked, with one entry for each spatial axis."""
+
+    filters: int  # of all groups together
+    channels: int  # that each filter reads
+    windows: tuple[Window, ...]
+    groups: int = 1
+    activation: str | None = None
+    threshold: float = 0.0
+    normalize: float | None = None
+    pool: str | None = None
+    pool_windows: tuple[Window, ...] | None = None
+    pool_grid: Shape | None = None
+    channels_last: bool = False
+    algorithm: str = "auto"
+    connected: bool = False  # whether the filters come with a table of connections
+
+    @property
+    def weight_shape(self) -> Shape:
+        return self.filters, self.channels, *(window.kernel for window in self.windows)
+
+    @property
+    def maps(self) -> int:
+        return self.filters * 2 if self.activation == "split_relu" else self.filters
+
+    def unpadded(self) -> Options:
+        return self._replace(windows=tuple(window.unpadded() for window in self.windows))
+
+
+def _padding(padding: Any, kernel: Shape, stride: Shape, dilation: Shape) -> tuple[tuple[int, int], ...]:
+    spatial = len(kernel)
+    if isinstance(padding, str):
+        if choice(padding, ("valid", "same"), "a named padding") == "valid":
+            return ((0, 0),) * spatial
+        if max(stride) > 1:
+            raise ValueError(f'padding="same" needs a stride of 1, not {stride}')
+        reaches = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
+        return tuple((reach // 2, reach - reach // 2) for reach in reaches)
+    if not is_sequence(padding):
+        return ((integer(padding, "padding", least=0),) * 2,) * spatial
+    entries = list(padding)
+    if spatial == 1 and len(entries) == 2:
+        entries = [entries]
+    if len(entries) not in (1, spatial):
+        raise ValueError(f"padding must have one entry, or one for each of {spatial} axes, not {padding!r}")
+    pairs = [per_axis(entry, 2, "padding", least=0) for entry in entries]
+    return tuple((before, after) for before, after in pairs) * (spatial // len(entries))
+
+
+def parse_options(
+    weight_shape: Shape,
+    spatial: int,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    activation: Any = None,
+    threshold: Any = 0.0,
+    normalize: Any = None,
+    pool: Any = None,
+    pool_size: Any = None,
+    pool_stride: Any = None,
+    pool_grid: Any = None,
+    layout: Any = "NCHW",
+    algorithm: Any = "auto",
+    connected: bool = False,
+) -> Options:
+    if len(weight_shape) != spatial + 2 or 0 in weight_shape:
+        wanted = f"(K, C / groups, {_SPATIAL_NAMES[spatial]})"
+        raise ValueError(f"weight must have shape {wanted} with no empty axis, not {weight_shape}")
+    groups = integer(groups, "groups")
+    if weight_shape[0] % groups:
+        raise ValueError(
+            f"the filters of a weight of shape {weight_shape} do not divide into {groups} groups"
+        )
+    stride, dilation = per_axis(stride, spatial, "stride"), per_axis(dilation, spatial, "dilation")
+    if normalize is not None and (normalize := finite(normalize, "normalize")) < 0:
+        raise ValueError(f"normalize is added to a variance, so it cannot be negative, as {normalize} is")
+
+    pool_windows = None
+    if choice(pool, POOLS, "pool") is None:
+        if pool_size is not None or pool_stride is not None or pool_grid is not None:
+            raise ValueError('pool_size, pool_stride and pool_grid need pool="mean", "max" or "sum"')
+    elif (pool_size is None) == (pool_grid is None):
+        raise ValueError(f"pool={pool!r} needs either pool_size or pool_grid, and not both")
+    elif pool_grid is not None:
+        if pool_stride is not None:
+            raise ValueError("pool_stride goes with pool_size, not with pool_grid")
+        pool_grid = per_axis(pool_grid, spatial, "pool_grid")
+    else:
+        pool_size = per_axis(pool_size, spatial, "pool_size")
+        pool_stride = pool_size if pool_stride is None else per_axis(pool_stride, spatial, "pool_stride")
+        pool_windows = tuple(map(Window, pool_size, pool_stride))
+
+    kernel = weight_shape[2:]
+    axes = zip(kernel, stride, dilation, _padding(padding, kernel, stride, dilation), strict=True)
+    return Options(
+        filters=weight_shape[0],
+        channels=weight_shape[1],
+        windows=tuple([Window(taps, step, gap if taps > 1 else 1, *pads) for taps, step, gap, pads in axes]),
+        groups=groups,
+        activation=choice(activation, tuple(LAYER_ACTIVATIONS), "activation"),
+        threshold=finite(threshold, "threshold"),
+        normalize=normalize,
+        pool=pool,
+        pool_windows=pool_windows,
+        pool_grid=pool_grid,
+        channels_last=is_channels_last(layout),
+        algorithm=choice(algorithm, ALGORITHMS, "algorithm"),
+        connected=connected,
+    )
+
+
+def check_bias(bias_shape: Shape, weight_shape: Shape) -> None:
+    if bias_shape != weight_shape[:1]:
+        raise ValueError(
+            f"bias must have shape {weight_shape[:1]} for a weight of shape {weight_shape}, not {bias_shape}"
+        )
+
+
+def connection_table(connections: Any, weight_shape: Shape) -> np.ndarray:
+    table = as_array(connections, "connections")
+    if table.shape != weight_shape[:2]:
+        raise ValueError(
+            f"connections must have shape {weight_shape[:2]} for a weight of shape {weight_shape}, "
+            f"not {table.shape}"
+        )
+    if table.dtype != bool and not np.isin(table, (0, 1)).all():
+        raise ValueError(f"connections, of shape {table.shape}, must hold only True and False")
+    if not (connected := table.any(axis=1)).all():
+        raise ValueError(f"filter {connected.argmin()} has no connection in the table of shape {table.shape}")
+    return table.astype(bool)
+
+
+def _wrong_rank(x_shape: Shape, options: Options) -> ValueError:
+    names, last = _SPATIAL_NAMES[len(options.windows)], options.channels_last
+    one = f"{names}, C" if last else f"C, {names}"
+    bare = len(x_shape) == len(options.windows)
+    hint = f" (add a channel axis: x[{'..., None' if last else 'None'}])" if bare else ""
+    return ValueError(
+        f"x must have shape (N, {one}) or ({one}) for a weight of shape {options.weight_shape}, "
+        f"not {x_shape}{hint}"
+    )
+
+
+def _mismatch(x_shape: Shape, options: Options, channels: int, sizes: Shape, outputs: Shape) -> ValueError:
+    wanted, last, spatial = options.channels * options.groups, options.channels_last, len(sizes)
+    if channels != wanted:
+        grouped = f" in {options.groups} groups" if options.groups > 1 else ""
+        problem = f"it has {channels} channels, and the filters read {wanted}{grouped}"
+    elif 0 in sizes:
+        problem = "its images are empty"
+    elif min(outputs) < 1:
+        window, size = next((w, n) for w, n in zip(options.windows, sizes, strict=True) if w.outputs(n) < 1)
+        padded = size + window.before + window.after
+        problem = f"the kernel spans {window.span} samples, larger than the padded image's {padded}"
+    else:
+        pool_size = tuple(window.kernel for window in options.pool_windows or ())
+        asked = f"pool_grid={options.pool_grid}" if options.pool_grid else f"pool_size={pool_size}"
+        problem = f"{asked} is larger than its feature maps, {outputs}"
+    if x_shape[-spatial - 1 if last else -1] == wanted:
+        letters = _SPATIAL_NAMES[spatial].replace(", ", "")
+        other = f"NC{letters}" if last else f"N{letters}C"
+        problem += f'; if its channels are {"first" if last else "last"}, pass layout="{other}"'
+    return ValueError(
+        f"x of shape {x_shape} does not fit a weight of shape {options.weight_shape}: {problem}"
+    )
+
+
+def result_shape(x_shape: Shape, options: Options) -> tuple[Shape, Shape, Shape]:
+    """The result's shape, the input's as (images, *spatial axes), and that of one map before pooling."""
+    if not 0 <= (first := len(x_shape) - len(options.windows) - 1) <= 1:
+        raise _wrong_rank(x_shape, options)
+    batch, last = x_shape[:first], options.channels_last
+    channels, sizes = (x_shape[-1], x_shape[first:-1]) if last else (x_shape[first], x_shape[first + 1 :])
+    outputs = pooled = tuple(map(Window.outputs, options.windows, sizes))
+    if options.pool_windows:
+        pooled = tuple(map(Window.outputs, options.pool_windows, outputs))
+    elif options.pool_grid:
+        pooled = tuple(
+            [n if n <= length else 0 for n, length in zip(options.pool_grid, outputs, strict=True)]
+        )
+    if channels != options.channels * options.groups or 0 in sizes or min(pooled) < 1:
+        raise _mismatch(x_shape, options, channels, sizes, outputs)
+    maps = (options.maps,)
+    return batch + pooled + maps if last else batch + maps + pooled, (batch or (1,)) + sizes, outputs

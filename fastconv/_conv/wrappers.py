@@ -1,0 +1,139 @@
+"""Plans that wrap a plan, for what takes more than one call to a kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fastconv._conv.job import Job
+from fastconv._conv.plan import CHUNK_BYTES, Filters, Plan
+from fastconv._core.arrays import Shape
+from fastconv._core.dtypes import FLOAT64
+from fastconv._core.window import Window, ceil_div
+
+_MOST_SUBGRIDS = 1024
+
+
+class Wrapper(Plan):
+    def __init__(self, job: Job, inner: Plan, cycles: float | None = None) -> None:
+        super().__init__(job, cycles or inner.cycles, inner.method, inner.filters_key)
+        self.inner, self.grain = inner, max(self.grain, inner.grain)
+
+    def multiplied(self, filters: Filters) -> Filters:
+        return self.inner.multiplied(filters)
+
+    def prepare(self, filters: Filters, threads: int) -> Any:
+        return self.inner.prepare(filters, threads)
+
+
+class Joined(Wrapper):
+    """Pooling regions too large for one task are cut into pieces. This combines the pieces' results."""
+
+    def __init__(self, inner: Plan, pieces: Shape) -> None:
+        super().__init__(inner.job, inner)
+        self._pieces = (1, *pieces, 1) if inner.job.options.channels_last else (1, 1, *pieces)
+
+    @np.errstate(all="ignore")
+    def run(
+        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+    ) -> None:
+        job, pieces = self.job, self._pieces
+        image_bytes = 8 * job.output_values / max(job.images, 1) * math.prod(pieces)
+        for images, results, own in self.chunks(CHUNK_BYTES / max(image_bytes, 1), x, out, factors):
+            pairs = list(zip(results.shape, pieces, strict=True))
+            partial = np.empty([n * count for n, count in pairs], self.dtype)
+            self.inner.run(images, partial, prepared, threads, own)
+            partial, axes = partial.reshape(list(itertools.chain(*pairs))), tuple(range(1, 2 * len(pairs), 2))
+            results[...] = (
+                partial.max(axes) if job.options.pool == "max" else partial.sum(axes, dtype=FLOAT64)
+            )
+
+
+class Dilated(Wrapper):
+    """A dilated layer as undilated ones, each on a subgrid of every d-th pixel, with small tiles."""
+
+    @staticmethod
+    def subgrid(job: Job) -> Job | None:
+        """The job of the largest subgrid, if the layer can be split so."""
+        options = job.options
+        if (
+            options.pool
+            or job.is_scaled
+            or not 1 < math.prod([w.dilation for w in job.windows]) <= _MOST_SUBGRIDS
+        ):
+            return None
+        windows, sizes = [], []
+        for window, size in zip(options.windows, job.image_shape, strict=True):
+            step, outputs = window.dilation, window.outputs(size)
+            if window.stride > 1 or window.before % step or min(size, outputs) < step:
+                return None
+            before, size = window.before // step, ceil_div(size, step)
+            windows.append(
+                Window(
+                    window.kernel, 1, 1, before, ceil_div(outputs, step) + window.kernel - 1 - before - size
+                )
+            )
+            sizes.append(size)
+        return replace(
+            job, options=options._replace(windows=tuple(windows)), image_shape=tuple(sizes), reused=True
+        )
+
+    def run(
+        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+    ) -> None:
+        options = self.job.options
+        starts = ([slice(start, None, w.dilation) for start in range(w.dilation)] for w in options.windows)
+        for subgrid in itertools.product(*starts):
+            view: Any = (..., *subgrid, *[slice(None)] * options.channels_last)
+            if (results := out[view]).size:
+                self.inner.run(x[view], results, prepared, threads)
+
+
+class Connected(Wrapper):
+    """A table of connections. A missing one runs as a zero weight."""
+
+    def __init__(self, job: Job, inner: Plan, choose: Callable[[Job], Plan]) -> None:
+        super().__init__(job, inner)
+        self._choose = choose
+
+    @staticmethod
+    def _masked(filters: Filters) -> Filters:
+        weight, bias, table = filters
+        assert table is not None
+        return Filters(np.where(table.reshape(table.shape + (1,) * (weight.ndim - 2)), weight, 0), bias)
+
+    def multiplied(self, filters: Filters) -> Filters:
+        return self.inner.multiplied(self._masked(filters))
+
+    def prepare(self, filters: Filters, threads: int) -> Any:
+        return self.inner.prepare(self._masked(filters), threads), filters
+
+    def run(
+        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+    ) -> None:
+        self.inner.run(x, out, prepared[0], threads)
+        if x.dtype.kind == "f" and out.size and not self.job.is_scaled and np.isnan(out.max()):
+            self._run_apart(x, out, prepared[1], threads)
+
+    def _run_apart(self, x: np.ndarray, out: np.ndarray, filters: Filters, threads: int) -> None:
+        """A zero weight passes on a NaN or an infinity, so give each filter only its own channels."""
+        job, (weight, bias, table) = self.job, filters
+        assert table is not None
+        [[x, out]] = self.chunks(x.size, x, out)
+        if job.options.channels_last:
+            x, out = np.moveaxis(x, -1, 1), np.moveaxis(out, -1, 1)
+        alone = job.options._replace(
+            filters=1, groups=1, channels_last=False, connected=False, algorithm="direct"
+        )
+        for k, reads in enumerate(table):
+            plan = self._choose(replace(job, options=alone._replace(channels=int(reads.sum())), reused=False))
+            own = plan.prepare(
+                Filters(weight[k : k + 1, reads], None if bias is None else bias[k : k + 1]), 1
+            )
+            channels = k // job.filters * job.channels + np.flatnonzero(reads)
+            plan.run(x[:, channels], out[:, k :: len(table)], own, threads)

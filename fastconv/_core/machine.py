@@ -1,0 +1,87 @@
+"""The processor as the planners see it. They are handed a Machine, and ask the system nothing."""
+
+from __future__ import annotations
+
+import glob
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from operator import mul
+
+from fastconv._core.extension import kernels
+from fastconv._core.prices import PRICES
+
+LINE_BYTES = 64
+MAX_THREADS = 256  # the size of the pool's tables
+
+
+@dataclass(frozen=True, eq=False)  # by identity, which is quick to hash
+class Machine:
+    isa: kernels.Isa
+    vector_bytes: int
+    registers: int
+    l1_bytes: int = 48 << 10
+    l2_bytes: int = 1 << 20
+    l3_bytes: int = 32 << 20
+    prices: Mapping[str, float] = field(default_factory=lambda: PRICES, repr=False)
+    cycles_worth_a_thread: int = 80_000  # less does not repay handing it over
+    longest_task_cycles: int = 100_000_000  # Ctrl-C is noticed between tasks
+
+    @property
+    def tile_columns(self) -> int:
+        """The most vectors across a register tile."""
+        return self.registers // 8
+
+    def price(self, counts: Mapping[str, float]) -> float:
+        return sum(map(mul, map(self.prices.__getitem__, counts), counts.values()))
+
+    def threads_worth(self, cycles: float) -> int:
+        return min(MAX_THREADS, 1 + int(cycles / self.cycles_worth_a_thread))
+
+    def inputs_per_thread(self, inputs: int, cycles: float) -> float:
+        """The same as a rate, for a plan that serves inputs of many sizes."""
+        return max(inputs, 1) * self.cycles_worth_a_thread / max(cycles, 1)
+
+
+def read_words(path: str) -> list[str]:
+    try:
+        with open(path) as file:
+            return file.read().split()
+    except OSError:
+        return []
+
+
+# Virtual machines report caches of any size, and past these the block sizes have never been tried.
+_CACHE_RANGES = {"1": (16 << 10, 128 << 10), "2": (128 << 10, 2 << 20), "3": (4 << 20, 32 << 20)}
+
+
+def cache_sizes(folder: str = "/sys/devices/system/cpu/cpu0/cache") -> dict[str, int]:
+    """The data caches that Linux lists, as arguments for Machine."""
+    sizes = {}
+    for cache in glob.glob(f"{glob.escape(folder)}/index*"):
+        with suppress(ValueError, KeyError):
+            [kind], [level], [size] = (read_words(f"{cache}/{name}") for name in ("type", "level", "size"))
+            least, most = _CACHE_RANGES[level]
+            if kind != "Instruction":
+                sizes[f"l{level}_bytes"] = min(max(int(size.removesuffix("K")) << 10, least), most)
+    return sizes
+
+
+def _detect() -> dict[str, Machine]:
+    arm = platform.machine().lower() in ("aarch64", "arm64")
+    vectors = {"baseline": (16, 32 if arm else 16), "avx2": (32, 16), "avx512": (64, 32)}
+    caches = cache_sizes()
+    return {isa.name: Machine(isa, *vectors[isa.name], **caches) for isa in kernels.Isa}  # type: ignore[arg-type]
+
+
+MACHINES = _detect()  # this processor under each instruction set, from the narrowest
+SUPPORTED = [machine for machine in MACHINES.values() if machine.isa <= kernels.supported_isa()]
+active = SUPPORTED[-1]
+
+
+def cap_instruction_set(name: str) -> None:
+    global active
+    if name not in MACHINES:
+        raise ValueError(f"FASTCONV_ISA must be one of {', '.join(MACHINES)}, not {name!r}")
+    active = SUPPORTED[min(MACHINES[name].isa, len(SUPPORTED) - 1)]

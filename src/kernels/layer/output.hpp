@@ -1,0 +1,277 @@
+// The way from a layer's sums to its result: scale, the epilogue, pooling and the store.
+#pragma once
+
+#include "kernels/arena.hpp"
+#include "kernels/layer/work.hpp"
+#include "kernels/math/reducers.hpp"
+#include "kernels/simd/interleave.hpp"
+#include "kernels/simd/tile.hpp"
+
+namespace fastconv {
+namespace {
+
+// The regions of one unit along one axis, in the unit's own coordinates.
+class RegionTable {
+ public:
+  RegionTable(const Regions& regions, Arena& arena)
+      : ranges(arena.take<Range>(regions.span + 1)),
+        first_over(arena.take<Index>(regions.extent)),
+        regions_(regions) {}
+
+  void select(const Unit& unit, int axis) {
+    if (unit.first[axis] == selected_) return;
+    selected_ = unit.first[axis];
+    Index position = 0;
+    for (Index i = 0; i < unit.count[axis]; ++i) {
+      const auto [start, stop] = region(regions_, selected_ + i);
+      ranges[i] = {start - unit.start[axis], stop - unit.start[axis]};
+      while (position < ranges[i].stop) first_over[position++] = i;
+    }
+    ranges[unit.count[axis]] = {position, position};  // ends every search
+  }
+
+  // The regions that touch positions [start, stop).
+  FC_INLINE Range touching(Index start, Index stop) const {
+    Index last = first_over[stop - 1];
+    while (ranges[last].start < stop) ++last;
+    return {first_over[start], last};
+  }
+
+  Range* const ranges;
+  Index* const first_over;  // for each position, the first region that ends after it
+
+ private:
+  const Regions& regions_;
+  Index selected_ = -1;
+};
+
+// Folds the part of each region that lies in columns [x, x + width) of the rows into its total.
+template <class A, class Op, class T>
+FC_NOINLINE void reduce_rows(const Sums<T>& sums, Index x, Index width, const Affine<T>& affine,
+                             const Range* ranges, Index count, Vec<T>* totals) {
+  const auto [gain, bias] = affine;
+  const Index rows = sums.rows, pitch = sums.pitch;
+  const auto at = [gain = gain, bias = bias](const Vec<T>* sum)
+                      FC_LAMBDA_INLINE { return A::apply(*sum * gain + bias); };
+  for (Index i = 0; i < count; ++i) {
+    const Index start = max(ranges[i].start, x), length = min(ranges[i].stop, x + width) - start;
+    const Vec<T>* row = sums.values + (start - x);
+    if (rows == 2 && length == 2) {  // the commonest window, and too small for loops
+      const Vec<T> left = Op::combine(at(row), at(row + pitch)),
+                   right = Op::combine(at(row + 1), at(row + pitch + 1));
+      totals[i] = Op::combine(totals[i], Op::combine(left, right));
+      continue;
+    }
+    Vec<T> total = totals[i];
+    Index y = 0;
+    for (; y + 2 <= rows; y += 2, row += 2 * pitch) {
+      Vec<T> upper = at(row), lower = at(row + pitch);
+      for (Index j = 1; j < length; ++j) {
+        upper = Op::combine(upper, at(row + j));
+        lower = Op::combine(lower, at(row + pitch + j));
+      }
+      total = Op::combine(total, Op::combine(upper, lower));
+    }
+    if (y < rows) {
+      Vec<T> only = at(row);
+      for (Index j = 1; j < length; ++j) only = Op::combine(only, at(row + j));
+      total = Op::combine(total, only);
+    }
+    totals[i] = total;
+  }
+}
+
+template <class T>
+class Output {
+  using V = Vec<T>;
+
+ public:
+  // No call to add() brings more than `most_sums` sums.
+  Output(const LayerCall& call, Index most_sums, Arena& arena)
+      : call_(call),
+        plan_(*call.plan),
+        epilogue_(plan_.activation),
+        halves_(plan_.split ? 2 : 1),
+        pooled_(plan_.reduction != Reduction::none),
+        is_max_(plan_.reduction == Reduction::max),
+        deferred_(is_max_ && epilogue_.traits.monotone),
+        cells_(pooled_ ? plan_.regions[0].span * plan_.regions[1].span * plan_.regions[2].span : 0),
+        tables_{{plan_.regions[0], arena}, {plan_.regions[1], arena}, {plan_.regions[2], arena}},
+        affines_(arena.take<Affine<T>>(plan_.columns * halves_)),
+        activated_(arena.take<V>(most_sums)),
+        partial_(arena.take<V>(pooled_ ? plan_.regions[2].span : 0)),
+        totals_(arena.take<V>(plan_.columns * halves_ * cells_ * (plan_.compensated ? 2 : 1))) {
+    overlapping_ = !deferred_ && plan_.regions[2].size > plan_.regions[2].stride;
+    const bool activated = deferred_ || overlapping_;  // elsewhere than in the reduction
+    Activations::visit(activated ? kActivation<Identity> : plan_.activation, [&](auto entry) {
+      using A = decltype(entry);
+      reduce_ = reduce_rows<A, Sum<T>, T>;
+      if constexpr (std::is_same_v<A, Identity> || !A::kTraits.monotone) {
+        if (is_max_) reduce_ = reduce_rows<A, Max<T>, T>;
+      }
+    });
+  }
+
+  void select(const FilterLayout<T>& layout, const Panel& panel) {
+    set_ = panel.set;
+    const T* bias = reinterpret_cast<const T*>(call_.bias.data);
+    for (Index column = 0; column < panel.columns; ++column) {
+      const BlockFilters filters = filters_[column] = layout.filters(panel.set, panel.first_block + column);
+      for (Index half = 0; half < halves_; ++half) {
+        V values = {};
+        for (Index lane = 0; bias && lane < filters.count; ++lane)
+          values[lane] = bias[channel(column, half) + lane * filters.step];
+        // The sigmoid's prescale is negative: before a maximum, it would pick the minimum.
+        const T gain = deferred_ ? 1 : epilogue_.prescale;
+        affines_[column * halves_ + half] = {broadcast(half ? -gain : gain), values * gain};
+      }
+    }
+  }
+
+  void open(const Unit& unit, Index column) {
+    if (!pooled_) return;
+    for (int axis = 0; axis < 3; ++axis) tables_[axis].select(unit, axis);
+    V* totals = totals_of(column, 0);
+    for (V* const end = totals_of(column + 1, 0); totals < end; ++totals) *totals = identity();
+  }
+
+  // Takes the strip's rows from `y` on.
+  void add(const Strip& strip, Index y, Index column, const Sums<T>& sums) {
+    const Unit& unit = *strip.unit;
+    const Index at[3] = {unit.start[0] + strip.z, unit.start[1] + strip.y + y, unit.start[2] + strip.x};
+    if (call_.scale.data) scale(unit.image, at, strip.width, sums);
+    for (Index half = 0; half < halves_; ++half) {
+      const Affine<T>& affine = affines_[column * halves_ + half];
+      if (!pooled_ || overlapping_) epilogue_.apply(sums, strip.width, affine, activated_, strip.width);
+      if (!pooled_) {
+        write(unit, column, half, at, sums.rows, strip.width, activated_);
+      } else if (overlapping_) {
+        pool(strip, strip.y + y, {activated_, sums.rows, strip.width}, {broadcast(T(1)), V{}},
+             totals_of(column, half));
+      } else {
+        pool(strip, strip.y + y, sums, affine, totals_of(column, half));
+      }
+    }
+  }
+
+  void close(const Unit& unit, Index column) {
+    if (!pooled_) return;
+    const Index rows = unit.count[1], width = unit.count[2];
+    for (Index half = 0; half < halves_; ++half) {
+      for (Index z = 0; z < unit.count[0]; ++z) {
+        V* totals = totals_of(column, half) + z * rows * width;
+        const Index at[3] = {unit.first[0] + z, unit.first[1], unit.first[2]};
+        if (deferred_) {
+          epilogue_.in_place({totals, 1, 0}, rows * width);
+        } else if (plan_.reduction == Reduction::mean) {
+          divide_by_area(at, rows, width, totals);
+        }
+        write(unit, column, half, at, rows, width, totals);
+      }
+    }
+  }
+
+ private:
+  V identity() const { return is_max_ ? Max<T>::identity() : Sum<T>::identity(); }
+
+  Index channel(Index column, Index half) const {
+    return filters_[column].first + half * plan_.groups * plan_.filters;
+  }
+
+  // Compensated totals are followed by their carries.
+  V* totals_of(Index column, Index half) const {
+    return totals_ + (column * halves_ + half) * cells_ * (plan_.compensated ? 2 : 1);
+  }
+
+  void scale(Index image, const Index* at, Index width, const Sums<T>& sums) const {
+    const Index* strides = call_.scale.strides;
+    const char* factors = call_.scale.data + image * strides[0] + set_ * strides[1] + at[0] * strides[2];
+    for (Index y = 0; y < sums.rows; ++y) {
+      const T* row = reinterpret_cast<const T*>(factors + (at[1] + y) * strides[3]) + at[2];
+      V* values = sums.values + y * sums.pitch;
+      for (Index x = 0; x < width; ++x) values[x] *= row[x];
+    }
+  }
+
+  // Rows that lie in the same regions are reduced together, and once, however many regions those are.
+  void pool(const Strip& strip, Index top, const Sums<T>& sums, const Affine<T>& affine, V* totals) {
+    const Index* counts = strip.unit->count;
+    const Range deep = tables_[0].touching(strip.z, strip.z + 1),
+                across = tables_[2].touching(strip.x, strip.x + strip.width);
+    const Index count = across.stop - across.start;
+    for (Index y = top, end; y < top + sums.rows; y = end) {
+      const Range down = tables_[1].touching(y, y + 1);
+      end = min(top + sums.rows, min(tables_[1].ranges[down.start].stop, tables_[1].ranges[down.stop].start));
+      const Index owners = (deep.stop - deep.start) * (down.stop - down.start);
+      if (owners == 0) continue;
+      const auto cell = [&](Index z, Index row) {
+        return totals + (z * counts[1] + row) * counts[2] + across.start;
+      };
+      const bool in_place = owners == 1 && !plan_.compensated;
+      for (Index i = 0; !in_place && i < count; ++i) partial_[i] = identity();
+      reduce_({sums.values + (y - top) * sums.pitch, end - y, sums.pitch}, strip.x, strip.width, affine,
+              tables_[2].ranges + across.start, count, in_place ? cell(deep.start, down.start) : partial_);
+      for (Index z = deep.start; !in_place && z < deep.stop; ++z) {
+        for (Index row = down.start; row < down.stop; ++row) merge_partial(cell(z, row), count);
+      }
+    }
+  }
+
+  void merge_partial(V* totals, Index count) const {
+    for (Index i = 0; i < count; ++i) {
+      if (plan_.compensated) {
+        const V term = partial_[i] - totals[cells_ + i], total = totals[i] + term,
+                carry = (total - totals[i]) - term;
+        totals[i] = total;
+        totals[cells_ + i] = carry - carry == 0 ? carry : V{};  // an infinite total must not turn NaN
+      } else {
+        totals[i] = is_max_ ? Max<T>::combine(totals[i], partial_[i]) : totals[i] + partial_[i];
+      }
+    }
+  }
+
+  void divide_by_area(const Index* at, Index rows, Index width, V* totals) const {
+    const auto length = [&](int axis, Index i) {
+      const Regions& regions = plan_.regions[axis];
+      return T(regions.size + (at[axis] + i < regions.extra * regions.pieces));
+    };
+    for (Index y = 0; y < rows; ++y) {
+      const T area = length(0, 0) * length(1, y);
+      for (Index x = 0; x < width; ++x) *totals++ /= area * length(2, x);
+    }
+  }
+
+  void write(const Unit& unit, Index column, Index half, const Index* at, Index rows, Index width,
+             const V* values) const {
+    const Index* strides = call_.out.strides;
+    char* target = call_.out.data + unit.image * strides[0] + channel(column, half) * strides[1] +
+                   at[0] * strides[2] + at[1] * strides[3] + at[2] * strides[4];
+    const bool by_image = plan_.lanes == Lanes::images;
+    const Index lanes = by_image ? unit.images : filters_[column].count;
+    const Index lane_stride = by_image ? strides[0] : filters_[column].step * strides[1];
+    const Index ahead = call_.out.shape[3] > 1 ? rows * strides[3] : width * strides[4];
+    if (strides[3] == width * strides[4]) width *= rows, rows = 1;
+    for (Index y = 0; y < rows; ++y) {
+      deinterleave<T>(values + y * width, width, lanes, target + y * strides[3], lane_stride, strides[4],
+                      ahead);
+    }
+  }
+
+  const LayerCall& call_;
+  const LayerPlan& plan_;
+  const Epilogue<T> epilogue_;
+  const Index halves_;
+  const bool pooled_, is_max_;
+  const bool deferred_;  // a monotone activation waits until after the maximum
+  const Index cells_;
+  RegionTable tables_[3];
+  Affine<T>* const affines_;
+  V *const activated_, *const partial_, *const totals_;
+  bool overlapping_;  // regions share sums, so the activation is applied once, beforehand
+  decltype(&reduce_rows<Identity, Sum<T>, T>) reduce_;
+  Index set_;
+  BlockFilters filters_[kMaxColumns];
+};
+
+}  // namespace
+}  // namespace fastconv

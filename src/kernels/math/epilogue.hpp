@@ -1,0 +1,52 @@
+// What happens to sums while they are still in L1: the bias and the activation. Those are chosen at run
+// time, so that no algorithm is compiled once for each.
+#pragma once
+
+#include "kernels/math/activation.hpp"
+
+namespace fastconv {
+namespace {
+
+// `rows` rows of vectors, `pitch` vectors apart.
+template <class T>
+struct VectorRows {
+  Vec<T>* values;
+  Index rows, pitch;
+};
+
+// An activation's argument is sum * gain + bias.
+template <class T>
+struct Affine {
+  Vec<T> gain, bias;
+};
+
+template <class A, class T>
+FC_NOINLINE void activate_rows(const VectorRows<T>& sums, Index width, const Affine<T>& affine,
+                               Vec<T>* target, Index target_pitch) {
+  const auto [gain, bias] = affine;
+  const Vec<T>* row = sums.values;
+  for (Index y = sums.rows, pitch = sums.pitch; y > 0; --y, row += pitch, target += target_pitch) {
+    for (Index x = 0; x < width; ++x) target[x] = A::apply(row[x] * gain + bias);
+  }
+}
+
+template <class T>
+struct Epilogue {
+  explicit Epilogue(Activation activation) {
+    Activations::visit(activation, [&](auto entry) {
+      using A = decltype(entry);
+      traits = A::kTraits, prescale = T(A::kPrescale), apply = activate_rows<A, T>;
+    });
+  }
+
+  void in_place(const VectorRows<T>& sums, Index width, Vec<T> bias = Vec<T>{}) const {
+    apply(sums, width, {broadcast(prescale), bias * prescale}, sums.values, sums.pitch);
+  }
+
+  ActivationTraits traits;
+  T prescale;  // what apply() needs its Affine multiplied by
+  decltype(&activate_rows<Identity, T>) apply;
+};
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,28 @@
+// Where the input of one block of outputs, borders included, lies for a direct sum.
+#pragma once
+
+#include "kernels/rows/interface.hpp"
+#include "kernels/window.hpp"
+
+namespace fastconv {
+namespace {
+
+// (channel, image, depth, height, width), with pitches in elements.
+struct PackedLayout {
+  PackedLayout(const DirectRows& plan, Index lanes) {
+    const Index outputs[3] = {plan.block[1], round_up(plan.block[2], plan.tile_rows),
+                              round_up(plan.block[3], lanes)};
+    for (int a = 0; a < 3; ++a) axes[a] = PackedAxis::by_phase(plan.problem.windows[a], outputs[a]);
+    axes[2].length = round_up(axes[2].length, lanes);
+    row = axes[2].size();
+    plane = row * axes[1].size();
+    image = plane * axes[0].size();
+    channel = (image * plan.block[0] / lanes | 1) * lanes;  // odd, to spread channels over the cache's sets
+  }
+
+  PackedAxis axes[3];
+  Index row, plane, image, channel;
+};
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,53 @@
+"""What every operation makes of its arrays."""
+
+import numpy as np
+import pytest
+
+import fastconv as fc
+
+IMAGE = np.ones((1, 1, 4, 4))
+CALLS = [
+    lambda x: fc.conv2d(x, np.ones((1, 1, 2, 2))),
+    lambda x: fc.FilterBank(np.ones((1, 1, 2, 2)))(x),
+    lambda x: fc.conv2d_backward(IMAGE, x, np.ones((1, 1, 1, 1))),
+    lambda x: fc.max_pool2d(x, 2),
+    lambda x: fc.block_reduce(x),
+]
+DROP_INS = [lambda x: fc.signal.fftconvolve(x, IMAGE), lambda x: fc.ndimage.convolve(x, IMAGE)]
+
+
+class OnAGpu:
+    shape, dtype = IMAGE.shape, IMAGE.dtype
+
+    def __dlpack__(self, **options):
+        raise BufferError
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+@pytest.mark.parametrize("call", CALLS + DROP_INS)
+def test_an_array_on_a_gpu_is_to_be_moved(call):
+    with pytest.raises(TypeError, match="runs on the CPU: move it"):
+        call(OnAGpu())
+
+
+class ReadsAsMasked:
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.masked_equal(IMAGE, 1)
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    "x", [ReadsAsMasked(), list(np.ma.masked_equal(IMAGE, 1)), [[np.ma.masked_equal(IMAGE[0, 0], 1)]]]
+)
+def test_a_mask_is_never_dropped_in_silence(call, x):
+    with pytest.raises(ValueError, match="has a mask"):
+        call(x)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_every_half_precision_value_is_read_exactly(isa, order):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    result = fc.conv1d(values.astype(f"{order}f2")[None], np.ones((1, 1, 1), "f"))
+    np.testing.assert_array_equal(result[0], values.astype("f"))

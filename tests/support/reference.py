@@ -1,0 +1,90 @@
+"""A layer in plain NumPy, patch by patch, in more precision than the code under test."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": lambda z: np.maximum(z, 0),
+    "abs": np.abs,
+    "sigmoid": lambda z: 1 / (1 + np.exp(-z)),
+    "tanh": np.tanh,
+}
+
+
+def each_axis(value, spatial):
+    return list(value) if isinstance(value, (tuple, list)) else [value] * spatial
+
+
+def _pool_axis(maps, axis, reduce, size, stride, grid):
+    positions = np.arange(maps.shape[axis])
+    regions = (
+        np.array_split(positions, grid) if grid else sliding_window_view(positions, size)[:: stride or size]
+    )
+    return np.stack([reduce(maps.take(region, axis), axis) for region in regions], axis)
+
+
+@np.errstate(all="ignore")
+def layer(
+    x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, *, activation=None, threshold=0.0,
+    normalize=None, connections=None, pool=None, pool_size=None, pool_stride=None, pool_grid=None,
+    layout="NCHW",
+):  # fmt: skip
+    spatial = weight.ndim - 2
+    exact = np.longdouble if np.result_type(x, weight) == np.float64 else np.float64
+    x, weight = x.astype(exact), weight.astype(exact)
+    if layout == "NHWC":
+        x = np.moveaxis(x, -1, 1)
+    x = np.pad(x, [(0, 0), (0, 0), *(each_axis(p, 2) for p in each_axis(padding, spatial))])
+    dilation = each_axis(dilation, spatial)
+    spans = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
+    patches = sliding_window_view(x, spans, axis=tuple(range(2, x.ndim)))
+    patches = patches[:, :, *(np.s_[::step] for step in each_axis(stride, spatial) + dilation)]
+    patches = np.moveaxis(patches, 1, 1 + spatial)
+    patches = patches.reshape(*patches.shape[: 1 + spatial], groups, weight[0].size)
+    if normalize is not None:
+        patches = (patches - patches.mean(-1, keepdims=True)) / np.sqrt(
+            patches.var(-1, keepdims=True) + normalize
+        )
+    maps = []
+    for k, taps in enumerate(weight):
+        reads = np.s_[:] if connections is None else np.repeat(connections[k], taps[0].size)
+        maps.append(
+            patches[..., k // (len(weight) // groups), reads] @ taps.ravel()[reads]
+            + (0 if bias is None else bias[k])
+        )
+    z = np.stack(maps, 1)
+    z = (
+        np.maximum(np.concatenate([z, -z], 1) - threshold, 0)
+        if activation == "split_relu"
+        else ACTIVATIONS[activation](z)
+    )
+    if pool:
+        settings = zip(
+            *(each_axis(value, spatial) for value in (pool_size, pool_stride, pool_grid)), strict=True
+        )
+        for axis, setting in enumerate(settings, 2):
+            z = _pool_axis(z, axis, getattr(np, pool), *setting)
+    return np.moveaxis(z, 1, -1) if layout == "NHWC" else z
+
+
+def contract(dtype, x, weight, bias=None):
+    """The largest error that docs/accuracy.md allows in one output."""
+    size = np.abs(weight).reshape(len(weight), -1).sum(1, dtype=float) * np.abs(x.astype(float)).max()
+    return (4e-6 if dtype == np.float32 else 1e-14) * (size + (0 if bias is None else np.abs(bias))).max()
+
+
+def backward(dy, x, weight, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):
+    """The three gradients in float64, a tap at a time."""
+    dy, x, weight = (np.asarray(array, float) for array in (dy, x, weight))
+    padded = np.pad(x, ((0, 0), (0, 0), *padding))
+    dx, dweight = np.zeros_like(padded), np.zeros_like(weight)
+    filters, channels = len(weight) // groups, weight.shape[1]
+    for group, *tap in np.ndindex(groups, *weight.shape[2:]):
+        k, c = (slice(group * n, (group + 1) * n) for n in (filters, channels))
+        axes = zip(tap, dilation, stride, dy.shape[2:], strict=True)
+        under = (slice(None), c, *(slice(i * d, i * d + n * s, s) for i, d, s, n in axes))
+        dweight[k, :, *tap] = np.einsum("nkyx,ncyx->kc", dy[:, k], padded[under])
+        dx[under] += np.einsum("nkyx,kc->ncyx", dy[:, k], weight[k, :, *tap])
+    (top, _), (left, _) = padding
+    return dx[..., top : top + x.shape[2], left : left + x.shape[3]], dweight, dy.sum(axis=(0, 2, 3))
