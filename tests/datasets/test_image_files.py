@@ -102,7 +102,8 @@ def test_an_orientation_after_the_pixels_of_a_png(tmp_path):
 )
 def test_twelve_bits_in_sixteen(tmp_path, name, bands):
     pixels = noise("u2", bands, most=4095)
-    imagecodecs.imwrite(tmp_path / name, pixels.squeeze(), **{"reversible": True} if "jp2" in name else {})
+    write = tifffile.imwrite if name == "a.tif" else imagecodecs.imwrite
+    write(tmp_path / name, pixels.squeeze(), **{"reversible": True} if "jp2" in name else {})
     assert_reads(tmp_path / name, pixels)
 
 
