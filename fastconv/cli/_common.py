@@ -90,6 +90,8 @@ def open_model_and_images(args: Namespace) -> tuple[ImageModel, Dataset]:
     model.first_step.no_data, model.first_step.check_images = "fill", not args.unchecked
     if len(args.images) == 1:
         data = datasets.load(args.images[0], args.split, layout=args.layout, labels=False)
+    elif args.split:
+        raise ValueError("--split goes with one folder or file")
     else:
         data = _several(args.images)
     for line in passed_over([data]):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from argparse import Namespace
 from dataclasses import dataclass, field, replace
 
@@ -10,15 +9,14 @@ import numpy as np
 
 from fastconv import datasets
 from fastconv._io.files import FileFormatError
+from fastconv.cli._classes import check_folders_are_classes, chosen_classes, near_twins, with_classes
 from fastconv.cli._summary import default_target_names, passed_over
+from fastconv.cli._text import counted
 from fastconv.datasets import Dataset
 from fastconv.datasets.arrays import checked_labels
-from fastconv.datasets.folders import SPLIT_OF_WORD, by_folder
 from fastconv.datasets.formats import read_npy
 from fastconv.datasets.labels import examples, read_labels
 from fastconv.datasets.table import parse_numbers
-
-_MOST_CLASSES_OF_ONE = 20  # more than this, with under two images each, are measurements or names
 
 
 @dataclass
@@ -26,6 +24,7 @@ class LabelledSets:
     train: Dataset
     test: Dataset | None = None
     target_names: list[str] | None = None  # for a regression
+    label_column: str | None = None  # if the classes come from a table
     notes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # everything that was or will be read
 
@@ -38,6 +37,8 @@ def labelled_sets(args: Namespace) -> LabelledSets:
         raise ValueError("--classes and --class-weight go with --task classify")
     train, candidates = _offered(args)
     sets = LabelledSets(train, files=[path for data in (train, *candidates) for path in data.files()])
+    if args.test:
+        train = _apart_from(candidates[0], train, sets.notes)
     if tables[0]:
         train, *candidates = _joined(args.labels, [train, *candidates], args, sets)
     elif args.labels:
@@ -45,7 +46,7 @@ def labelled_sets(args: Namespace) -> LabelledSets:
     elif train.labels is None:
         raise FileFormatError(args.data, _no_labels(train, args))
     elif train.is_files and not args.classes:
-        _check_folders_are_classes(train)
+        check_folders_are_classes(train)
     if args.test_labels and not candidates:
         raise FileFormatError(args.data, "has no test split for --test-labels; give the images with --test")
     if tables[1]:
@@ -53,17 +54,28 @@ def labelled_sets(args: Namespace) -> LabelledSets:
     elif args.test_labels:
         candidates[0] = _in_order(args.test_labels, candidates[0], sets)
 
-    train, *candidates = (
-        (_with_numbers if regress else _with_classes)(data) for data in (train, *candidates)
-    )
+    train, *candidates = ((_with_numbers if regress else with_classes)(data) for data in (train, *candidates))
     if regress:
         assert train.labels is not None
         sets.target_names = sets.target_names or default_target_names(train.labels[0].size)
     else:
-        train = _chosen_classes(train, args, from_table=tables[0])
+        train = chosen_classes(train, args, sets.label_column)
     sets.train, sets.test = train, _test_set(train, candidates, args, sets.notes)
     sets.notes += passed_over([train] if sets.test is None else [train, sets.test])
     return sets
+
+
+def _apart_from(test: Dataset, train: Dataset, notes: list[str]) -> Dataset:
+    """`train` without the files of a test set that lies inside it."""
+    scored = set(map(os.path.realpath, test.image_paths()))
+    shared = np.array([os.path.realpath(path) in scored for path in train.image_paths()], bool)
+    if not shared.any():
+        return train
+    if shared.all():
+        notes.append("The test images include all the training images, so the score is not a held-out one")
+        return train
+    notes.append(f"Left out of training, as they are test images too: {counted(int(shared.sum()), 'file')}")
+    return train.subset(~shared)
 
 
 def _is_table(path: str | None) -> bool:
@@ -82,7 +94,7 @@ def _offered(args: Namespace) -> tuple[Dataset, list[Dataset]]:
             next(offered[name] for name in ("test", "train", "all", "unlabeled") if name in offered): None
         }
     # Labels that are given outright need no class folders, so an image beside such folders counts too.
-    whole = "all" in splits and _is_table(args.labels) and set(splits) == {"all", "train"}
+    whole = _is_table(args.labels) and set(splits) == {"all", "train"}
     return splits["all" if whole else "train"](), [read() for read in tests]
 
 
@@ -91,21 +103,10 @@ def _no_labels(train: Dataset, args: Namespace) -> str:
         return "has no labels; give them with --labels"
     tables = [path for path, _ in train.passed_over if path.lower().endswith((".csv", ".tsv"))]
     table = min(tables, key=lambda path: "train" not in path.rpartition("/")[2].lower(), default="labels.csv")
-    where = "" if train.root == args.data else f" in its training split, {train.root}"
+    where = (
+        "" if not train.root or _same_path(train.root, args.data) else f" in its training split, {train.root}"
+    )
     return f"has no labels{where}; put each class in a folder of its own, or give a table: --labels {table}"
-
-
-def _check_folders_are_classes(train: Dataset) -> None:
-    """Folders that all hold the same folders may be sites or folds, with the classes one level down."""
-    tree = by_folder(train.items)
-    first, *others = (by_folder(names).keys() for names in tree.values())
-    alike = others and len(first) > 1 and "" not in first and all(other == first for other in others)
-    if alike and not any(name.lower() in SPLIT_OF_WORD for name in first):
-        raise FileFormatError(
-            train.source,
-            f"each of {examples(list(tree))} holds the folders {examples(list(first))}, so either may be the "
-            f"classes; give one of them as DATA, or say that they are classes: --classes {','.join(tree)}",
-        )
 
 
 def _joined(path: str, parts: list[Dataset], args: Namespace, sets: LabelledSets) -> list[Dataset]:
@@ -121,6 +122,8 @@ def _joined(path: str, parts: list[Dataset], args: Namespace, sets: LabelledSets
         if sets.target_names not in (None, table.label_columns) and len(table.label_columns) > 1:
             raise FileFormatError(path, f"has other targets than the training labels: {table.label_columns}")
         sets.target_names = sets.target_names or table.label_columns
+    elif path == args.labels:
+        sets.label_column = table.label_columns[0]
     results, start = [], 0
     for data in joinable:
         mine = (table.images >= start) & (table.images < start + len(data))
@@ -181,58 +184,6 @@ def _with_numbers(data: Dataset) -> Dataset:
     return replace(data, labels=checked_labels(data.source, numbers, len(data)).astype(np.float64))
 
 
-def _with_classes(data: Dataset) -> Dataset:
-    labels = data.labels
-    if labels is None or labels.ndim == 1:
-        return data
-    if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
-        raise FileFormatError(
-            data.source, f"has {labels.shape[1]} labels an image; to predict numbers, add --task regress"
-        )
-    return replace(
-        data, labels=checked_labels(data.source, labels.argmax(axis=1), len(data), data.class_names)
-    )
-
-
-def _chosen_classes(train: Dataset, args: Namespace, from_table: bool) -> Dataset:
-    source = args.labels or args.data
-    if args.classes:
-        train = train.select([name.strip() for name in args.classes.split(",")])
-    classes = train.classes.astype(str).tolist()
-    if not (args.task or args.classes):
-        numeric = all(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", name, re.IGNORECASE) for name in classes)
-        fractional = numeric and not all(name.lstrip("+-").isdecimal() for name in classes)
-        scattered = len(classes) > max(_MOST_CLASSES_OF_ONE, len(train) / 2)
-        if (fractional and (args.labels or not train.is_files)) or (scattered and from_table):
-            raise FileFormatError(
-                source,
-                f"has {len(classes):,} different labels ({examples(classes)}) for {len(train):,} images; add "
-                "--task regress if they are measurements, or --task classify if they are classes",
-            )
-    if from_table and not args.classes and (twins := _twins(classes, classes)):
-        raise FileFormatError(
-            source, f"has the labels {twins}; spell them alike, or name all the classes with --classes"
-        )
-    check_two_classes(train, source)
-    return train
-
-
-def check_two_classes(train: Dataset, source: str) -> None:
-    if len(train.classes) < 2:
-        raise FileFormatError(source, f"has only one class ({train.classes[0]}); training needs two or more")
-
-
-def _twins(names: list[str], others: list[str]) -> str | None:
-    """Two class names that differ only as slips of typing do. Single letters may well differ in case."""
-
-    def key(name: str) -> str:
-        plain = re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", name)).strip(" .")
-        return plain.casefold() if len(plain) > 1 or names is not others else plain
-
-    known = {key(name): name for name in names}
-    return next((f"{known[key(o)]!r} and {o!r}" for o in others if known.get(key(o), o) != o), None)
-
-
 def _test_set(train: Dataset, candidates: list[Dataset], args: Namespace, notes: list[str]) -> Dataset | None:
     """The first of `candidates` that can be scored on."""
     assert train.labels is not None
@@ -258,7 +209,7 @@ def _scorable(train: Dataset, test: Dataset, args: Namespace) -> Dataset | None:
             raise FileFormatError(test.source, "has another number of targets than the training images")
         return test
     classes, others = train.classes.astype(str).tolist(), test.classes.astype(str).tolist()
-    if twins := _twins(classes, sorted(set(others) - set(classes))):
+    if twins := near_twins(classes, sorted(set(others) - set(classes))):
         raise FileFormatError(
             test.source, f"training and test images have the classes {twins}; spell them alike"
         )

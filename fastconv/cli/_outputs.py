@@ -25,6 +25,11 @@ def check_writable(*paths: str | None) -> None:
             raise ValueError(f"{path}: that is an image, so this command will not write over it")
 
 
+def check_folder(path: str | None) -> None:
+    if path and os.path.lexists(path) and not os.path.isdir(path):
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
+
+
 def refuse_overwriting(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
     """Stop if two outputs are one file, or if an output (standard output included) is one of `inputs`.
 

@@ -12,9 +12,10 @@ from sklearn.base import is_regressor
 from fastconv import learn
 from fastconv._io.files import UnreadableFilesError, parsing
 from fastconv._io.pixels import has_bands_at_other_end
+from fastconv.cli._classes import check_two_classes
 from fastconv.cli._common import ImageModel, list_skipped, naming_images
-from fastconv.cli._labelled import LabelledSets, check_two_classes, labelled_sets
-from fastconv.cli._outputs import check_writable, messages_apart_from, refuse_overwriting
+from fastconv.cli._labelled import LabelledSets, labelled_sets
+from fastconv.cli._outputs import check_folder, check_writable, messages_apart_from, refuse_overwriting
 from fastconv.cli._report import picture_paths
 from fastconv.cli._scores import evaluate
 from fastconv.cli._summary import describe
@@ -29,6 +30,7 @@ _UNEVEN = 3  # the ratio of the largest class to the smallest from which they ar
 
 def run(args: Namespace) -> None:
     check_writable(args.output)
+    check_folder(args.report)
     with messages_apart_from(args.output):
         _train(args)
 

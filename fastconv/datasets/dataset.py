@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -149,16 +150,26 @@ class Dataset:
 
     def batches(self, start: int = 0) -> Iterator[tuple[slice, np.ndarray]]:
         """Rows and their images, from `start` on. The next batch is read while the caller uses this one."""
-        for rows, batch in self.readable_batches(start):
+        for rows, batch in self.readable_batches(start, by_type=False):
             yield slice(int(rows[0]), int(rows[-1]) + 1), batch
 
     def readable_batches(
-        self, start: int = 0, skipped: Unreadable | None = None
+        self, start: int = 0, skipped: Unreadable | None = None, by_type: bool = True
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """As `batches`, with arrays of rows. Unreadable files go to `skipped`, or else raise, all at once."""
+        """As `batches`, with arrays of rows. Unreadable files go to `skipped`, or else raise, all at once.
+
+        `by_type` ends a batch where the type changes, so that no image is rescaled to suit its neighbours.
+        """
         images = self.images
         for rows, results in self._read_ahead(images, start, skipped):
-            yield rows, images.stack(results) if isinstance(images, LazyImages) else results
+            if not isinstance(images, LazyImages):
+                yield rows, results
+                continue
+            changes = [
+                at for at in range(1, len(rows)) if by_type and results[at].dtype != results[at - 1].dtype
+            ]
+            for first, end in pairwise([0, *changes, len(rows)]):
+                yield rows[first:end], images.stack(results[first:end])
 
     def decoded(self, skipped: Unreadable, keep_colour: bool = False) -> Self:
         """The readable images, each decoded and stretched once and then kept, in bounded memory.

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -65,53 +65,72 @@ def by_folder(names: Iterable[str]) -> Tree:
     return dict(tree)
 
 
+@dataclass(frozen=True)
+class _Listing:
+    folder: StrPath
+    images: list[str]
+    others: list[str]
+
+    def read(self, prefix: str, labelled: bool, beside: tuple[str, ...] = ()) -> Dataset:
+        """The images under `prefix`. It accounts for the files outside it, but for those `beside` it."""
+        inside = [name[len(prefix) :] for name in self.images if name.startswith(prefix)]
+        filed = [name for name in inside if "/" in name]
+        loose = [prefix + name for name in inside if "/" not in name]
+        by_class = bool(filed) and (labelled or not loose)
+        data = from_files(
+            filed if by_class else inside, os.path.join(self.folder, prefix[:-1]) if prefix else self.folder
+        )
+        left = [(name, NOT_AN_IMAGE) for name in self.others]
+        left += [(name, "in no class folder") for name in loose if by_class]
+        left += [(name, "in no split") for name in self.images if not name.startswith(prefix)]
+        return replace(
+            data,
+            labels=np.array([composed(name.partition("/")[0]) for name in filed]) if by_class else None,
+            passed_over=tuple(
+                (os.path.join(self.folder, name), why) for name, why in left if not name.startswith(beside)
+            ),
+        )
+
+    def read_within_classes(self, prefix: str, split: str) -> Dataset:
+        data = self.read(prefix, True)
+        chosen = data.subset(np.array([_role(name.split("/")[1])[0] == split for name in data.items]))
+        return replace(chosen, source=f"the {split} folders in {data.source}")
+
+
 def image_folder(folder: StrPath) -> Splits:
-    """A folder per class or a flat one, perhaps inside folders for the splits."""
-    images, others = list_files(folder)
-    if not images:
+    """A folder per class or a flat one, with folders for the splits around the classes or within them."""
+    listing = _Listing(folder, *list_files(folder))
+    if not listing.images:
+        others = listing.others
         found = f"; {len(others):,} files, such as {others[0]}, are {NOT_AN_IMAGE}" if others else ""
         raise FileFormatError(
             folder, f"holds no images, nor array files named for a train or test split{found}"
         )
 
-    def read(prefix: str, labelled: bool, beside: Iterable[str] = ()) -> Dataset:
-        """The images under `prefix`. It answers for the files outside it, but for those `beside` it."""
-        inside = [name[len(prefix) :] for name in images if name.startswith(prefix)]
-        filed = [name for name in inside if "/" in name]
-        names = filed if filed and labelled else inside
-        data = from_files(names, os.path.join(folder, prefix[:-1]) if prefix else folder)
-        if len(filed) == len(names) and not (has_splits and not prefix):
-            data = replace(data, labels=np.array([composed(name.partition("/")[0]) for name in names]))
-        left = [(name, NOT_AN_IMAGE) for name in others]
-        left += [
-            (prefix + name, "in no class folder") for name in inside if names is filed and "/" not in name
-        ]
-        left += [(name, "in no split") for name in images if not name.startswith(prefix)]
-        elsewhere = tuple(beside)
-        return replace(
-            data,
-            passed_over=tuple(
-                (os.path.join(folder, name), why) for name, why in left if not name.startswith(elsewhere)
-            ),
-        )
-
     def refuse(cause: str) -> Dataset:
         raise FileFormatError(folder, cause)
 
-    top, tree = _unwrapped("", images, lambda name: not _is_split_name(name))
-    parts = _split_folders(tree)
+    top, tree = _unwrapped("", listing.images, lambda name: not _is_split_name(name))
+    parts, everything = _split_folders(tree), partial(listing.read, "", False)
     doubt = _doubt(tree, parts)
-    has_splits = bool(parts or doubt)
-    splits: Splits = {"all": partial(read, "", False)}
+    if not (parts or doubt):
+        within = {split: partial(listing.read_within_classes, top, split) for split in _splits_within(tree)}
+        return {"all": everything, "train": partial(listing.read, top, True), **within}
+    splits: Splits = {"all": lambda: replace(everything(), labels=None)}  # splits are no classes
     if doubt:
         return splits | {"train": partial(refuse, doubt)}
-    if not parts:
-        return splits | {"train": partial(read, top, True)}
     for split, (name, *_) in parts.items():
         prefix, _ = _unwrapped(f"{top}{name}/", tree[name], partial(_is_wrapper, split))
-        beside = [f"{top}{other}/" for other, *_ in parts.values() if other != name]
-        splits[split] = partial(read, prefix, split != "unlabeled", beside)
+        beside = tuple(f"{top}{other}/" for other, *_ in parts.values() if other != name)
+        splits[split] = partial(listing.read, prefix, split != "unlabeled", beside)
     return splits
+
+
+def _splits_within(tree: Tree) -> list[str]:
+    """The splits of a layout such as cat/train, cat/test, dog/train and dog/test."""
+    inner = {name for folder, paths in tree.items() if folder for name in by_folder(paths)}
+    splits = sorted({str(_role(name)[0]) for name in inner})
+    return splits if "train" in splits and all(map(_is_split_name, inner)) else []
 
 
 def _unwrapped(prefix: str, names: list[str], is_wrapper: Callable[[str], bool]) -> tuple[str, Tree]:

@@ -17,6 +17,7 @@ from fastconv.datasets.table import NO_NUMBER, Row, is_number, parse_numbers, re
 
 _NAME_HEADER = re.compile(r"(image|img|file|tile|photo|f)?(file)?(name|path|id|stem)?s?|index|idx")
 _LABEL_HEADER = re.compile(r"(label|class|classe|target|category|categorie)(name)?s?")
+_POSITION_HEADER = re.compile(r"lat(itude)?|lon(g|gitude)?|lng")
 Finder = Callable[[str], Match]
 
 
@@ -51,6 +52,10 @@ def read_labels(
 
 def examples(items: Sequence[object], most: int = 3) -> str:
     return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
+
+
+def says_labels(header: str) -> bool:
+    return bool(_LABEL_HEADER.match(_header_key(header)))
 
 
 def _header_key(text: str) -> str:
@@ -153,7 +158,9 @@ class _Join:
             columns = [c for c in others if c != unnamed_index and not self._has_header(c, _NAME_HEADER)]
             columns = [column for column in columns if any(row.cell(column) for row in rows)]
         if self._numbers:
-            columns = self._numeric(columns, rows) or columns[:1]
+            numeric = self._numeric(columns, rows)
+            measured = [column for column in numeric if not self._has_header(column, _POSITION_HEADER)]
+            columns = measured or numeric or columns[:1]
         if not columns or (len(columns) > 1 and not self._numbers):
             raise ValueError(f"choose the column of labels with --label-column; it has {self._titles()}")
         return columns

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
+from fastconv._io.no_data import is_fill
 from fastconv._io.pixels import full_scale
 
 Size = tuple[int, int]  # height, width
 Shape = tuple[int, int, int]  # height, width, channels
 
 _LUMA = (0.299, 0.587, 0.114)
+_HUGE = 1e19  # past any measurement; the limits of float32 and float64 are common fill values
 _BRIGHTEST_UNIT_FLOAT = 8.0  # floats above this are counts, not shares of white
 
 
@@ -65,20 +67,36 @@ def conform(pixels: np.ndarray, shape: Shape) -> np.ndarray:
 def stretched(pixels: np.ndarray, size: Size) -> np.ndarray:
     if pixels.shape[:2] == size:
         return pixels
-    if np.ma.is_masked(pixels):
-        # A band's mean stands in, so that neither the fill value nor NaN bleeds into valid pixels.
-        mask = np.ma.getmaskarray(pixels)
-        means = _as_type(np.ma.filled(pixels.mean(axis=(0, 1), dtype=np.float64), 0), pixels.dtype)
-        values = stretched(np.where(mask, means, np.ma.getdata(pixels)), size)
-        return np.ma.array(values, mask=_resized(mask.astype(np.uint8), size, Image.Resampling.NEAREST))
+    values, masked = np.ma.getdata(pixels), np.ma.is_masked(pixels)
+    fills = _untagged_fills(values) if values.dtype.kind in "if" else np.zeros(1, bool)
+    if not (masked or fills.any()):
+        return _smoothly_resized(values, size)
+    # A band's mean stands in for the gaps, so that neither a fill value nor NaN bleeds into valid pixels.
+    gaps = np.ma.getmaskarray(pixels) | fills
+    means = np.ma.array(values, mask=gaps).mean(axis=(0, 1), dtype=np.float64).filled(0)
+    result = _smoothly_resized(np.where(gaps, _as_type(means, values.dtype), values), size)
+    rows, columns = (
+        ((np.arange(n) + 0.5) * old / n).astype(int) for n, old in zip(size, gaps.shape, strict=False)
+    )
+    nearest = np.ix_(rows, columns)
+    if fills.any():  # left for the model, which knows the range of the whole set
+        largest = np.finfo(result.dtype).max
+        np.copyto(result, values[nearest].clip(-largest, largest), "unsafe", fills[nearest])
+    return np.ma.array(result, mask=np.ma.getmaskarray(pixels)[nearest]) if masked else result
+
+
+def _untagged_fills(values: np.ndarray) -> np.ndarray:
+    """Where values such as -9999 lie outside the range of the image's others."""
+    fills = is_fill(values, ()) | (abs(values) >= np.float64(_HUGE))
+    others = values[~fills & ~np.isnan(values)] if fills.any() else ()
+    return fills & ((values < np.min(others)) | (values > np.max(others))) if len(others) else fills
+
+
+def _smoothly_resized(pixels: np.ndarray, size: Size) -> np.ndarray:
     planes = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
-    return _as_type(_resized(planes, size, Image.Resampling.BICUBIC), pixels.dtype)
-
-
-def _resized(pixels: np.ndarray, size: Size, resampling: Image.Resampling) -> np.ndarray:
-    together = pixels.dtype == np.uint8 and pixels.shape[2] == 3
-    parts = [pixels] if together else np.moveaxis(pixels, 2, 0)
-    return np.dstack([np.asarray(Image.fromarray(part).resize(size[::-1], resampling)) for part in parts])
+    parts = [planes] if planes.dtype == np.uint8 and planes.shape[2] == 3 else np.moveaxis(planes, 2, 0)
+    resized = [Image.fromarray(part).resize(size[::-1], Image.Resampling.BICUBIC) for part in parts]
+    return _as_type(np.dstack([np.asarray(part) for part in resized]), pixels.dtype)
 
 
 def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

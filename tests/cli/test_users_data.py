@@ -117,8 +117,27 @@ def test_classes_that_differ_by_a_slip(fails):
     write_flat("flat", IMAGES)
     write_table("l.csv", ["Down", *LABELS[1:]])
     fails("l.csv: .*'down' and 'Down'", "train", "flat", "--labels", "l.csv", "-o", "m")
+    write_flat("aged", [*IMAGES] * 2)
+    Path("ages.csv").write_text("id,age\n" + "".join(f"{i + 1},{20 + i % 15}\n" for i in range(40)))
+    fails("ages.csv: .*--task regress", "train", "aged", "--labels", "ages.csv", "-o", "m")
     write_table("l.csv", np.arange(20) / 8)
     fails("l.csv: .*--task regress", "train", "flat", "--labels", "l.csv", "-o", "m")
+
+
+def test_a_test_set_inside_the_data_is_not_trained_on(run):
+    write_folder(Path("data/kept back"), IMAGES[:6], LABELS[:6])
+    output = run("train", "data", "--test", "data/kept back", "-o", "m").out
+    assert "on 20 images (20x20x3) in 2 classes" in output
+
+
+def test_an_images_answer_does_not_depend_on_its_neighbours_types(run):
+    for index, (image, label) in enumerate(zip(IMAGES, LABELS, strict=True)):
+        os.makedirs(f"deep/{label}", exist_ok=True)
+        write_geotiff(f"deep/{label}/{index}.tif", image * np.uint16(16))
+    run("train", "deep", "-o", "m")
+    files = ("deep/down/1.tif", "data/down/001.png")
+    alone = [rows_of(run("predict", "m", file).out)[0] for file in files]
+    assert rows_of(run("predict", "m", *files).out) == alone
 
 
 def test_folders_that_all_hold_the_same_folders(run, fails):

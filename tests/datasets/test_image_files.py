@@ -198,6 +198,18 @@ def test_no_data_is_masked_and_does_not_bleed(tmp_path, dtype, value, tag):
         assert_array_equal(np.asarray(source.images), both)
 
 
+@pytest.mark.parametrize(("dtype", "fill"), [("i2", -32768), ("f4", -9999), ("f4", -3.4e38), ("f8", -1e308)])
+def test_a_fill_value_without_a_tag_is_not_smeared_by_resizing(tmp_path, dtype, fill):
+    pixels = np.full((16, 16, 2), 100, dtype)
+    pixels[:8, :4] = fill
+    write_geotiff(tmp_path / "a.tif", pixels)
+    assert_allclose(
+        read_image(tmp_path / "a.tif", (8, 8, 2)),
+        pixels[::2, ::2].astype(float).clip(np.finfo("f4").min),
+        rtol=1e-6,
+    )
+
+
 def test_a_no_data_value_that_the_type_cannot_hold_masks_nothing(tmp_path):
     write_geotiff(tmp_path / "a.tif", np.zeros((4, 4, 1), np.uint8), -9999)
     assert not np.ma.is_masked(read_image(tmp_path / "a.tif"))

@@ -64,6 +64,7 @@ def test_whole_numbers_are_one_class_however_written_and_codes_stay_text(read):
     [
         ("name;mass\n001;1,5\n010;\u22122\n2;1,234e3\n", (), [1.5, -2, 1234]),
         ("name,site,a,b\n001,x,1,2\n010,y,n/a,4\n2,z,5,6\n", (), [[1, 2], [5, 6]]),
+        ("name,Lat,Lon,a\n001,1,2,3\n", (), [3]),
         ("name,a,b,c\n001,1,2,3\n", ["C, a"], [[3, 1]]),
         ('name,a,"height, m"\n001,1,2\n', ["height, m", "2"], [[2, 1]]),
     ],

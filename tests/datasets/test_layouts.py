@@ -53,6 +53,16 @@ def test_classes_that_sound_like_splits(tmp_path, classes):
     assert found(tmp_path, "train") == (".", classes.split())
 
 
+def test_splits_within_the_classes(tmp_path):
+    touch(tmp_path, "cat/train/1.png cat/val/2.png dog/train/3.png dog/val/4.png")
+    for split, names in (
+        ("train", ["cat/train/1.png", "dog/train/3.png"]),
+        ("test", ["cat/val/2.png", "dog/val/4.png"]),
+    ):
+        data = datasets.load(tmp_path, split)
+        assert (data.names(), data.labels.tolist()) == (names, ["cat", "dog"])
+
+
 def test_flat_splits_have_no_labels(tmp_path):
     touch(tmp_path, "train/1.png test/2.png train.csv")
     assert (found(tmp_path, "train"), found(tmp_path, "test")) == (("train", None), ("test", None))
