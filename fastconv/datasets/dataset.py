@@ -233,6 +233,8 @@ def _is_colourless(images: np.ndarray) -> bool:
     if images.shape[-1] != 3:
         return False
     values, mask = np.ma.getdata(images), np.ma.getmask(images)
+    if len(set(values[(0,) * (values.ndim - 1)].tolist())) > 1:  # one pixel settles most photographs
+        return False
     parts = [values] if mask is np.ma.nomask else [values, np.asarray(mask)]
     return all(np.array_equal(part[..., 0], part[..., band]) for part in parts for band in (1, 2))
 
