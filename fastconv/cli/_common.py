@@ -96,7 +96,9 @@ def open_model_and_images(args: Namespace) -> tuple[ImageModel, Dataset]:
         data = _several(args.images)
     for line in passed_over([data]):
         complain(line)
-    return model, data.resized(model.image_shape)
+    # Files of format version 1 record no pixel type. Their models were trained on sharply decoded JPEGs.
+    sharp = model.first_step.pixel_scale_.trained_on is None
+    return model, replace(data, sharp=sharp).resized(model.image_shape)
 
 
 def _several(paths: list[str]) -> Dataset:

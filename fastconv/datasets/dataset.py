@@ -45,6 +45,7 @@ class Dataset:
     read_from: tuple[str, ...] = ()  # the array, label and class-name files behind it
     passed_over: tuple[tuple[str, str], ...] = ()  # each file that was left out, with the reason
     file_names: np.ndarray | None = None  # what `names()` gave before the images were decoded
+    sharp: bool = False  # decode large JPEGs with a margin over the wanted size, at a third of the speed
 
     def __len__(self) -> int:
         return len(self.items)
@@ -95,7 +96,9 @@ class Dataset:
         shape, root, items = self.typical_shape, os.path.join(self.root, ""), self.items
         if self.is_files:
             channels = shape[2] if self.wanted_shape else lambda: self.image_shape[2]
-            return LazyImages(items, lambda name: read_for_shape(root + name, shape), shape[:2], channels)
+            return LazyImages(
+                items, lambda name: read_for_shape(root + name, shape, self.sharp), shape[:2], channels
+            )
         if shape == items.shape[1:]:
             return items
         return LazyImages(np.arange(len(self)), lambda row: conform(items[row], shape), shape[:2], shape[2])

@@ -31,6 +31,7 @@ IMAGE_SUFFIXES = (
     *(".jp2", ".j2k", ".jpf", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm", ".tga", ".heic", ".heif"),
 )
 MAX_DECODED_BYTES = 1 << 32
+_SHARP_MARGIN = 4
 _PNG, _JPEG, _JPEG_END = b"\x89PNG", b"\xff\xd8\xff", b"\xff\xd9"
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
@@ -46,12 +47,17 @@ def read_image(path: StrPath, shape: Shape | None = None) -> np.ndarray:
     It is upright, and over white where transparent. If it has no-data pixels, it is a masked array.
     `shape` stretches it, and turns grey to colour or back.
     """
-    return _read(path, None, None) if shape is None else conform(read_for_shape(path, shape), shape)
+    return (
+        _read(path, None, True) if shape is None else conform(read_for_shape(path, shape, sharp=True), shape)
+    )
 
 
-def read_for_shape(path: StrPath, shape: Shape) -> np.ndarray:
-    """As `read_image`, except that grey is not yet repeated into colour."""
-    pixels = _read(path, shape[:2], shape[2])
+def read_for_shape(path: StrPath, shape: Shape, sharp: bool = False) -> np.ndarray:
+    """As `read_image`, except that grey is not yet repeated into colour.
+
+    JPEG decodes many times faster at a fraction of its size. `sharp` keeps a wide margin over `shape`.
+    """
+    pixels = _read(path, shape, sharp)
     if pixels.shape == shape:
         return pixels
     try:
@@ -83,9 +89,9 @@ def _opened(path: StrPath) -> Iterator[tuple[IO[bytes], bytes]]:
         yield stream, stream.peek(12)[:12]
 
 
-def _read(path: StrPath, size: Size | None, channels: int | None) -> np.ndarray:
+def _read(path: StrPath, shape: Shape | None, sharp: bool) -> np.ndarray:
     with _opened(path) as (stream, signature):
-        pixels = _decode(stream, signature, size, channels)
+        pixels = _decode(stream, signature, shape, sharp)
     if pixels.dtype.kind not in "buif" or not pixels.size:
         raise FileFormatError(path, f"holds {pixels.dtype} of shape {pixels.shape}, not an image")
     if pixels.dtype.kind == "f" and not np.isfinite(np.ma.filled(pixels, 0)).all():
@@ -93,7 +99,8 @@ def _read(path: StrPath, size: Size | None, channels: int | None) -> np.ndarray:
     return pixels
 
 
-def _decode(stream: IO[bytes], signature: bytes, size: Size | None, channels: int | None) -> np.ndarray:
+def _decode(stream: IO[bytes], signature: bytes, shape: Shape | None, sharp: bool) -> np.ndarray:
+    size, channels = (shape[:2], shape[2]) if shape else (None, None)
     if signature.startswith(_JPEG_2000):
         return _jpeg_2000(stream.read())
     if signature.startswith(_TIFF):
@@ -110,7 +117,9 @@ def _decode(stream: IO[bytes], signature: bytes, size: Size | None, channels: in
         stream.seek(0)
         if (content := stream.read()).endswith(_JPEG_END):
             return upright(np.atleast_3d(imagecodecs.jpeg8_decode(content)), _stated_orientation(image))
-    return _by_pillow(image, size)
+    if sharp and size:
+        image.draft(None, (_SHARP_MARGIN * max(size),) * 2)
+    return _by_pillow(image, None if sharp else size)
 
 
 def _check_size(decoded_bytes: int) -> None:
@@ -179,7 +188,7 @@ def _by_pillow(image: Image.Image, size: Size | None) -> np.ndarray:
     wanted = size and (size if swaps_sides(orientation) else size[::-1])
     box = None
     if wanted and wanted != image.size and (drafted := image.draft(None, wanted)):
-        box = drafted[1]  # JPEG decodes many times faster at a fraction of its size
+        box = drafted[1]  # a last row or column that is only partly covered is left out
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         pixels = np.asarray(image).astype(np.uint16)  # Pillow's own conversions clip these at 255
     elif image.mode in ("I", "F"):

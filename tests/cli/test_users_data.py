@@ -140,6 +140,16 @@ def test_an_images_answer_does_not_depend_on_its_neighbours_types(run):
     assert rows_of(run("predict", "m", *files).out) == alone
 
 
+def test_a_version_1_model_sees_large_jpegs_as_it_did(run):
+    learn.save(learn.load(Path(__file__).parents[1] / "learn/models/version-1.npz")["models"][0], "old")
+    Image.fromarray(stripes(1, (96, 96))[0][0]).save("a.jpg")  # too small to be halved with a margin of four
+    with Image.open("a.jpg") as whole:
+        np.save("a.npy", np.asarray(whole.resize((16, 16), Image.Resampling.BICUBIC))[None])
+    for name in ("jpg", "npy"):
+        run("extract", "old", f"a.{name}", "-o", f"{name}.npy")
+    assert_array_equal(np.load("jpg.npy"), np.load("npy.npy"))
+
+
 def test_folders_that_all_hold_the_same_folders(run, fails):
     for site in ("north", "south"):
         write_folder(Path("d", site), IMAGES, LABELS)
