@@ -24,7 +24,6 @@ from fastconv._core.machine import Machine
 from fastconv._core.size_classes import broad_class, fft_class
 from fastconv._dropin.convolution import Convolution, output_ranges, sum_lines
 from fastconv._dropin.correlation import Correlation, operand
-from fastconv._dropin.volumes import rounds_exactly
 from fastconv.runtime import thread_count
 
 __all__ = [
@@ -359,8 +358,7 @@ def choose_conv_method(
     if not kinds <= set("biufc") or kinds == {"b"} or 0 in (a.size, b.size):
         return "direct"
     fastest = plan("termwise" if _scipy_may_sum_directly(a.shape, b.shape, mode) else "fastest")
-    exact = fastest.dtype.kind in "fc" or rounds_exactly(*((b, a) if fastest.swaps else (a, b)))
-    return "fft" if fastest.route.transforms and exact else "direct"
+    return "fft" if fastest.route.transforms else "direct"
 
 
 def _seconds(plan: Convolution, a: np.ndarray, b: np.ndarray, threads: int) -> float:

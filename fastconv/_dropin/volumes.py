@@ -10,20 +10,11 @@ import numpy as np
 from fastconv._conv.rows import Problem, Summation, least_spectral_cycles, plan_direct, plan_spectral
 from fastconv._core.dtypes import FLOAT64
 from fastconv._core.window import Window
+from fastconv._dropin import limbs
 from fastconv._dropin.correlation import Correlation, Route
 
 _SHORT_ROW = 12  # leaves most lanes idle
 _STRIDED_CYCLES = 3  # to gather and scatter one element
-# A transform's error is below 1e-14 of this bound on the sums, so rounding recovers the exact integers.
-_LARGEST_ROUNDED_SUM = 2.0**43
-
-
-def rounds_exactly(x: np.ndarray, weight: np.ndarray) -> bool:
-    """Whether a transform in float64 gives the exact sums of these integers."""
-    gain = np.abs(weight, dtype=FLOAT64).sum()
-    if gain * 256.0**x.itemsize < _LARGEST_ROUNDED_SUM:
-        return True
-    return bool(gain * max(float(x.max()), -float(x.min())) < _LARGEST_ROUNDED_SUM)
 
 
 def _choose_kernel(job: Correlation, problem: Problem) -> Route:
@@ -44,11 +35,14 @@ def _choose_kernel(job: Correlation, problem: Problem) -> Route:
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
     ) -> bool:
-        if not integers or rounds_exactly(x, weight):
-            if transform(x, weight, out, threads):
-                return True
-            if job.boundary == "constant" and not np.isfinite(weight).all():
-                return False  # the caller has a quicker way than the direct sum
+        split = limbs.splits(x, weight) if integers else None
+        if not split or (transforms := split[0].limbs * split[1].limbs) == 1:
+            # With zeros around, the caller has a quicker way for weights that are not finite.
+            if (finite := transform(x, weight, out, threads)) or job.boundary == "constant":
+                return finite
+        elif transforms * (spectral.cycles + 4 * out.size) < priced.cycles:
+            limbs.sum_by_limbs(transform, x, weight, out, threads, split)
+            return True
         return direct(x, weight, out, threads)
 
     return Route(run, spectral.cycles, transforms=True)

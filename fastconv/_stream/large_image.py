@@ -115,10 +115,11 @@ class ImageTiles:
         for axis, stretches in zip(self.axes, self.stretches, strict=True):
             starts = np.unique([stretch.region for stretch in stretches], return_index=True)[1]
             if pool == "mean":
-                counts = np.reshape(
-                    [stretch.outputs for stretch in stretches], (-1,) + (1,) * (pieces.ndim - axis - 1)
+                regions, counts = np.array([(stretch.region, stretch.outputs) for stretch in stretches]).T
+                shares = counts / np.add.reduceat(counts, starts)[regions]  # a sum could overflow
+                totals = np.add.reduceat(
+                    totals * shares.reshape(-1, *[1] * (pieces.ndim - axis - 1)), starts, axis
                 )
-                totals = np.add.reduceat(totals * counts, starts, axis) / np.add.reduceat(counts, starts)
             else:
                 totals = (np.maximum if pool == "max" else np.add).reduceat(totals, starts, axis)
         return totals.astype(self.dtype)

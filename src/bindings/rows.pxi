@@ -63,7 +63,7 @@ cdef class RowKernel:
         """Fill `out`, and return whether the weights are finite.
 
         Given the padding `before` it along the row, a direct sum takes a kernel of any width.
-        A transform also returns False for weights near the ends of the float range, and then fills nothing.
+        A transform fills nothing unless they are.
         """
         cdef RowProblem problem = self.problem
         cdef CppBool finite = True

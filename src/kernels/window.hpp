@@ -83,6 +83,19 @@ struct PackedAxis {
   Index halo, length;  // of each run
 };
 
+// Where each of `count` taps lies in a packed volume, in the order of a filter's weights.
+FC_INLINE void list_taps(const PackedAxis* axes, const Index (&steps)[3], Index channel_step, Index count,
+                         Index* offsets) {
+  Index* offset = offsets;
+  for (Index z = 0; z < axes[0].window.kernel; ++z) {
+    for (Index y = 0; y < axes[1].window.kernel; ++y) {
+      const Index row = axes[0].place(z) * steps[0] + axes[1].place(y) * steps[1];
+      for (Index x = 0; x < axes[2].window.kernel; ++x) *offset++ = row + axes[2].place(x) * steps[2];
+    }
+  }
+  for (const Index* earlier = offsets; offset < offsets + count;) *offset++ = *earlier++ + channel_step;
+}
+
 // Calls visit(z, samples down, samples across, planes, rows and columns before it) for each rectangle of a
 // packed volume.
 template <class Visitor>

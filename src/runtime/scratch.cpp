@@ -20,7 +20,7 @@ struct Block {
 
 // Scratch objects nest, so each depth keeps its own block.
 struct Cache {
-  static constexpr int kDepth = 4;
+  static constexpr int kDepth = 5;
   Block blocks[kDepth];
   int depth = 0;
   ~Cache() {

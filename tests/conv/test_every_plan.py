@@ -6,6 +6,7 @@ import numpy as np
 import plans
 import pytest
 import reference
+import uneven
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -103,6 +104,27 @@ def test_nan_and_infinity_reach_exactly_the_windows_that_hold_them(isa, algorith
     x.flat[rng.integers(x.size, size=3)] = rng.choice([np.nan, np.inf, -np.inf], 3)
     result = run_any_schedule(x, weight, bias, options, algorithm, rng)
     assert_within_contract(result, x, clean, weight, bias, options)
+
+
+@pytest.mark.parametrize("kind", uneven.KINDS)
+@pytest.mark.parametrize("algorithm", ["direct", "fft", "winograd"])
+@settings(max_examples=12)
+@given(seed=SEEDS)
+def test_each_output_is_as_good_as_its_own_window(isa, algorithm, kind, seed):
+    x, weight, bias, options, rng = make_case(seed, algorithm)
+    geometry = {name: options[name] for name in ("stride", "padding", "dilation", "groups", "layout")}
+    last = geometry["layout"] == "NHWC"
+    data = kind(rng, np.moveaxis(x, -1, 1).shape if last else x.shape, weight.ndim - 2).astype(x.dtype)
+    x = np.ascontiguousarray(np.moveaxis(data, 1, -1) if last else data)
+    weight = abs(weight) if rng.random() < 0.4 else weight
+    if rng.random() < 0.3:  # each filter has a scale of its own, some near the end of the type's range
+        scales = rng.choice(
+            [2e-38, 1e-20, 1, 1 if kind in (uneven.extreme, uneven.no_data) else 1e15], len(weight)
+        )
+        weight, bias = weight * scales.reshape(-1, *[1] * (weight.ndim - 1)).astype(x.dtype), None
+    reference.assert_local(
+        run_any_schedule(x, weight, bias, geometry, algorithm, rng), x, weight, bias, **geometry
+    )
 
 
 @settings(max_examples=60)

@@ -172,7 +172,7 @@ def test_choose_conv_method():
     assert signal.choose_conv_method(image, kernel) == "fft"
     assert signal.choose_conv_method(image, kernel[:2, :2]) == "direct"
     assert signal.choose_conv_method(image.astype(int), kernel.astype(int)) == "fft"
-    assert signal.choose_conv_method(image.astype(int) << 50, kernel.astype(int)) == "direct"
+    assert signal.choose_conv_method(image.astype(int) << 50, kernel.astype(int)) == "fft"
     assert signal.choose_conv_method(image > 0, kernel > 0) == "direct"
     assert signal.choose_conv_method(image * np.nan, kernel.astype(int)) == "fft"
     method, times = signal.choose_conv_method(image, kernel, measure=True)

@@ -24,6 +24,16 @@ def _pool_axis(maps, axis, reduce, size, stride, grid):
     return np.stack([reduce(maps.take(region, axis), axis) for region in regions], axis)
 
 
+def windows(x, kernel, stride=1, padding=0, dilation=1):
+    """(image, channel, *outputs, *taps)."""
+    spatial = len(kernel)
+    x = np.pad(x, [(0, 0), (0, 0), *(each_axis(p, 2) for p in each_axis(padding, spatial))])
+    dilation = each_axis(dilation, spatial)
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    patches = sliding_window_view(x, spans, axis=tuple(range(2, x.ndim)))
+    return patches[:, :, *(np.s_[::step] for step in each_axis(stride, spatial) + dilation)]
+
+
 @np.errstate(all="ignore")
 def layer(
     x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, *, activation=None, threshold=0.0,
@@ -35,11 +45,7 @@ def layer(
     x, weight = x.astype(exact), weight.astype(exact)
     if layout == "NHWC":
         x = np.moveaxis(x, -1, 1)
-    x = np.pad(x, [(0, 0), (0, 0), *(each_axis(p, 2) for p in each_axis(padding, spatial))])
-    dilation = each_axis(dilation, spatial)
-    spans = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
-    patches = sliding_window_view(x, spans, axis=tuple(range(2, x.ndim)))
-    patches = patches[:, :, *(np.s_[::step] for step in each_axis(stride, spatial) + dilation)]
+    patches = windows(x, weight.shape[2:], stride, padding, dilation)
     patches = np.moveaxis(patches, 1, 1 + spatial)
     patches = patches.reshape(*patches.shape[: 1 + spatial], groups, weight[0].size)
     if normalize is not None:
@@ -88,3 +94,37 @@ def backward(dy, x, weight, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1
         dx[under] += np.einsum("nkyx,kc->ncyx", dy[:, k], weight[k, :, *tap])
     (top, _), (left, _) = padding
     return dx[..., top : top + x.shape[2], left : left + x.shape[3]], dweight, dy.sum(axis=(0, 2, 3))
+
+
+def window_peaks(x, weight_shape, groups=1, layout="NCHW", **geometry):
+    """For each output, the largest finite magnitude in its window, over its channels."""
+    x = np.moveaxis(x, -1, 1) if layout == "NHWC" else x
+    sizes = (
+        np.nan_to_num(abs(x.astype(float)), nan=0, posinf=0).reshape(len(x), groups, -1, *x.shape[2:]).max(2)
+    )
+    peaks = windows(sizes, weight_shape[2:], **geometry).max(tuple(range(2 - len(weight_shape), 0)))
+    peaks = peaks.repeat(weight_shape[0] // groups, 1)
+    return np.moveaxis(peaks, 1, -1) if layout == "NHWC" else peaks
+
+
+@np.errstate(all="ignore")
+def assert_local(result, x, weight, bias=None, **geometry):
+    """Every promise of docs/accuracy.md, for a layer with no activation or pooling."""
+    expected, is_single = layer(x, weight, bias, **geometry), result.dtype == np.float32
+    assert result.shape == expected.shape
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(result[~finite], expected[~finite].astype(result.dtype))
+    by_filter = (-1,) + (1,) * (0 if geometry.get("layout") == "NHWC" else weight.ndim - 2)
+    gains = abs(weight.astype(float)).reshape(len(weight), -1).sum(1).reshape(by_filter)
+    offsets = np.zeros(by_filter[1:]) if bias is None else bias.reshape(by_filter)
+    peaks, error = window_peaks(x, weight.shape, **geometry), np.where(finite, abs(result - expected), 0)
+    underflow = weight[0].size * np.finfo(result.dtype).smallest_subnormal * (peaks > 0)
+    local = (1e-4 if is_single else 1e-10) * (gains * peaks + abs(offsets)) + underflow
+    overall = (4e-6 if is_single else 1e-14) * (
+        gains * np.nan_to_num(abs(x.astype(float)), posinf=0).max() + abs(offsets)
+    )
+    assert (error <= local).all(), f"{np.nanmax(error / local):.3g} times the local bound"
+    assert (error <= overall + underflow).all(), f"{np.nanmax(error / overall):.3g} times the overall bound"
+    assert (result == offsets)[finite & (peaks == 0)].all()
+    if not (x < 0).any() and not (weight < 0).any():
+        assert not (result < offsets).any()

@@ -36,6 +36,13 @@ struct Source {
     return fold((x - part) / pixel, array.shape[4] / pixel, boundary) * pixel + part;
   }
 
+  FC_INLINE T value(const char* address) const {
+    if (native) return read_element<T>(address);
+    T converted;
+    read(address, 0, 1, &converted);
+    return converted;
+  }
+
   FC_INLINE bool pads_with_fill() const { return boundary == Boundary::constant || array.shape[4] == 0; }
 
   FC_INLINE void read_line(const char* line, Samples x, T* target) const {

@@ -65,5 +65,26 @@ FC_INLINE char* address_of(const Array& array, Index image, Index channel, Index
          x * strides[4];
 }
 
+// Reads `count` filters, from `first` on, in the order of their taps.
+template <class T>
+void read_filters(const Array& weight, Index first, Index count, T* target) {
+  // Axes that follow one another in memory are read as one run.
+  Index shape[5] = {count, weight.shape[1], weight.shape[2], weight.shape[3], weight.shape[4]};
+  Index stride = weight.strides[4];
+  for (int a = 3; a >= 0 && (shape[a] == 1 || shape[4] == 1 || weight.strides[a] == shape[4] * stride); --a) {
+    if (shape[4] == 1) stride = weight.strides[a];
+    shape[4] *= shape[a], shape[a] = 1;
+  }
+  const RunReader<T> read = run_reader<T>(weight);
+  for (Index f = 0; f < shape[0]; ++f) {
+    for (Index c = 0; c < shape[1]; ++c) {
+      for (Index z = 0; z < shape[2]; ++z) {
+        for (Index y = 0; y < shape[3]; ++y, target += shape[4])
+          read(address_of(weight, first + f, c, z, y, 0), stride, shape[4], target);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace fastconv

@@ -43,7 +43,7 @@ class DirectStage {
     sums_ = arena.take<V>(plan_.columns * (rows_ + 1) + kSlideOvershoot);
     spill_ = arena.take<V>(depth_ > kChunk * kChunksInBundle ? plan_.columns * (rows_ + 1) : 0);
     offsets_ = arena.take<Index>(depth_);
-    if (offsets_) list_offsets();
+    if (offsets_) list_taps(axes_, steps_, channel_step_, depth_, offsets_);
   }
 
   // A strip takes whole rows while they fit, so that narrow maps need few calls.
@@ -103,17 +103,6 @@ class DirectStage {
   }
 
  private:
-  void list_offsets() {
-    Index* offset = offsets_;
-    for (Index z = 0; z < plan_.windows[0].kernel; ++z) {
-      for (Index y = 0; y < plan_.windows[1].kernel; ++y) {
-        const Index row = axes_[0].place(z) * steps_[0] + axes_[1].place(y) * steps_[1];
-        for (Index x = 0; x < plan_.windows[2].kernel; ++x) *offset++ = row + axes_[2].place(x) * steps_[2];
-      }
-    }
-    for (const Index* earlier = offsets_; offset < offsets_ + depth_;) *offset++ = *earlier++ + channel_step_;
-  }
-
   // A pointwise layer spends as long reading its input as multiplying, unless the two overlap.
   void aim_at_next_wave(const Strip& strip, Product<T>& product) const {
     const Index* strides = source_.array.strides;

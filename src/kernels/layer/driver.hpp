@@ -87,8 +87,20 @@ class Workspace {
   void run(const Panel& panel, Vec<T>* prepared) {
     stage_.select(panel, prepared + layout_.packed_offset(panel),
                   plan_.keep_spectra ? spectra(panel, prepared) : nullptr);
-    output_.select(layout_, panel);
+    output_.select(layout_, panel, false);
     const Strip *const begin = wave_.strips, *const end = begin + wave_.strip_count;
+    if (run_strips(panel, begin, end)) return;
+    output_.select(layout_, panel, true);
+    for (const Strip *first = begin, *last = first; first < end; first = last) {
+      while (last < end && last->unit == first->unit) ++last;
+      if (first->unit->overflowed) run_strips(panel, first, last);
+    }
+  }
+
+ private:
+  // Returns false if some unit overflowed.
+  bool run_strips(const Panel& panel, const Strip* begin, const Strip* end) {
+    bool finite = true;
     for (const Strip* strip = begin; strip < end;) {
       const Strip* last = strip;
       for (Index tiles = 0; last < end && (tiles += last->tiles) <= plan_.batch;) ++last;
@@ -96,6 +108,7 @@ class Workspace {
       for (Index tile = 0; strip < last; tile += strip->tiles, ++strip) {
         const bool opens = strip == begin || strip[-1].unit != strip->unit;
         const bool closes = strip + 1 == end || strip[1].unit != strip->unit;
+        if (opens) strip->unit->overflowed = false;
         for (Index column = 0; column < panel.columns; ++column) {
           if (opens) output_.open(*strip->unit, column);
           for (Index y = 0; y < strip->rows;) {
@@ -103,13 +116,13 @@ class Workspace {
             output_.add(*strip, y, column, sums);
             y += sums.rows;
           }
-          if (closes) output_.close(*strip->unit, column);
+          if (closes && !output_.close(*strip->unit, column)) strip->unit->overflowed = true, finite = false;
         }
       }
     }
+    return finite;
   }
 
- private:
   Vec<T>* spectra(const Panel& panel, Vec<T>* prepared) const {
     const Index index = panel.set * layout_.panels + panel.index;
     return prepared + layout_.packed_size() + index * Stage::spectra_size(plan_);
@@ -131,7 +144,7 @@ class Workspace {
     return unit;
   }
 
-  void list_strips(const Unit& unit) {
+  void list_strips(Unit& unit) {
     const Index height = Stage::strip_rows(plan_), width = Stage::strip_width(plan_);
     for (Index z = 0; z < unit.extent[0]; ++z) {
       for (Index y = 0; y < unit.extent[1]; y += height) {

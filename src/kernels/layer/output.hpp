@@ -112,7 +112,12 @@ class Output {
     });
   }
 
-  void select(const FilterLayout<T>& layout, const Panel& panel) {
+  // With `shrunk`, the terms of each mean are made so small that their total cannot overflow.
+  void select(const FilterLayout<T>& layout, const Panel& panel, bool shrunk) {
+    shrink_ = 1;
+    for (int axis = 0; shrunk && axis < 3; ++axis) {
+      for (Index terms = 1; terms < plan_.regions[axis].extent; terms *= 2) shrink_ /= 2;
+    }
     set_ = panel.set;
     const T* bias = reinterpret_cast<const T*>(call_.bias.data);
     for (Index column = 0; column < panel.columns; ++column) {
@@ -122,7 +127,7 @@ class Output {
         for (Index lane = 0; bias && lane < filters.count; ++lane)
           values[lane] = bias[channel(column, half) + lane * filters.step];
         // The sigmoid's prescale is negative: before a maximum, it would pick the minimum.
-        const T gain = deferred_ ? 1 : epilogue_.prescale;
+        const T gain = deferred_ ? 1 : epilogue_.prescale * shrink_;
         affines_[column * halves_ + half] = {broadcast(half ? -gain : gain), values * gain};
       }
     }
@@ -154,8 +159,10 @@ class Output {
     }
   }
 
-  void close(const Unit& unit, Index column) {
-    if (!pooled_) return;
+  // Returns false if a mean is not finite, and might be if its terms were shrunk.
+  bool close(const Unit& unit, Index column) {
+    if (!pooled_) return true;
+    bool finite = true;
     const Index rows = unit.count[1], width = unit.count[2];
     for (Index half = 0; half < halves_; ++half) {
       for (Index z = 0; z < unit.count[0]; ++z) {
@@ -164,11 +171,12 @@ class Output {
         if (deferred_) {
           epilogue_.in_place({totals, 1, 0}, rows * width);
         } else if (plan_.reduction == Reduction::mean) {
-          divide_by_area(at, rows, width, totals);
+          finite &= divide_by_area(at, rows, width, totals) || !epilogue_.traits.homogeneous;
         }
         write(unit, column, half, at, rows, width, totals);
       }
     }
+    return finite;
   }
 
  private:
@@ -230,15 +238,21 @@ class Output {
     }
   }
 
-  void divide_by_area(const Index* at, Index rows, Index width, V* totals) const {
+  // Returns whether the means are finite.
+  bool divide_by_area(const Index* at, Index rows, Index width, V* totals) const {
     const auto length = [&](int axis, Index i) {
       const Regions& regions = plan_.regions[axis];
       return T(regions.size + (at[axis] + i < regions.extra * regions.pieces));
     };
+    Vec<Bits<T>> not_finite = {};
     for (Index y = 0; y < rows; ++y) {
-      const T area = length(0, 0) * length(1, y);
-      for (Index x = 0; x < width; ++x) *totals++ /= area * length(2, x);
+      const T area = length(0, 0) * length(1, y) * shrink_;
+      for (Index x = 0; x < width; ++x, ++totals) {
+        const V mean = *totals /= area * length(2, x);
+        not_finite |= (Vec<Bits<T>>)(mean - mean);
+      }
     }
+    return !any_bits(not_finite);
   }
 
   void write(const Unit& unit, Index column, Index half, const Index* at, Index rows, Index width,
@@ -269,6 +283,7 @@ class Output {
   V *const activated_, *const partial_, *const totals_;
   bool overlapping_;  // regions share sums, so the activation is applied once, beforehand
   decltype(&reduce_rows<Identity, Sum<T>, T>) reduce_;
+  T shrink_;
   Index set_;
   BlockFilters filters_[kMaxColumns];
 };

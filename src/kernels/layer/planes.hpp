@@ -4,10 +4,9 @@
 // sum of 2-D ones. So every (depth tap, phase down, phase across, channel) counts as a channel of its own.
 #pragma once
 
+#include "kernels/guard/screen.hpp"
 #include "kernels/io/pack_lanes.hpp"
 #include "kernels/layer/driver.hpp"
-#include "kernels/math/guard.hpp"
-#include "runtime/interrupt.hpp"
 
 namespace fastconv {
 namespace {
@@ -25,12 +24,11 @@ FC_INLINE Index plane_count(const LayerPlan& plan) {
 template <class T>
 class Planes {
   using V = Vec<T>;
-  using Magnitude = typename Guard<T>::Magnitude;
   static constexpr Index L = kLanes<T>, kRowsAhead = 4;
 
  public:
   // A buffer holds `rows` by `width` vectors, `pitch` apart.
-  Planes(const LayerCall& call, Index most_strips, Index rows, Index width, Arena& arena)
+  Planes(const LayerCall& call, Index rows, Index width, Arena& arena)
       : count(plane_count(*call.plan)),
         pitch(odd_lines(width)),
         buffer(arena.take<V>(rows * pitch)),
@@ -41,9 +39,7 @@ class Planes {
         halo_{phase_kernel(plan_.windows[1]) - 1, phase_kernel(plan_.windows[2]) - 1},
         staged_size_(odd_lines(rows * ceil_div(width, L)) * L),
         staging_(arena.take<T>(L * staged_size_)),
-        origins_(arena.take<Origin>(count)),
-        outliers_(arena.take<Outliers>(most_strips * count)),
-        tainted_(arena.take<bool>(most_strips)) {
+        origins_(arena.take<Origin>(count)) {
     Origin* origin = origins_;
     for (Index z = 0; origin && z < plan_.windows[0].kernel; ++z) {
       for (Index y = 0; y < phase_count(plan_.windows[1]); ++y) {
@@ -54,29 +50,24 @@ class Planes {
     }
   }
 
-  void select(Index set, const Wave& wave) {
-    set_ = set, strips_ = wave.strips;
-    for (Index i = 0; i < wave.strip_count; ++i) tainted_[i] = false;
-  }
+  void select(Index set, const Wave& wave) { set_ = set, strips_ = wave.strips; }
 
   // What gather() found to be in use.
   struct Gathered {
-    Index rows, tiles;
+    Index rows, width;
   };
 
   // Fills the buffer's lanes with `lanes` planes, counted through the wave's strips from `first`.
   Gathered gather(Index first, Index lanes) {
     Place places[L];
-    Index rows = 0, width = 0, tiles = 0;
+    Index rows = 0, width = 0;
     Index strip = first / count, plane = first % count;
     const bool side_by_side = origins_[plane].channel + lanes <= plan_.channels;
     for (Index lane = 0; lane < (side_by_side ? 1 : lanes); ++lane) {
       places[lane] = locate(strips_[strip], plane);
-      rows = max(rows, places[lane].rows), width = max(width, places[lane].width),
-      tiles = max(tiles, strips_[strip].tiles);
+      rows = max(rows, places[lane].rows), width = max(width, places[lane].width);
       if (++plane == count) plane = 0, ++strip;
     }
-    typename Guard<T>::Screen screen;
     if (side_by_side) {
       pack_planes(source_, places[0].volume, source_.array.strides[1], lanes, box(places[0]), buffer, pitch,
                   staging_);
@@ -91,31 +82,20 @@ class Planes {
       interleave<T>(reinterpret_cast<const char*>(staging_), staged_size_ * sizeof(T), lanes, rows * width,
                     {buffer, 1, width, pitch});
     }
-    for (Index y = 0; y < rows; ++y) screen.add(buffer + y * pitch, width);
     clear_around(rows, width);
-    if (const auto suspects = screen.suspects(); any_bits(suspects)) {
-      for (Index lane = 0; lane < lanes; ++lane) {
-        if (suspects[lane]) remove_outliers(first + lane, lane, rows, width);
-      }
-    }
-    return {rows, tiles};
+    return {rows, width};
   }
 
   // Fills the buffer with one plane's taps, from weights packed `columns` apart. Returns its rows.
-  Index gather_taps(Index plane, const V* weights, Index columns, T scale) {
+  Index gather_taps(Index plane, const V* weights, Index columns, V ordinary, T scale) {
     if (plane == 0) clear_around(0, 0);
     for (Index y = 0; y <= halo_[0]; ++y) {
       for (Index x = 0; x <= halo_[1]; ++x) buffer[y * pitch + x] = V{};
     }
-    for_each_tap(
-        plane, [&](Index y, Index x, Index tap) { buffer[y * pitch + x] = weights[tap * columns] * scale; });
+    for_each_tap(plane, [&](Index y, Index x, Index tap) {
+      buffer[y * pitch + x] = weights[tap * columns] * ordinary * scale;
+    });
     return halo_[0] + 1;
-  }
-
-  // Adds the terms that gather() took out, to the strip's rows from `top` on.
-  FC_INLINE void restore_outliers(const Strip& strip, Index top, const Sums<T>& sums, const V* weights,
-                                  Index columns) const {
-    if (tainted_[&strip - strips_]) add_outliers(strip, top, sums, weights, columns);
   }
 
   const Index count, pitch;
@@ -129,11 +109,6 @@ class Planes {
     const char* volume;
     Index z, y, x, rows, width;
   };
-  // Values above the limit, all within a box.
-  struct Outliers {
-    Magnitude limit;
-    std::int32_t top, bottom, left, right;
-  };
 
   FC_INLINE Place locate(const Strip& strip, Index plane) const {
     const Origin& origin = origins_[plane];
@@ -146,10 +121,6 @@ class Planes {
             input(2, strip.x, origin.x),
             strip.rows + halo_[0],
             strip.width + halo_[1]};
-  }
-
-  FC_INLINE const char* line(const Place& place, Index y) const {
-    return source_.line(place.volume, place.z, place.y + y * plan_.windows[1].stride);
   }
 
   FC_INLINE Box box(const Place& place) const {
@@ -178,75 +149,11 @@ class Planes {
     }
   }
 
-  FC_NOINLINE void remove_outliers(Index index, Index lane, Index rows, Index width) {
-    T* const values = reinterpret_cast<T*>(buffer) + lane;
-    for (Index y = 0; y < rows; ++y) {
-      for (Index x = width; x < pitch; ++x) values[(y * pitch + x) * L] = 0;
-    }
-    const Magnitude limit = Guard<T>::outlier_limit(values, rows * pitch, L);
-    if (limit == Guard<T>::kNothing) return;
-    const Index strip = index / count;
-    for (Index plane = 0; !tainted_[strip] && plane < count; ++plane) outliers_[strip * count + plane] = {};
-    tainted_[strip] = true;
-    Outliers& found = outliers_[index] = {limit, std::int32_t(rows), 0, std::int32_t(width), 0};
-    for (std::int32_t y = 0; y < rows; ++y) {
-      for (std::int32_t x = 0; x < width; ++x) {
-        T& value = values[(y * pitch + x) * L];
-        if (Guard<T>::magnitude(value) <= limit) continue;
-        value = 0;
-        found = {limit, min(found.top, y), y + 1, min(found.left, x), max(found.right, x + 1)};
-      }
-    }
-  }
-
-  FC_NOINLINE void add_outliers(const Strip& strip, Index top, const Sums<T>& sums, const V* weights,
-                                Index columns) const {
-    if (abandoned()) return;  // a large kernel over a large no-data region is slow
-    const Window &down = plan_.windows[1], &across = plan_.windows[2];
-    for (Index plane = 0; plane < count; ++plane) {
-      const Outliers& found = outliers_[(&strip - strips_) * count + plane];
-      const Origin& origin = origins_[plane];
-      const Index length = found.right - found.left;
-      for (Index y = max<Index>(found.top, top); y < min<Index>(found.bottom, top + sums.rows + halo_[0]);
-           ++y) {
-        const Place place = locate(strip, plane);
-        source_.read_line(line(place, y), {place.x + found.left * across.stride, across.stride, length},
-                          staging_);
-        for (Index row = 0; row < sums.rows; ++row) {
-          const Index above = y - top - row, tap_y = origin.y + above / down.dilation * down.stride;
-          if (above < 0 || above % down.dilation || tap_y >= down.kernel) continue;
-          const V* taps =
-              weights + ((origin.channel * plan_.windows[0].kernel + origin.z) * down.kernel + tap_y) *
-                            across.kernel * columns;
-          add_row_of_outliers(found, taps + origin.x * columns, columns * across.stride,
-                              ceil_div(across.kernel - origin.x, across.stride),
-                              sums.values + row * sums.pitch, strip.width);
-        }
-      }
-    }
-  }
-
-  // The input is in staging_, from column found.left on.
-  FC_INLINE void add_row_of_outliers(const Outliers found, const V* taps, Index tap_step, Index tap_count,
-                                     V* sums, Index width) const {
-    const Index dilation = plan_.windows[2].dilation;
-    const T* value = staging_;
-    for (Index column = found.left; column < found.right; ++column, ++value) {
-      if (Guard<T>::magnitude(*value) <= found.limit) continue;
-      const V outlier = broadcast(*value);
-      for (Index tap = 0, x = column; tap < tap_count && x >= 0; ++tap, x -= dilation) {
-        if (x < width) sums[x] += taps[tap * tap_step] * outlier;
-      }
-    }
-  }
-
   const LayerPlan& plan_;
   const Source<T> source_;
   const Index rows_, width_, halo_[2], staged_size_;
   T* const staging_;
   Origin* const origins_;
-  Outliers* const outliers_;
-  bool* const tainted_;
   Index set_;
   const Strip* strips_;
 };

@@ -49,10 +49,11 @@ struct Unit {
   Index image, images;        // several, if they lie in the lanes
   Index first[3], count[3];   // outputs
   Index start[3], extent[3];  // convolution outputs
+  bool overflowed;            // a mean's total did, perhaps
 };
 
 struct Strip {
-  const Unit* unit;
+  Unit* unit;
   Index z, y, x;  // within the unit
   Index rows, width, tiles;
 };

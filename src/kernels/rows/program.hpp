@@ -61,7 +61,7 @@ class Program {
     for (Index group = 0; group < plan_.problem.groups; ++group) {
       for (Index tile = 0; tile < tiles; ++tile) {
         const Index count = min(filters, group_filters - tile * filters);
-        finite &= read_filters(group * group_filters + tile * filters, count);
+        finite &= read_tile(group * group_filters + tile * filters, count);
         for (Index i = 0; i < taps_ && sparse(); ++i) skips_zeros |= plain_[i] == 0;
         T* target = const_cast<T*>(weights(group, tile));
         if (is_three_by_three && !skips_zeros) {
@@ -94,27 +94,8 @@ class Program {
 
   bool sparse() const { return plan_.summation == Summation::nonzero_in_order; }
 
-  bool read_filters(Index first, Index count) {
-    const Array& weight = plan_.problem.weight;
-    // Axes that follow one another in memory are read as one run.
-    Index shape[5] = {count, weight.shape[1], weight.shape[2], weight.shape[3], weight.shape[4]};
-    Index stride = weight.strides[4];
-    for (int a = 3; a >= 0 && (shape[a] == 1 || shape[4] == 1 || weight.strides[a] == shape[4] * stride);
-         --a) {
-      if (shape[4] == 1) stride = weight.strides[a];
-      shape[4] *= shape[a], shape[a] = 1;
-    }
-    const RunReader<T> read = run_reader<T>(weight);
-    T* target = plain_;
-    for (Index f = 0; f < shape[0]; ++f) {
-      for (Index c = 0; c < shape[1]; ++c) {
-        for (Index z = 0; z < shape[2]; ++z) {
-          for (Index y = 0; y < shape[3]; ++y, target += shape[4]) {
-            read(address_of(weight, first + f, c, z, y, 0), stride, shape[4], target);
-          }
-        }
-      }
-    }
+  bool read_tile(Index first, Index count) {
+    read_filters(plan_.problem.weight, first, count, plain_);
     int not_finite = 0;
     for (Index i = 0; i < count * taps_; ++i) not_finite |= plain_[i] - plain_[i] != 0;
     return !not_finite;

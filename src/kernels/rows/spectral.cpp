@@ -29,10 +29,11 @@ struct Lines {
 template <class T>
 class TileWorker {
  public:
-  TileWorker(const SpectralRows& plan, const TileFft<T>& fft, Arena& arena)
+  TileWorker(const SpectralRows& plan, const TileFft<T>& fft, const FilterTraits<T>* traits, Arena& arena)
       : plan_(plan),
         problem_(plan.problem),
         fft_(fft),
+        traits_(traits),
         channels_(problem_.weight.shape[1]),
         filters_(problem_.weight.shape[0] / problem_.groups),
         kernel_(problem_.weight.shape + 2),
@@ -63,7 +64,16 @@ class TileWorker {
                               {size[0], size[1], size[2]},
                               {0, min(fft_.strips, ceil_div(size[2], L))},
                               streams_from_memory(problem_.out, problem_.cached_bytes)};
-    pack_input(input, nullptr) ? convolve_guarded(input, output) : convolve(input, output, nullptr, nullptr);
+    const Source<T> source(problem_.x, problem_.boundary);
+    const Outputs<T> box = {
+        source,           source.volume(image, input.channel), channels_,
+        problem_.windows, {start[0], start[1], start[2]},      {size[0], size[1], size[2]}};
+    const Extremes data = pack_input(input, nullptr);
+    bool scaled = false;
+    for (Index f = 0; f < filters_; ++f) scaled |= traits_[output.channel + f].root != 1;
+    const bool rounded = problem_.out.dtype < DType::f32;  // to the exact integers
+    const bool plain = rounded || (!scaled && passes_screen(box, data.peak, Levels<T>::kFourierRange));
+    plain ? convolve_plainly(input, output, data) : convolve_guarded(input, output, data, box);
     return status_;
   }
 
@@ -95,24 +105,27 @@ class TileWorker {
             streams_from_memory(problem_.x, problem_.cached_bytes)};
   }
 
-  bool pack(const Source<T>& source, const Placement& window, T scale, const Outliers<T>* outliers,
-            Complex<T>* tile) {
-    bool suspect = false;
+  Extremes pack(const Source<T>& source, const Placement& window, T scale, const Limiter<T>* limiter,
+                Complex<T>* tile) {
+    int peak = 0, negative = 0;
     stage(fft_.bands, [&](Index first, Index last, const Lines<T>& lines) {
-      if (pack_rows(fft_, source, window, scale, outliers, first * L, last * L, tile, lines.rows)) {
-        __atomic_store_n(&suspect, true, __ATOMIC_RELAXED);
+      const Extremes own =
+          pack_rows(fft_, source, window, scale, limiter, first * L, last * L, tile, lines.rows);
+      if (own.negative) __atomic_store_n(&negative, 1, __ATOMIC_RELAXED);
+      for (int seen = 0; own.peak > seen;) {
+        if (__atomic_compare_exchange_n(&peak, &seen, own.peak, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+          break;
       }
     });
-    return suspect;
+    return {Level(peak), negative != 0};
   }
 
-  bool pack_input(Placement window, const Outliers<T>* outliers) {
+  Extremes pack_input(Placement window, const Limiter<T>* limiter) {
     const Source<T> source(problem_.x, problem_.boundary);
-    bool suspect = false;
-    for (Index c = 0; c < channels_; ++c, ++window.channel) {
-      suspect |= pack(source, window, 1, outliers ? outliers + c : nullptr, tiles_ + c * tile_size_);
-    }
-    return suspect;
+    Extremes data;
+    for (Index c = 0; c < channels_; ++c, ++window.channel)
+      data.add(pack(source, window, 1, limiter, tiles_ + c * tile_size_));
+    return data;
   }
 
   void transform_strips(Direction direction, Complex<T>* tile, Strips used) {
@@ -134,7 +147,9 @@ class TileWorker {
                                 {kernel_[0], kernel_[1], kernel_[2]},
                                 filter_strips_};
       Complex<T>*kept = filter_tiles_ + pair * filter_size_, *tile = plan_.keep_spectra ? tiles_ : kept;
-      pack(source, window, scale, nullptr, tile);
+      const T root = traits_[window.image].root;
+      const Limiter<T> ordinary = {broadcast(Levels<T>::kNoSign), broadcast(1 / root / root)};
+      pack(source, window, scale, root == 1 ? nullptr : &ordinary, tile);
       transform_strips(Direction::forward, tile, filter_strips_);
       if (!plan_.keep_spectra) continue;
       stage(fft_.bands, [&](Index first, Index last, const Lines<T>& lines) {
@@ -167,66 +182,106 @@ class TileWorker {
     }
   }
 
-  void convolve(const Placement& input, Placement output, const Outliers<T>* outliers, Taps<T>* taps) {
-    for (Index c = 0; c < channels_; ++c) {
+  // Transforms the packed tile, and gives each filter's rows to the visitor that visit(filter, a spare line)
+  // makes.
+  template <class Visitor>
+  void convolve(const Placement& input, const Placement& output, Visitor visit) {
+    for (Index c = 0; c < channels_; ++c)
       transform_strips(Direction::forward, tiles_ + c * tile_size_, input.strips);
-    }
     stage(fft_.bands, [&](Index first, Index last, const Lines<T>& lines) {
       for (Index band = first; band < last; ++band) multiply_band(band, input.strips, output.strips, lines);
     });
-    for (Index f = 0; f < filters_; ++f, ++output.channel) {
+    for (Index f = 0; f < filters_; ++f) {
       Complex<T>* tile = tiles_ + f * tile_size_;
       transform_strips(Direction::inverse, tile, output.strips);
-      const Finish<T> finish = {element_or_zero<T>(problem_.bias, output.channel), problem_.activation,
-                                outliers ? channels_ : 0, outliers, taps};
-      for (Index c = 0; c < finish.channels; ++c) {
-        if (outliers[c].needs_taps) taps[c].read(problem_.weight, output.channel, c);
-      }
       stage(fft_.bands, [&](Index first, Index last, const Lines<T>& lines) {
-        unpack_rows(fft_, tile, first * L, last * L, finish, problem_.out, output, lines.rows);
+        unpack_rows(fft_, tile, first * L, last * L, output.size, visit(f, lines.rows));
       });
     }
   }
 
-  FC_NOINLINE void convolve_guarded(const Placement& input, const Placement& output) {
+  T floor_of(Index filter, Extremes data) const {
+    return data.negative ? -T(__builtin_inf()) : traits_[filter].floor;
+  }
+
+  char* target_of(const Placement& output, Index f, Position at) const {
+    const Position& origin = output.origin;
+    return address_of(problem_.out, output.image, output.channel + f, origin.z + at.z, origin.y + at.y,
+                      origin.x + at.x);
+  }
+
+  void convolve_plainly(const Placement& input, const Placement& output, Extremes data) {
+    const Array& out = problem_.out;
+    const bool in_place =
+        holds<T>(out) && out.strides[4] == sizeof(T) && problem_.activation == kActivation<Identity>;
+    const bool prefetches = !fft_.folded && output.streams;
+    convolve(input, output, [&](Index f, T* line) {
+      const T floor = floor_of(output.channel + f, data),
+              bias = element_or_zero<T>(problem_.bias, output.channel + f);
+      return [=, &output, &out](Position at, Index count, auto unpack) FC_LAMBDA_INLINE {
+        char* target = target_of(output, f, at);
+        if (prefetches) prefetch_row(target, out, count);
+        unpack(floor, bias, in_place ? target : reinterpret_cast<char*>(line));
+        if (!in_place) finish_row(problem_.activation, line, count, out, target);
+      };
+    });
+  }
+
+  FC_NOINLINE void convolve_guarded(const Placement& input, const Placement& output, Extremes data,
+                                    const Outputs<T>& box) {
+    Arena size;
+    TileRepair<T>(box, filters_, size);
+    const Scratch scratch(size.used());
+    if (!scratch.data) status_ = Status::no_memory;
     if (status_ != Status::ok) return;
-    const auto allocate = [&](Arena& arena, Outliers<T>& outliers, Taps<T>& taps) {
-      outliers.allocate(arena, shape_, kernel_);
-      taps.allocate(arena, kernel_[0] * kernel_[1], kernel_[2]);
-    };
-    Arena one_channel;
-    Outliers<T> no_outliers;
-    Taps<T> no_taps;
-    allocate(one_channel, no_outliers, no_taps);
-    const Scratch scratch(channels_ * (one_channel.used() + sizeof no_outliers + sizeof no_taps) + 128);
-    if (!scratch.data) return void(status_ = Status::no_memory);
     Arena arena(scratch.data);
-    Outliers<T>* outliers = arena.take<Outliers<T>>(channels_);
-    Taps<T>* taps = arena.take<Taps<T>>(channels_);
-    const Source<T> source(problem_.x, problem_.boundary);
-    bool found = false;
-    for (Index c = 0; c < channels_; ++c) {
-      allocate(arena, outliers[c], taps[c]);
-      const char* volume = source.volume(input.image, input.channel + c);
-      const Index packed = fft_.folded ? shape_[2] : input.strips.last * L;
-      for (Index row = 0; row < shape_[0] * shape_[1]; ++row) {
-        const Position at = {row / shape_[1], row % shape_[1], 0};
-        T* values = outliers[c].values + row * shape_[2];
-        const Index count = lies_in(at, input.size) ? min(packed, round_up(input.size.x, fft_.width)) : 0;
-        source.read_line(source.line(volume, input.origin.z + at.z, input.origin.y + at.y),
-                         {input.origin.x, 1, count}, values);
-        fill_run(values + count, shape_[2] - count, T(0));
+    TileRepair<T> repair(box, filters_, arena);
+    repair.survey.look(box);
+    repair.survey.set_floors(box.count[2], 0, Levels<T>::kFourierRange, data.peak);
+    // In cycles. Outputs that are summed directly seldom fill their vectors.
+    const RemedyPrices prices = {.pass = 55.0 * (channels_ + filters_) * tile_size_,
+                                 .direct_sum = 2.0 * filters_ * (repair.taps() + 20) / L,
+                                 .most_later_passes = kMostPasses};
+    Level ceilings[kMostPasses];
+    const Remedies remedies = repair.survey.decide(Levels<T>::kFourierRange, prices, ceilings);
+
+    for (Index pass = !remedies.first_pass; pass <= remedies.later_passes && !abandoned(); ++pass) {
+      if (pass > 0) {
+        Limiter<T> limiter;
+        for (Index lane = 0; lane < L; ++lane) limiter.set(lane, ceilings[pass - 1]);
+        pack_input(input, &limiter);
       }
-      found |= outliers[c].find();
+      const T data_root = pass ? Levels<T>::root_of_scale(ceilings[pass - 1], Levels<T>::kOrdinaryData) : 1;
+      convolve(input, output, [&](Index f, T* line) {
+        const T floor = floor_of(output.channel + f, data),
+                root = data_root * traits_[output.channel + f].root;
+        return [=, &repair, &box](Position at, Index count, auto unpack) FC_LAMBDA_INLINE {
+          unpack(floor, 0, line);
+          repair.keep(f, at.z * box.count[1] + at.y, at.x, line, count, kFirstPass - pass, root);
+        };
+      });
     }
-    if (found) pack_input(input, outliers);
-    convolve(input, output, found ? outliers : nullptr, taps);
+
+    if (remedies.direct || remedies.infinities) repair.read_input();
+    for (Index f = 0; f < filters_; ++f) {
+      if (remedies.direct || remedies.infinities) repair.select(problem_.weight, output.channel + f);
+      if (remedies.direct) repair.sum_directly(f);
+      if (remedies.infinities) repair.add_infinities(f);
+      const T bias = element_or_zero<T>(problem_.bias, output.channel + f);
+      stage(ceil_div(repair.rows(), L), [&](Index first, Index last, const Lines<T>&) {
+        for (Index row = first * L; row < min(last * L, repair.rows()); ++row) {
+          finish_row(problem_.activation, repair.finished(f, row, bias), box.count[2], problem_.out,
+                     target_of(output, f, {row / box.count[1], row % box.count[1], 0}));
+        }
+      });
+    }
   }
 
   const SpectralRows& plan_;
   const RowProblem& problem_;
   const TileFft<T>& fft_;
-  const Index channels_, filters_;  // of one group
+  const FilterTraits<T>* const traits_;  // of each filter
+  const Index channels_, filters_;       // of one group
   const Index* const kernel_;
   const Index shape_[3];  // of the real tile
   const Strips filter_strips_;
@@ -236,28 +291,19 @@ class TileWorker {
   Status status_ = Status::ok;
 };
 
-// Whether each weight is finite, and the largest so moderate that its spectrum keeps every digit.
+// Returns whether every weight is finite.
 template <class T>
-bool are_ordinary(const Array& weight) {
-  using Guard = Guard<T>;
-  constexpr Index kPiece = 512;
-  const RunReader<T> read = run_reader<T>(weight);
-  const Index* shape = weight.shape;
-  typename Guard::Magnitude peak = 0;
-  for (Index plane = 0; plane < shape[0] * shape[1] * shape[2]; ++plane) {
-    const Index volume = plane / shape[2];
-    const char* corner = address_of(weight, volume / shape[1], volume % shape[1], plane % shape[2], 0, 0);
-    for (Index y = 0; y < shape[3]; ++y) {
-      for (Index x = 0; x < shape[4]; x += kPiece) {
-        T piece[kPiece];
-        const Index count = min(kPiece, shape[4] - x);
-        read(corner + y * weight.strides[3] + x * weight.strides[4], weight.strides[4], count, piece);
-        for (Index i = 0; i < count; ++i) peak = max(peak, Guard::magnitude(piece[i]));
-      }
-    }
+bool describe_filters(const Array& weight, T* values, Index taps, FilterTraits<T>* traits) {
+  const Index vectors = ceil_div(taps, kLanes<T>);
+  for (Index filter = 0; filter < weight.shape[0]; ++filter) {
+    store(values + (vectors - 1) * kLanes<T>, Vec<T>{});
+    read_filters(weight, filter, 1, values);
+    Screen<T> screen;
+    screen.add(reinterpret_cast<const Vec<T>*>(values), vectors);
+    if (screen.all().peak >= Levels<T>::kInfinite) return false;
+    traits[filter] = filter_traits<T>(screen.all());
   }
-  const int exponent = peak >> Guard::kMantissa;
-  return peak == 0 || (exponent > 2 * Guard::kMantissa && exponent < Guard::kUnsafe);
+  return true;
 }
 
 template <class T>
@@ -273,20 +319,26 @@ Status prepare(const SpectralRows& plan) {
 template <class T>
 Status correlate(const SpectralRows& plan) {
   const RowProblem& problem = plan.problem;
-  *problem.finite_weights = are_ordinary<T>(problem.weight);
+  const Index* shape = problem.weight.shape;
+  const Index taps = shape[1] * shape[2] * shape[3] * shape[4], filter_bytes = round_up(taps * sizeof(T), 64);
+  const Scratch described(filter_bytes + shape[0] * sizeof(FilterTraits<T>));
+  if (!described.data) return Status::no_memory;
+  auto* const traits = reinterpret_cast<FilterTraits<T>*>(described.data + filter_bytes);
+  *problem.finite_weights =
+      describe_filters(problem.weight, reinterpret_cast<T*>(described.data), taps, traits);
   if (!*problem.finite_weights) return Status::ok;
   const TileFft<T>& fft = *reinterpret_cast<const TileFft<T>*>(plan.tables);
   Index tasks = problem.groups * problem.out.shape[0];
   for (int a = 0; a < 3; ++a) tasks *= ceil_div(problem.out.shape[a + 2], plan.step[a]);
   Arena size;
-  TileWorker<T>(plan, fft, size);
+  TileWorker<T>(plan, fft, traits, size);
   // Shared tiles go through the pool's loop too, on one thread, because that is where Ctrl-C is noticed.
   int failure = int(Status::ok);
   const Status status = parallel_for(
       tasks, plan.share_tiles ? 1 : problem.threads, size.used(), [&](Index task, Worker& worker) {
         if (Status(__atomic_load_n(&failure, __ATOMIC_RELAXED)) != Status::ok) return;
         Arena arena(worker.scratch);
-        const Status own = TileWorker<T>(plan, fft, arena).run(task, worker.holds);
+        const Status own = TileWorker<T>(plan, fft, traits, arena).run(task, worker.holds);
         if (own != Status::ok) __atomic_store_n(&failure, int(own), __ATOMIC_RELAXED);
       });
   return status == Status::ok ? Status(failure) : status;

@@ -1,0 +1,258 @@
+// Finds the level of each window in a box that failed the screen, and the cheapest remedy for its output.
+//
+// An output whose window is much dimmer than the tile's peak can be summed directly. Or it can be taken from
+// another pass of the transform, without the values above some ceiling, none of which lie in its window. One
+// such pass serves all the windows within the transform's range of that ceiling.
+#pragma once
+
+#include "kernels/arena.hpp"
+#include "kernels/guard/screen.hpp"
+
+namespace fastconv {
+namespace {
+
+// Where an output comes from. Negative, so that it can take the place of its window's level.
+enum Remedy : Level {
+  kPadding = -1,
+  kZero = -2,
+  kNan = -3,
+  kInfinity = -4,  // its window holds one, and no NaN
+  kDirect = -5,
+  kFirstPass = -6,  // on the data as it is; later passes count down from here
+};
+
+constexpr Index kMostPasses = 160;  // enough to step through all of float64
+
+struct Remedies {
+  bool first_pass, direct, infinities;  // whether any output needs these
+  Index later_passes;
+};
+
+// Each is in the same unit, for the same filters.
+struct RemedyPrices {
+  double pass, direct_sum;
+  Index most_later_passes;
+};
+
+template <class T>
+class Survey {
+  static constexpr Index kStep = kLanes<Level>;
+
+ public:
+  // `axes` are packed by phase, for the largest box.
+  Survey(const PackedAxis* axes, Arena& arena) : axes_{axes[0], axes[1], axes[2]} {
+    const Index width = round_up(axes[2].length, kStep), size = axes[0].length * axes[1].length * width;
+    line_ = arena.take<T>(width);
+    loudest_ = arena.take<Bits<T>>(width);
+    floors_ = arena.take<Level>(width);
+    grid_ = arena.take<Level>(size + width + kStep);
+    remedies_ = arena.take<Level>(size);
+  }
+
+  // Fills in each output's level. It also finds each input column's peak, for set_floors().
+  FC_NOINLINE void look(const Outputs<T>& box) {
+    for (int a = 0; a < 3; ++a) count_[a] = box.count[a], lengths_[a] = axes_[a].run_length(box.count[a]);
+    pitch = round_up(count_[2], kStep), width_ = round_up(lengths_[2], kStep);
+    size_ = count_[0] * count_[1] * pitch;
+    fill_run(remedies_, size_, Level(0));
+    fill_run(floors_, width_, Level(0));
+    for (Index run = 0; run < axes_[0].runs * axes_[1].runs * axes_[2].runs; ++run) {
+      const Index runs[3] = {run / axes_[2].runs / axes_[1].runs, run / axes_[2].runs % axes_[1].runs,
+                             run % axes_[2].runs};
+      read_levels(box, runs);
+      for (Index a = 2, step = 1; a >= 0; step *= a == 2 ? width_ : lengths_[a], --a)
+        slide(axes_[a].taps(runs[a]), axes_[a].shift * step);
+      for (Index z = 0; z < count_[0]; ++z) {
+        for (Index y = 0; y < count_[1]; ++y)
+          raise(remedies_ + (z * count_[1] + y) * pitch, grid_ + (z * lengths_[1] + y) * width_, pitch);
+      }
+    }
+  }
+
+  // The first pass serves an output whose level is within `range` of its tile's peak. Tiles lie side by side,
+  // each making `step` outputs from `length` inputs, and any of them may also hold a value up to `beyond`.
+  void set_floors(Index step, Index length, Level range, Level beyond = 0) {
+    for (Index x = 0; x < count_[2]; x += step) {
+      Level peak = beyond;
+      for (Index i = x, end = min(x + length, lengths_[2]); i < end; ++i) peak = max(peak, floors_[i]);
+      const Level floor = Levels<T>::is_ordinary(peak) ? peak - range : Levels<T>::kInfinite;
+      for (Index i = x, end = min(x + step, count_[2]); i < end; ++i) floors_[i] = floor;
+    }
+    fill_run(floors_ + count_[2], pitch - count_[2], Levels<T>::kInfinite);
+  }
+
+  // Replaces each level with a remedy, and lists the ceilings of the later passes.
+  FC_NOINLINE Remedies decide(Level range, const RemedyPrices& prices, Level* ceilings) {
+    const auto is_worth_a_pass = [&](Index outputs) { return outputs * prices.direct_sum > prices.pass; };
+    Remedies chosen = {};
+    chosen.infinities = sort_out();
+    const auto above_its_floor = [this](Vec<Level> levels, Index x) {
+      return levels >= load<Level>(floors_ + x);
+    };
+    if ((chosen.first_pass = is_worth_a_pass(count(above_its_floor)))) assign(above_its_floor, kFirstPass);
+    const auto pending = [](Vec<Level> levels, Index) { return levels > 0; };
+    for (Index left = count(pending); left > 0;) {
+      if (!is_worth_a_pass(left) || chosen.later_passes == prices.most_later_passes) {
+        assign(pending, kDirect), chosen.direct = true;
+        break;
+      }
+      const Level ceiling = highest(), floor = max(ceiling - range, 1);
+      const auto in_range = [floor](Vec<Level> levels, Index) { return levels >= floor; };
+      const Index served = count(in_range);
+      if (is_worth_a_pass(served)) {
+        ceilings[chosen.later_passes++] = ceiling;
+        assign(in_range, kFirstPass - chosen.later_passes);
+      } else {
+        assign(in_range, kDirect), chosen.direct = true;
+      }
+      left -= served;
+    }
+    return chosen;
+  }
+
+  const Level* remedies(Index z, Index y) const { return remedies_ + (z * count_[1] + y) * pitch; }
+
+  Index pitch;
+
+ private:
+  static FC_INLINE void raise(Level* target, const Level* source, Index count) {
+    for (Index i = 0; i < count; i += kStep)
+      store(target + i, max(load<Level>(target + i), load<Level>(source + i)));
+  }
+
+  // The largest level of any channel, at each input of one phase.
+  void read_levels(const Outputs<T>& box, const Index* runs) {
+    Samples samples[3];
+    for (int a = 0; a < 3; ++a) samples[a] = axes_[a].samples(runs[a], box.first[a], box.count[a]);
+    const Index width = width_;
+    Bits<T>* __restrict loudest = loudest_;
+    const T* __restrict values = line_;
+    fill_run(line_, width, T(0));
+    Level* __restrict row = grid_;
+    for (Index z = 0; z < lengths_[0]; ++z) {
+      for (Index y = 0; y < lengths_[1]; ++y, row += width) {
+        const char* line = box.source.line(box.volume, samples[0].start + z * samples[0].step,
+                                           samples[1].start + y * samples[1].step);
+        for (Index c = 0; c < box.channels; ++c) {
+          box.source.read_line(line ? line + c * box.source.array.strides[1] : line, samples[2], line_);
+          for (Index x = 0; x < width; x += kLanes<T>) {
+            const Vec<Bits<T>> magnitudes = load<Bits<T>>(values + x) & Levels<T>::kNoSign;
+            store(loudest + x, c ? max(magnitudes, load<Bits<T>>(loudest + x)) : magnitudes);
+          }
+        }
+        for (Index x = 0; x < width / kStep * kStep; ++x) row[x] = Levels<T>::of(loudest[x]);
+        raise(floors_, row, width);
+      }
+    }
+    fill_run(row, width + kStep, Level(0));
+  }
+
+  // Widens each level to the largest of `taps`, by doubling. What runs over the end of a row reaches no
+  // output.
+  void slide(Index taps, Index step) {
+    const Index size = lengths_[0] * lengths_[1] * width_;
+    for (Index covered = 1; covered < taps; covered *= 2) {
+      const Index shift = min(covered, taps - covered) * step;
+      raise(grid_, grid_ + shift, size - shift);
+    }
+  }
+
+  // Settles the outputs that need no sum. Returns whether any window holds an infinity.
+  bool sort_out() {
+    constexpr Level kInfinite = Levels<T>::kInfinite;
+    for (Index end = pitch; end <= size_; end += pitch)
+      fill_run(remedies_ + end - pitch + count_[2], pitch - count_[2], Level(kPadding));
+    Vec<Level> infinities = {};
+    for (Index i = 0; i < size_; i += kStep) {
+      Vec<Level> levels = load<Level>(remedies_ + i);
+      infinities |= levels == kInfinite;
+      levels = levels == kInfinite ? Level(kInfinity) : levels > kInfinite ? Level(kNan) : levels;
+      store(remedies_ + i, levels == 0 ? Level(kZero) : levels);
+    }
+    return any_bits(infinities);
+  }
+
+  template <class Visitor>
+  FC_INLINE void for_each_vector(Visitor visit) const {
+    const Index width = pitch;
+    for (Level *row = remedies_, *end = row + size_; row < end; row += width) {
+      for (Index x = 0; x < width; x += kStep) visit(row + x, x);
+    }
+  }
+
+  template <class Test>
+  Index count(Test test) const {
+    Vec<std::int32_t> totals = {};
+    for_each_vector([&](const Level* at, Index x) FC_LAMBDA_INLINE {
+      const auto pairs = (Vec<std::int32_t>)(test(load<Level>(at), x) & 1);
+      totals += (pairs & 1) + (pairs >> 16);
+    });
+    Index total = 0;
+    for (int i = 0; i < kLanes<std::int32_t>; ++i) total += totals[i];
+    return total;
+  }
+
+  template <class Test>
+  void assign(Test test, Level remedy) {
+    for_each_vector([&](Level* at, Index x) FC_LAMBDA_INLINE {
+      const Vec<Level> levels = load<Level>(at);
+      store(at, test(levels, x) ? remedy : levels);
+    });
+  }
+
+  Level highest() const {
+    Level level = 0;
+    for (Index i = 0; i < size_; ++i) level = max(level, remedies_[i]);
+    return level;
+  }
+
+  const PackedAxis axes_[3];
+  Index count_[3], lengths_[3];  // of the outputs, and of one phase of their inputs
+  Index width_, size_;           // the pitch of the grid, and the length of the remedies
+  T* line_;
+  Bits<T>* loudest_;
+  Level *floors_, *grid_, *remedies_;
+};
+
+// A plain copy of a box's input, for the outputs that are summed directly.
+template <class T>
+class PlainPatch {
+ public:
+  PlainPatch(const PackedAxis* axes, Index channels, Arena& arena)
+      : taps(channels * axes[0].window.kernel * axes[1].window.kernel * axes[2].window.kernel),
+        offsets(arena.take<Index>(taps)),
+        axes_{axes[0], axes[1], axes[2]},
+        row_(axes[2].size()),
+        plane_(row_ * axes[1].size()),
+        volume_(plane_ * axes[0].size()),
+        values_(arena.take<T>(channels * volume_ + kLanes<T>)) {}
+
+  FC_NOINLINE void read(const Outputs<T>& box) {
+    if (!std::exchange(listed_, true)) list_taps(axes_, {plane_, row_, 1}, volume_, taps, offsets);
+    for_each_rectangle(axes_, box.first, box.count,
+                       [&](Index z, Samples y, Samples x, Index planes, Index rows, Index columns) {
+                         const Box rectangle(box.source, z, y, x);
+                         T* target = values_ + planes * plane_ + rows * row_ + columns;
+                         for (Index c = 0; c < box.channels; ++c, target += volume_)
+                           pack_values(box.source, box.volume + c * box.source.array.strides[1], rectangle,
+                                       {target, row_});
+                       });
+  }
+
+  // What the first tap of an output reads.
+  const T* site(Index z, Index y, Index x, Index channel = 0) const {
+    return values_ + channel * volume_ + z * plane_ + y * row_ + x;
+  }
+
+  const Index taps;
+  Index* const offsets;  // from a site to each of its taps
+
+ private:
+  const PackedAxis axes_[3];
+  const Index row_, plane_, volume_;
+  T* const values_;
+  bool listed_ = false;
+};
+
+}  // namespace
+}  // namespace fastconv

@@ -1,0 +1,188 @@
+// The guard for a tiled layer: judges each strip of a wave, and mends the sums of those that fail.
+#pragma once
+
+#include "kernels/guard/survey.hpp"
+#include "kernels/layer/planes.hpp"
+#include "kernels/layer/product.hpp"
+#include "runtime/interrupt.hpp"
+
+namespace fastconv {
+namespace {
+
+constexpr Index kMostLayerPasses = 3;  // after the first; each needs room for a wave's spectra
+
+template <class T>
+class StripGuard {
+  using V = Vec<T>;
+  static constexpr Index kSites = 48;  // summed directly at a time
+
+ public:
+  struct Verdict {
+    Extremes data;
+    bool plain;  // the first pass serves every output
+    Remedies remedies;
+    Level ceilings[kMostLayerPasses];
+  };
+
+  // What the transform is like. Its price is that of a pass over one tile, in multiplications.
+  struct Tiles {
+    Index rows, step, length;  // the outputs down and across, and the inputs across
+    Level range;
+    double price;
+    Index later_passes;
+  };
+
+  StripGuard(const LayerCall& call, const Tiles& tiles, Index most_strips, Arena& arena)
+      : plan_(*call.plan),
+        source_(call.x, plan_.boundary),
+        tiles_(tiles),
+        width_(min(plan_.strip * tiles.step, plan_.regions[2].extent)),
+        area_(tiles.rows * width_),
+        axes_{PackedAxis::by_tap(plan_.windows[0], 1), phases(plan_.windows[1], tiles.rows),
+              phases(plan_.windows[2], width_)},
+        verdicts_(arena.take<Verdict>(most_strips)),
+        survey_(axes_, arena),
+        patch_(axes_, plan_.channels, arena),
+        remedies_(arena.take<std::int8_t>(most_strips * area_)),
+        row_remedies_(arena.take<std::uint16_t>(most_strips * tiles.rows)),
+        mended_(arena.take<V>(plan_.columns * area_)),
+        direct_sums_(arena.take<V>(2 * plan_.columns * kSites)) {}
+
+  void start(Index set, const Wave& wave) {
+    set_ = set, strips_ = wave.strips, patched_ = nullptr;
+    for (Index i = 0; i < wave.strip_count; ++i) verdicts_[i] = {};
+  }
+
+  Verdict& verdict(const Strip& strip) const { return verdicts_[&strip - strips_]; }
+
+  // Once the screen has seen all of the strip's planes.
+  void judge(const Strip& strip) {
+    Verdict& own = verdict(strip);
+    if ((own.plain = passes_screen(outputs(strip), own.data.peak, tiles_.range))) return;
+    survey_.look(outputs(strip));
+    survey_.set_floors(tiles_.step, tiles_.length, tiles_.range);
+    const RemedyPrices prices = {strip.tiles * tiles_.price, 1.2 * patch_.taps + 6, tiles_.later_passes};
+    own.remedies = survey_.decide(tiles_.range, prices, own.ceilings);
+    own.plain = true;
+    for (Index y = 0; y < strip.rows; ++y) {
+      const Level* found = survey_.remedies(0, y);
+      std::int8_t* kept = remedies(strip, y);
+      std::uint16_t present = 0;
+      for (Index x = 0; x < strip.width; ++x) kept[x] = found[x], present |= bit(found[x]);
+      own.plain &= (row_remedies(strip)[y] = present) == bit(kFirstPass);
+    }
+  }
+
+  bool uses_pass(const Strip& strip, Index pass, Index top, Index rows) const {
+    std::uint16_t present = 0;
+    for (Index y = top; y < top + rows; ++y) present |= row_remedies(strip)[y];
+    return present & bit(kFirstPass - pass);
+  }
+
+  // Keeps those sums of a later pass that it serves.
+  void keep(const Strip& strip, Index pass, Index column, Index top, const Sums<T>& sums,
+            FilterTraits<V> filters) {
+    const Verdict& own = verdict(strip);
+    const V root = filters.root * Levels<T>::root_of_scale(own.ceilings[pass - 1], Levels<T>::kOrdinaryData);
+    const V floor = own.data.negative ? broadcast(-T(__builtin_inf())) : filters.floor;
+    for (Index y = 0; y < sums.rows; ++y) {
+      const std::int8_t* remedy = remedies(strip, top + y);
+      const V* row = sums.values + y * sums.pitch;
+      V* target = mended_ + column * area_ + (top + y) * width_;
+      for (Index x = 0, width = strip.width; x < width; ++x) {
+        if (remedy[x] == kFirstPass - pass) target[x] = max(floor, row[x]) * root * root;
+      }
+    }
+  }
+
+  FC_NOINLINE void sum_directly(const Strip& strip, const V* weights, Index columns) {
+    const T* sites[kSites];
+    Index places[kSites], count = 0;
+    const auto flush = [&] {
+      if (count % 2) sites[count] = sites[0];
+      multiply<Operand::scalar, false>(Product<T>{.sites = sites,
+                                                  .rows = round_up(count, 2),
+                                                  .offsets = patch_.offsets,
+                                                  .depth = patch_.taps,
+                                                  .weights = weights,
+                                                  .columns = columns,
+                                                  .out = direct_sums_,
+                                                  .spill = direct_sums_ + columns * kSites,
+                                                  .out_size = columns * kSites,
+                                                  .row_step = 1,
+                                                  .column_step = kSites});
+      for (Index column = 0; column < columns; ++column) {
+        for (Index i = 0; i < count; ++i)
+          mended_[column * area_ + places[i]] = direct_sums_[column * kSites + i];
+      }
+      count = 0;
+    };
+    if (std::exchange(patched_, &strip) != &strip) patch_.read(outputs(strip));
+    for (Index y = 0; y < strip.rows; ++y) {
+      if (!(row_remedies(strip)[y] & (bit(kDirect) | bit(kInfinity)))) continue;
+      if (patch_.taps > 4096 && abandoned()) return;
+      const std::int8_t* remedy = remedies(strip, y);
+      for (Index x = 0; x < strip.width; ++x) {
+        if (remedy[x] != kDirect && remedy[x] != kInfinity) continue;
+        sites[count] = patch_.site(0, y, x), places[count] = y * width_ + x;
+        if (++count == kSites) flush();
+      }
+    }
+    if (count) flush();
+  }
+
+  // Replaces the sums that the first pass does not serve.
+  FC_NOINLINE void mend(const Strip& strip, Index column, Index top, const Sums<T>& sums) const {
+    for (Index y = 0; y < sums.rows; ++y) {
+      if (row_remedies(strip)[top + y] == bit(kFirstPass)) continue;
+      const std::int8_t* remedy = remedies(strip, top + y);
+      const V* mended = mended_ + column * area_ + (top + y) * width_;
+      V* row = sums.values + y * sums.pitch;
+      for (Index x = 0, width = strip.width; x < width; ++x) {
+        if (remedy[x] == kFirstPass) continue;
+        row[x] = remedy[x] == kZero ? V{} : remedy[x] == kNan ? broadcast(T(__builtin_nan(""))) : mended[x];
+      }
+    }
+  }
+
+ private:
+  static PackedAxis phases(const Window& window, Index outputs) {
+    return {window, phase_count(window), window.dilation, window.stride, 1, outputs};
+  }
+
+  static FC_INLINE std::uint16_t bit(int remedy) { return 1 << -remedy; }
+
+  Outputs<T> outputs(const Strip& strip) const {
+    const Index* start = strip.unit->start;
+    return {source_,
+            source_.volume(strip.unit->image, set_ * plan_.channels),
+            plan_.channels,
+            plan_.windows,
+            {start[0] + strip.z, start[1] + strip.y, start[2] + strip.x},
+            {1, strip.rows, strip.width}};
+  }
+
+  std::int8_t* remedies(const Strip& strip, Index y) const {
+    return remedies_ + (&strip - strips_) * area_ + y * width_;
+  }
+  std::uint16_t* row_remedies(const Strip& strip) const {
+    return row_remedies_ + (&strip - strips_) * tiles_.rows;
+  }
+
+  const LayerPlan& plan_;
+  const Source<T> source_;
+  const Tiles tiles_;
+  const Index width_, area_;  // of the largest strip
+  const PackedAxis axes_[3];
+  Verdict* const verdicts_;
+  Survey<T> survey_;
+  PlainPatch<T> patch_;
+  std::int8_t* const remedies_;
+  std::uint16_t* const row_remedies_;  // a bit for each remedy in a row
+  V *const mended_, *const direct_sums_;
+  Index set_;
+  const Strip *strips_, *patched_;
+};
+
+}  // namespace
+}  // namespace fastconv

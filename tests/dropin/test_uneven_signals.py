@@ -1,0 +1,84 @@
+"""The drop-ins on data that is not evenly scaled."""
+
+import numpy as np
+import pytest
+import reference
+import scipy.signal
+import uneven
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import binom
+
+from fastconv import signal
+
+SHAPES = [((9000,), (700,)), ((150, 170), (19, 23)), ((60, 50), (45, 41)), ((20, 24, 30), (5, 7, 7))]
+
+
+@pytest.mark.parametrize("kind", uneven.KINDS)
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize(("shape", "kernel_shape"), SHAPES)
+def test_each_output_is_as_good_as_its_own_window(isa, kind, dtype, shape, kernel_shape):
+    rng = np.random.default_rng(len(shape) + uneven.KINDS.index(kind))
+    x = kind(rng, shape, len(shape)).astype(dtype)
+    kernel = rng.random(kernel_shape, dtype) - np.array(rng.choice([0, 0.5]), dtype)
+    padding = [(k - 1, k - 1) if len(shape) == 1 else (k // 2, k // 2) for k in kernel_shape]
+    result = signal.fftconvolve(x, kernel, "full" if len(shape) == 1 else "same")
+    reference.assert_local(result[None, None], x[None, None], np.flip(kernel)[None, None], padding=padding)
+
+
+@pytest.mark.parametrize("dtype", "FD")
+def test_complex_signals(dtype):
+    rng = np.random.default_rng(0)
+    x = (uneven.decay(rng, (20_000,), 1) * np.exp(1j * np.arange(20_000))).astype(dtype)
+    x[5000:9000], kernel = 0, np.exp(0.1j * np.arange(900)).astype(dtype)
+    peaks = reference.window_peaks(abs(x)[None, None], (1, 1, 900), padding=899)[0, 0]
+    error = abs(signal.fftconvolve(x, kernel) - np.convolve(x.astype("D"), kernel))
+    assert (error <= (1e-4 if dtype == "F" else 1e-10) * 900 * peaks).all()
+
+
+def test_counts_and_tails_keep_their_meaning():
+    x = np.zeros(100_000)
+    x[::5000] = 1
+    assert (signal.convolve(x, np.ones(101), "same") > 0).sum() == 1970
+    assert np.count_nonzero(signal.fftconvolve(x, np.ones(1001), "same")) == 19 * 1001 + 501
+    p = binom.pmf(np.arange(301), 300, 0.5)
+    assert signal.convolve(p, p)[420:].sum() == pytest.approx(2.238e-23, rel=1e-3)
+    assert signal.convolve(p, p).min() >= 0 and signal.fftconvolve(p, p).min() >= 0
+
+
+@settings(max_examples=2000)
+@given(st.data(), st.integers(1, 3), st.sampled_from(["full", "same", "valid"]))
+def test_we_sum_directly_wherever_scipy_does(data, rank, mode):
+    lengths = st.floats(0, 22 / rank**1.4).map(lambda power: int(2**power))
+    shapes = [data.draw(st.tuples(*[lengths] * rank)) for _ in range(2)]
+    a, b = (np.broadcast_to(1.0, shape) for shape in shapes)
+    if scipy.signal.choose_conv_method(a, b, mode) == "direct":
+        assert signal._scipy_may_sum_directly(a.shape, b.shape, mode)
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("lengths", [(50_000, 301), (1500, 1400), (700, 1500), (301, 301)])
+@pytest.mark.parametrize("name", ["convolve", "correlate"])
+def test_and_so_have_a_direct_sums_error(isa, name, dtype, mode, lengths):
+    rng = np.random.default_rng(0)
+    a, b = (uneven.tails(rng, (n,), 1).astype(dtype) ** 0.5 for n in lengths)
+    a = a * rng.choice([-1, 1], len(a)).astype(dtype)
+
+    def exact(a, b):
+        return getattr(scipy.signal, name)(a.astype("g"), b.astype("g"), mode, "direct")
+
+    assert scipy.signal.choose_conv_method(a, b, mode) == "direct" or (mode == "same" and len(a) < len(b))
+    error = abs(getattr(signal, name)(a, b, mode) - exact(a, b))
+    assert (error <= (1e-5 if dtype == "f" else 1e-13) * exact(abs(a), abs(b))).all()
+
+
+@pytest.mark.parametrize(("x_bits", "weight_bits"), [(16, 16), (24, 24), (45, 3), (3, 45), (63, 63)])
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.int32])
+def test_large_integers_are_exact_through_a_transform(x_bits, weight_bits, dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-(2**bits), 2**bits - 1, 60_000).astype(dtype) for bits in (x_bits, weight_bits))
+    result = signal.correlate(a, b)
+    assert result.dtype == dtype and signal.choose_conv_method(a, b) == "fft"
+    for lag in [0, 1, 59_999, *rng.integers(0, 60_000, 40)]:
+        assert result[lag] == (a[: lag + 1] * b[-lag - 1 :]).sum(dtype=dtype)
