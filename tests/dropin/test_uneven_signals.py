@@ -53,7 +53,7 @@ def test_we_sum_directly_wherever_scipy_does(data, rank, mode):
     shapes = [data.draw(st.tuples(*[lengths] * rank)) for _ in range(2)]
     a, b = (np.broadcast_to(1.0, shape) for shape in shapes)
     if scipy.signal.choose_conv_method(a, b, mode) == "direct":
-        assert signal._scipy_may_sum_directly(a.shape, b.shape, mode)
+        assert signal._convolve._scipy_may_sum_directly(a.shape, b.shape, mode)
 
 
 @pytest.mark.parametrize("dtype", "fd")

@@ -1,8 +1,4 @@
-"""Drop-in replacements for the convolutions of `scipy.signal`.
-
-They take SciPy's arguments and return its types. Each also takes `workers`, the number of threads for the
-call: None is the library's setting, and -1 is every usable core.
-"""
+"""The convolutions and correlations."""
 
 from __future__ import annotations
 
@@ -25,16 +21,6 @@ from fastconv._core.size_classes import broad_class, fft_class
 from fastconv._dropin.convolution import Convolution, output_ranges, sum_lines
 from fastconv._dropin.correlation import Correlation, operand
 from fastconv.runtime import thread_count
-
-__all__ = [
-    "choose_conv_method",
-    "convolve",
-    "convolve2d",
-    "correlate",
-    "correlate2d",
-    "fftconvolve",
-    "oaconvolve",
-]
 
 _BOUNDARIES = {
     "fill": "constant",

@@ -1,9 +1,4 @@
-"""Drop-in replacements for the convolutions of `scipy.ndimage`.
-
-They take SciPy's arguments and add the same float64 terms in the same order, so results that are truncated
-to integers agree too. Each also takes `workers`, the number of threads for the call: None is the library's
-setting, and -1 is every usable core.
-"""
+"""convolve, correlate and their one-dimensional forms."""
 
 from __future__ import annotations
 
@@ -26,8 +21,6 @@ from fastconv._core.window import BOUNDARIES, Window
 from fastconv._dropin import routes
 from fastconv._dropin.correlation import LARGE_RESULT, Axis, Correlation, Run, operand
 from fastconv.runtime import thread_count
-
-__all__ = ["convolve", "convolve1d", "correlate", "correlate1d"]
 
 _COMPLEX128 = np.dtype(np.complex128)
 _BOUNDARIES = {
