@@ -125,6 +125,7 @@ class Tile(NamedTuple):
 def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
     (down, across, fused), machine = tile, job.machine
     parts, l2_bytes, wave_bytes = 2 if algorithm == "fft" else 1, machine.l2_bytes, _wave_bytes(machine)
+    wave_bytes //= 2 if fused else 1  # few planes make many tiles, and the guard needs room for its passes
     deep = cut(job.regions[0], 1, _longest_pieces(job)[0])
     blocks, images, count = ceil_div(job.filters, job.lanes), job.images or 1, planes(job)
     units = images * deep.units * down.cut.units * across.cut.units

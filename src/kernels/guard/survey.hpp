@@ -67,6 +67,8 @@ class Survey {
           raise(remedies_ + (z * count_[1] + y) * pitch, grid_ + (z * lengths_[1] + y) * width_, pitch);
       }
     }
+    for (Index end = pitch; end <= size_; end += pitch)
+      fill_run(remedies_ + end - pitch + count_[2], pitch - count_[2], Level(kPadding));
   }
 
   // The first pass serves an output whose level is within `range` of its tile's peak. Tiles lie side by side,
@@ -79,6 +81,22 @@ class Survey {
       for (Index i = x, end = min(x + step, count_[2]); i < end; ++i) floors_[i] = floor;
     }
     fill_run(floors_ + count_[2], pitch - count_[2], Levels<T>::kInfinite);
+  }
+
+  // The highest level under the topmost gap of so many levels, or 0 if the finite windows have no such gap.
+  Level below_gap(Level gap) const {
+    for (Level level = highest(Levels<T>::kInfinite), next; (next = highest(level - gap / 2)) > 0;
+         level = next) {
+      const Level above = lowest(next);
+      if (above - next >= gap) return next;
+    }
+    return 0;
+  }
+
+  // For a caller that leaves the values above a level out of every remedy, and adds their terms itself.
+  void cap(Level limit) {
+    assign([limit](Vec<Level> levels, Index) { return (levels > limit) & (levels < Levels<T>::kInfinite); },
+           limit);
   }
 
   // Replaces each level with a remedy, and lists the ceilings of the later passes.
@@ -96,7 +114,7 @@ class Survey {
         assign(pending, kDirect), chosen.direct = true;
         break;
       }
-      const Level ceiling = highest(), floor = max(ceiling - range, 1);
+      const Level ceiling = highest(Levels<T>::kInfinite), floor = max(ceiling - range, 1);
       const auto in_range = [floor](Vec<Level> levels, Index) { return levels >= floor; };
       const Index served = count(in_range);
       if (is_worth_a_pass(served)) {
@@ -160,8 +178,6 @@ class Survey {
   // Settles the outputs that need no sum. Returns whether any window holds an infinity.
   bool sort_out() {
     constexpr Level kInfinite = Levels<T>::kInfinite;
-    for (Index end = pitch; end <= size_; end += pitch)
-      fill_run(remedies_ + end - pitch + count_[2], pitch - count_[2], Level(kPadding));
     Vec<Level> infinities = {};
     for (Index i = 0; i < size_; i += kStep) {
       Vec<Level> levels = load<Level>(remedies_ + i);
@@ -200,9 +216,16 @@ class Survey {
     });
   }
 
-  Level highest() const {
+  Level highest(Level below) const {
     Level level = 0;
-    for (Index i = 0; i < size_; ++i) level = max(level, remedies_[i]);
+    for (Index i = 0; i < size_; ++i) level = max<Level>(level, remedies_[i] < below ? remedies_[i] : 0);
+    return level;
+  }
+
+  Level lowest(Level above) const {
+    Level level = Levels<T>::kInfinite;
+    for (Index i = 0; i < size_; ++i)
+      level = min<Level>(level, remedies_[i] > above ? remedies_[i] : Levels<T>::kInfinite);
     return level;
   }
 
@@ -237,6 +260,12 @@ class PlainPatch {
                            pack_values(box.source, box.volume + c * box.source.array.strides[1], rectangle,
                                        {target, row_});
                        });
+  }
+
+  void take_out_above(Level limit, Index channels) {
+    const Bits<T> largest = Levels<T>::largest(limit);
+    for (T *value = values_, *end = value + channels * volume_; value < end; ++value)
+      *value = Levels<T>::magnitude(*value) > largest ? 0 : *value;
   }
 
   // What the first tap of an output reads.

@@ -138,7 +138,7 @@ class TiledStage {
   }
 
   typename StripGuard<T>::Tiles guarded_tiles() const {
-    constexpr Index kRoomBytes = 9 << 20;
+    constexpr Index kRoomBytes = 5 << 20;
     constexpr bool kFourier = kParts == 2;
     const Index fit = max<Index>(kRoomBytes / (inputs_size_ * sizeof(T)), 1);
     return {.rows = steps_[0],

@@ -1,4 +1,5 @@
-// The guard for the row kernels: gathers a failing tile's outputs from passes, direct sums and infinities.
+// The guard for the row kernels: gathers a failing tile's outputs from passes and direct sums, and
+// adds the terms of its infinities and outliers.
 #pragma once
 
 #include "kernels/guard/survey.hpp"
@@ -13,6 +14,12 @@ template <class T>
 class TileRepair {
   static constexpr Index L = kLanes<T>;
   static constexpr int kSites = 8;  // vectors that are summed directly at a time
+  static constexpr Index kShortRun = 8;
+
+  struct RunningSums {
+    double weights;
+    Index signs;
+  };
 
  public:
   TileRepair(const Outputs<T>& box, Index filters, Arena& arena)
@@ -23,7 +30,8 @@ class TileRepair {
         patch_(axes_, box.channels, arena),
         sums_(arena.take<T>(filters * rows() * pitch_)),
         weights_(arena.take<T>(patch_.taps)),
-        signs_(arena.take<std::int32_t>(box.windows[2].kernel + 1)) {}
+        running_(arena.take<RunningSums>(patch_.taps / box.windows[2].kernel * (box.windows[2].kernel + 1))) {
+  }
 
   // Rows count through the box's planes.
   Index rows() const { return box_.count[0] * box_.count[1]; }
@@ -41,10 +49,29 @@ class TileRepair {
     }
   }
 
-  void read_input() { patch_.read(box_); }
-  void select(const Array& weight, Index filter) { read_filters(weight, filter, 1, weights_); }
+  void read_input(Level limit = 0) {
+    patch_.read(box_);
+    if (limit) patch_.take_out_above(limit, box_.channels);
+  }
 
-  FC_NOINLINE void sum_directly(Index filter) const {
+  // The level above which values are outliers: far from the rest, and in so few runs that their terms take
+  // no longer than a pass or two. Outputs that hold one then err only as their own terms do. 0 if there is
+  // none.
+  Level outlier_limit(Level gap, double pass_cycles) {
+    const Level limit = survey.below_gap(gap);
+    if (!limit) return 0;
+    read_input();
+    const Index width = box_.windows[2].kernel, lines = taps() / box_.channels / width;
+    double cycles = 0;
+    for_each_run(limit, [&](Index, Index, Index, Index first, Index last, T) {
+      cycles += lines * (20 + (last - first < kShortRun ? (last - first) * width / L
+                                                        : 4 * width + (last - first) / L));
+    });
+    return cycles < 2 * pass_cycles ? limit : 0;
+  }
+
+  FC_NOINLINE void sum_directly(Index filter, const Array& weight, Index index) const {
+    read_filters(weight, index, 1, weights_);
     const T* sites[kSites];
     Index places[kSites], count = 0;
     for (Index row = 0; row < rows(); ++row) {
@@ -62,23 +89,28 @@ class TileRepair {
     if (count) sum_sites(filter, sites, places, count);
   }
 
-  // A window's infinities decide its sum, and a run of them costs no more than one.
-  FC_NOINLINE void add_infinities(Index filter) {
+  // Adds the terms of the values above a level, NaNs aside. A run of one value costs little more than its
+  // ends.
+  FC_NOINLINE void add_terms(Index filter, const Array& weight, Index index, Level limit) {
+    read_filters(weight, index, 1, weights_);
     for (Index i = 0; i < rows() * pitch_; ++i) {
       if (survey.remedies(0, 0)[i] == kInfinity) sums(filter, 0)[i] = 0;
     }
-    const Index height = box_.windows[1].kernel, depth = box_.windows[0].kernel,
+    const Index depth = box_.windows[0].kernel, height = box_.windows[1].kernel,
                 width = box_.windows[2].kernel;
-    const T* weights = weights_;
-    for (Index line = 0; line < box_.channels * depth * height && !abandoned(); ++line, weights += width) {
-      signs_[0] = 0;
-      for (Index i = 0; i < width; ++i) signs_[i + 1] = signs_[i] + (weights[i] > 0) - (weights[i] < 0);
-      for (Index row = 0; row < rows(); ++row) {
-        const T* inputs = patch_.site(row / box_.count[1] + line / height % depth,
-                                      row % box_.count[1] + line % height, 0, line / height / depth);
-        add_infinities(inputs, sums(filter, row));
-      }
+    RunningSums* running = running_;
+    for (const T *tap = weights_, *end = tap + taps(); tap < end; ++running) {
+      *running = {};
+      for (Index i = 0; i < width; ++i, ++tap, ++running)
+        running[1] = {running->weights + *tap, running->signs + (*tap > 0) - (*tap < 0)};
     }
+    for_each_run(limit, [&](Index channel, Index z, Index y, Index first, Index last, T value) {
+      for (Index dz = max<Index>(z - box_.count[0] + 1, 0); dz <= min(z, depth - 1); ++dz) {
+        for (Index dy = max<Index>(y - box_.count[1] + 1, 0); dy <= min(y, height - 1); ++dy)
+          add_run((channel * depth + dz) * height + dy, first, last, value,
+                  sums(filter, (z - dz) * box_.count[1] + y - dy));
+      }
+    });
   }
 
   // A row's sums with their bias, once every remedy has run.
@@ -118,32 +150,49 @@ class TileRepair {
     }
   }
 
-  // Infinities add up to a NaN unless their weights have one sign.
-  void add_infinities(const T* inputs, T* __restrict outputs) const {
-    const Index width = box_.windows[2].kernel, count = box_.count[2], length = count + width - 1;
-    const std::int32_t* signs = signs_;
-    const auto any_lane = [&](Index at, auto test) {
-      return at + L > length || any_bits(test(load<T>(inputs + at)));
-    };
-    for (Index first = 0, last; first < length; first = last) {
-      while (!any_lane(first, [](Vec<T> v) { return absolute(v) == T(__builtin_inf()); })) first += L;
-      last = first + 1;
-      if (first == length || Levels<T>::magnitude(inputs[first]) != Levels<T>::least(Levels<T>::kInfinite))
-        continue;
-      const T value = inputs[first];
-      while (!any_lane(last, [value](Vec<T> v) { return v != value; })) last += L;
-      while (last < length && inputs[last] == value) ++last;
-      const auto term = [&](Index i) {
-        const Index from = max<Index>(first - i, 0), to = min(last - i, width);
-        return value * T((signs[to] - signs[from] == to - from) - (signs[to] - signs[from] == from - to));
-      };
-      Index i = max<Index>(first - width + 1, 0);
-      for (; i < min(first, count); ++i) outputs[i] += term(i);
-      if (const Index end = min(last - width + 1, count); i < end) {
-        for (const T whole = term(i); i < end; ++i) outputs[i] += whole;
+  // Calls visit(channel, z, y, first, last, value) for each run of one value above a level.
+  template <class Visitor>
+  void for_each_run(Level limit, Visitor visit) const {
+    const Index length = axes_[2].length, height = axes_[1].length, depth = axes_[0].length;
+    const T largest = __builtin_bit_cast(T, Levels<T>::largest(limit));
+    for (Index line = 0; line < box_.channels * depth * height && !(line % 64 == 63 && abandoned()); ++line) {
+      const T* inputs = patch_.site(0, line % (depth * height), 0, line / (depth * height));
+      for (Index first = 0, last; first < length; first = last) {
+        while (first + L < length && !any_bits(absolute(load<T>(inputs + first)) > largest)) first += L;
+        const T value = inputs[first];
+        last = first + 1;
+        if (!(value > largest || value < -largest)) continue;
+        while (last + L <= length && !any_bits(load<T>(inputs + last) != value)) last += L;
+        while (last < length && inputs[last] == value) ++last;
+        visit(line / (depth * height), line / height % depth, line % height, first, last, value);
       }
-      for (; i < min(last, count); ++i) outputs[i] += term(i);
     }
+  }
+
+  // `value` fills inputs [first, last) of a row, which output i sees through taps first - i to last - i.
+  void add_run(Index line, Index first, Index last, T value, T* __restrict outputs) const {
+    const Index width = box_.windows[2].kernel, count = box_.count[2];
+    if (last - first < kShortRun) {
+      const T* __restrict weights = weights_ + line * width;
+      for (Index at = first; at < last; ++at) {
+        for (Index i = max<Index>(at - width + 1, 0), end = min(at + 1, count); i < end; ++i)
+          outputs[i] += value * weights[at - i];
+      }
+      return;
+    }
+    const RunningSums* running = running_ + line * (width + 1);
+    const auto terms = [=, finite = value - value == 0](Index i) FC_LAMBDA_INLINE {
+      const Index from = max<Index>(first - i, 0), to = min(last - i, width),
+                  signs = running[to].signs - running[from].signs;
+      if (finite) return T(value * (running[to].weights - running[from].weights));
+      return value * T((signs == to - from) - (signs == from - to));  // NaN, unless the weights have one sign
+    };
+    Index i = max<Index>(first - width + 1, 0);
+    for (; i < min(first, count); ++i) outputs[i] += terms(i);
+    if (const Index end = min(last - width + 1, count); i < end) {
+      for (const T whole = terms(i); i < end; ++i) outputs[i] += whole;
+    }
+    for (; i < min(last, count); ++i) outputs[i] += terms(i);
   }
 
   const Outputs<T>& box_;
@@ -156,7 +205,7 @@ class TileRepair {
  private:
   PlainPatch<T> patch_;
   T *const sums_, *const weights_;
-  std::int32_t* const signs_;  // running sums of the signs of one row of weights
+  RunningSums* const running_;  // along each row of weights
 };
 
 }  // namespace

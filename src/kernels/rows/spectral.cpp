@@ -242,6 +242,9 @@ class TileWorker {
     const RemedyPrices prices = {.pass = 55.0 * (channels_ + filters_) * tile_size_,
                                  .direct_sum = 2.0 * filters_ * (repair.taps() + 20) / L,
                                  .most_later_passes = kMostPasses};
+    const Level limit =
+        repair.outlier_limit(Levels<T>::kFourierRange + 6 * Levels<T>::kOctave, prices.pass / filters_);
+    if (limit) repair.survey.cap(limit);
     Level ceilings[kMostPasses];
     const Remedies remedies = repair.survey.decide(Levels<T>::kFourierRange, prices, ceilings);
 
@@ -262,11 +265,14 @@ class TileWorker {
       });
     }
 
-    if (remedies.direct || remedies.infinities) repair.read_input();
+    if (remedies.direct) repair.read_input(limit);
+    for (Index f = 0; f < filters_ && remedies.direct; ++f)
+      repair.sum_directly(f, problem_.weight, output.channel + f);
+    const bool adds_terms = limit || remedies.infinities;
+    if (adds_terms) repair.read_input();
     for (Index f = 0; f < filters_; ++f) {
-      if (remedies.direct || remedies.infinities) repair.select(problem_.weight, output.channel + f);
-      if (remedies.direct) repair.sum_directly(f);
-      if (remedies.infinities) repair.add_infinities(f);
+      if (adds_terms)
+        repair.add_terms(f, problem_.weight, output.channel + f, limit ? limit : Levels<T>::kInfinite - 1);
       const T bias = element_or_zero<T>(problem_.bias, output.channel + f);
       stage(ceil_div(repair.rows(), L), [&](Index first, Index last, const Lines<T>&) {
         for (Index row = first * L; row < min(last * L, repair.rows()); ++row) {
