@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,28 +10,27 @@ from numpy.typing import ArrayLike
 
 from fastconv._conv.rows import Summation
 from fastconv._core import machine
-from fastconv._core.arrays import Shape, empty_result
-from fastconv._core.checks import are_plain, plain_values
+from fastconv._core.arrays import Shape
 from fastconv._core.dtypes import FLOAT64, is_real
 from fastconv._core.machine import Machine
 from fastconv._core.size_classes import broad_class
-from fastconv._core.window import BOUNDARIES, Window
+from fastconv._core.window import Window
 from fastconv._dropin import routes
-from fastconv._dropin.correlation import LARGE_RESULT, Axis, Correlation, Run, operand
+from fastconv._dropin.correlation import Axis, Correlation, Run, operand
+from fastconv.ndimage._arguments import (
+    boundary_name,
+    cacheable,
+    check_type,
+    for_each_axis,
+    listed_axes,
+    make_output,
+    one_axis,
+    placed_window,
+    safe_target,
+)
 from fastconv.runtime import thread_count
 
 _COMPLEX128 = np.dtype(np.complex128)
-_BOUNDARIES = {
-    **{name: name for name in BOUNDARIES},
-    "grid-mirror": "reflect",
-    "grid-constant": "constant",
-    "grid-wrap": "wrap",
-}
-
-
-def _check_type(dtype: np.dtype, name: str) -> None:
-    if dtype.kind not in "biu" and dtype.char not in "fdFD":
-        raise RuntimeError(f"data type not supported: the {name} holds {dtype}")
 
 
 def _as_weights(weights: ArrayLike, convolve: bool) -> np.ndarray:
@@ -42,26 +39,6 @@ def _as_weights(weights: ArrayLike, convolve: bool) -> np.ndarray:
     if array.dtype.kind != "c":
         return array if is_real(array.dtype) else array.astype(FLOAT64)
     return (array if convolve else array.conj()).astype(_COMPLEX128, copy=False)
-
-
-def _make_output(output: Any, x: np.ndarray, is_complex: bool) -> np.ndarray:
-    if output is None:
-        dtype = np.promote_types(x.dtype, np.complex64 if is_complex else x.dtype)
-        return np.empty(x.shape, dtype) if x.size < LARGE_RESULT else empty_result(x.shape, dtype)
-    if isinstance(output, (type, np.dtype)) and is_complex and np.dtype(output).kind != "c":
-        warnings.warn("promoting specified output dtype to complex", stacklevel=4)
-        output = np.promote_types(output, np.complex64)
-    out = np.empty(x.shape, output) if isinstance(output, (type, np.dtype, str)) else np.asarray(output)
-    if out.shape != x.shape:
-        raise RuntimeError(f"output shape not correct: {out.shape} for an input of shape {x.shape}")
-    if is_complex and out.dtype.kind != "c":
-        raise RuntimeError(f"output must have complex dtype, not {out.dtype}")
-    if isinstance(output, str) and out.dtype.kind not in "iufc":
-        raise RuntimeError(f"output must have numeric dtype, not {out.dtype}")
-    _check_type(out.dtype, "output")
-    if not out.flags.writeable:
-        raise ValueError("output array is read-only")
-    return out
 
 
 class _Routes(dict[tuple[Shape, bool], Run]):
@@ -97,20 +74,16 @@ def _describe(
     on: Machine,
 ) -> _Routes:
     """As in SciPy, the weights follow the axes of the array, and the origins follow the list."""
-    if not isinstance(mode, str) or mode not in _BOUNDARIES:
-        raise RuntimeError(f"boundary mode not supported: {mode!r} is none of {', '.join(_BOUNDARIES)}")
-    _check_type(types[0], "input")
+    boundary = boundary_name(mode)
+    check_type(types[0], "input")
     windows, index = [Window()] * max(rank, 1), [None] * max(rank, 1)
     for axis, k in zip(sorted(axes), kernel, strict=True):
         origin = origins[axis if len(axes) == rank else axes.index(axis)]
-        before = (k - 1) // 2 - origin if convolve else k // 2 + origin
-        if not 0 <= before < k:
-            raise ValueError(f"Invalid origin {origin}: {k} weights allow {-(k // 2)} to {(k - 1) // 2}")
-        windows[axis] = Window(k, before=before, after=k - 1 - before)
+        windows[axis] = placed_window(k, origin, convolve)
         index[axis] = slice(None, None, -1 if convolve else 1)  # type: ignore[call-overload]
     is_complex = "c" in (types[0].kind, types[1].kind)
     sum_type = _COMPLEX128 if is_complex else FLOAT64
-    correlation = Correlation(on, (), *types, sum_type, _BOUNDARIES[mode], summation=summation)
+    correlation = Correlation(on, (), *types, sum_type, boundary, summation=summation)
     return _Routes(correlation, tuple(windows), tuple(index))
 
 
@@ -129,18 +102,15 @@ def _filter(
     if type(cval) is not float and x.dtype.kind != "c" and np.iscomplexobj(cval):
         error = ValueError if weight.dtype.kind == "c" else TypeError
         raise error("Cannot provide a complex-valued cval when the input is real")
-    if not are_plain(placing):
-        placing = plain_values(placing)
-        describe = describe if are_plain(placing) else describe.__wrapped__
+    describe, placing = cacheable(describe, placing)
     own = describe(weight.shape, x.ndim, (x.dtype, weight.dtype), convolve, machine.active, *placing)
     is_complex, fill = own.is_complex, None
     if cval or type(cval) is not float:
         value = complex(cval) if is_complex else float(cval)
         fill = np.array([value]) if value and own.correlation.boundary == "constant" else None
-    sums = target = out = _make_output(output, x, is_complex)
+    sums = target = out = make_output(output, x, is_complex)
     if output is not None:
-        if not out.dtype.isnative or np.may_share_memory(x, out) or np.may_share_memory(weight, out):
-            sums = target = np.empty(out.shape, out.dtype.char)
+        sums = target = safe_target(out, x, weight)
         if not is_complex and target.dtype.kind == "c":
             target.imag, sums = 0, target.real
     if x.ndim == 0:
@@ -152,30 +122,16 @@ def _filter(
     return out
 
 
-def _listed_axes(axes: Any, rank: int) -> list[int]:
-    given: Any = [axes] if np.isscalar(axes) else axes
-    if not np.iterable(given):
-        raise ValueError(f"axes must be an integer, iterable of integers, or None, not {axes!r}")
-    listed = [operator.index(a) for a in given]
-    if not all(-rank <= a < rank for a in listed):
-        raise ValueError(f"specified axis is out of range: {listed} for {rank} dimensions")
-    if len({a % rank for a in listed}) < len(listed):
-        raise ValueError(f"axes must be unique, not {listed}")
-    return [a % rank for a in listed]
-
-
 @functools.lru_cache(maxsize=128, typed=True)
 def _describe_nd(
     kernel: Shape, rank: int, types: Any, convolve: bool, on: Machine, mode: Any, origin: Any, axes: Any
 ) -> _Routes:
-    listed = list(range(rank)) if axes is None else _listed_axes(axes, rank)
+    listed = listed_axes(axes, rank)
     if len(kernel) != len(listed):
         raise RuntimeError(f"weights.ndim ({len(kernel)}) must match len(axes) ({len(listed)})")
     if 0 in kernel:
         raise RuntimeError(f"no filter weights given: their shape is {kernel}")
-    origins = tuple(map(operator.index, origin if np.iterable(origin) else [origin] * len(listed)))
-    if len(origins) != len(listed):
-        raise RuntimeError(f"sequence argument must have length equal to input rank: origin is {origin!r}")
+    origins = for_each_axis(origin, len(listed), "origin")
     return _describe(kernel, listed, origins, rank, types, mode, convolve, Summation.nonzero_in_order, on)
 
 
@@ -185,10 +141,8 @@ def _describe_1d(
 ) -> _Routes:
     if len(kernel) != 1 or 0 in kernel:
         raise RuntimeError(f"no filter weights given: they must be one row, not of shape {kernel}")
-    if not -rank <= (axis := operator.index(axis)) < rank:
-        raise np.exceptions.AxisError(axis, rank)
-    origins = (operator.index(origin),)
-    return _describe(kernel, [axis % rank], origins, rank, types, mode, convolve, Summation.along_line, on)
+    axes = [one_axis(axis, rank)]
+    return _describe(kernel, axes, (origin,), rank, types, mode, convolve, Summation.along_line, on)
 
 
 def correlate(
