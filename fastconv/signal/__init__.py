@@ -1,9 +1,11 @@
-"""Drop-in replacements for the convolutions of `scipy.signal`.
+"""A drop-in replacement for `scipy.signal`.
 
-They take SciPy's arguments and return its types. Each also takes `workers`, the number of threads for the
-call: None is the library's setting, and -1 is every usable core.
+The functions listed here run on fastconv's kernels; every other name is SciPy's own, imported when it is
+first asked for. They take SciPy's arguments and return its types. Each also takes `workers`, the number of
+threads for the call: None is the library's setting, and -1 is every usable core.
 """
 
+from fastconv._dropin.originals import borrow_names as _borrow_names
 from fastconv.signal._convolve import (
     choose_conv_method,
     convolve,
@@ -23,3 +25,5 @@ __all__ = [
     "fftconvolve",
     "oaconvolve",
 ]
+
+__getattr__, __dir__ = _borrow_names(globals())

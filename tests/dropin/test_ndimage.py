@@ -148,7 +148,7 @@ def test_bad_arguments_raise_what_scipy_raises(name, options):
         getattr(ndimage, name)(**options)
 
 
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", ndimage._COMPILED)
 def test_signatures_are_scipys_plus_workers(name):
     ours, theirs = (
         inspect.signature(getattr(module, name)).parameters for module in (ndimage, scipy_ndimage)

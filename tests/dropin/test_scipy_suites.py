@@ -43,7 +43,7 @@ def test_scipys_own_tests_pass(name, tmp_path):
     assert run.returncode == 0, run.stdout[-5000:] + run.stderr
     assert int(re.search(r"(\d+) passed", run.stdout)[1]) > 1000
     handed_back = re.findall(r"(\d+) handed back", run.stdout)
-    assert handed_back == ["0"] * len(getattr(fastconv, name).__all__)
+    assert handed_back == ["0"] * len(getattr(fastconv, name)._COMPILED)
 
 
 def test_the_drop_ins_never_import_scipy():

@@ -136,7 +136,7 @@ def test_fill_values(dtype, fill):
         assert_same_outcome("convolve2d", a, b, fillvalue=fill, **options)
 
 
-@pytest.mark.parametrize("name", sorted(set(signal.__all__) - {"choose_conv_method"}))
+@pytest.mark.parametrize("name", sorted(set(signal._COMPILED) - {"choose_conv_method"}))
 @pytest.mark.parametrize("mode", ["full", "same", "valid", "wide"])
 def test_degenerate_shapes(name, mode):
     pairs = [((), ()), ((2,), ()), ((2,), (2, 2)), ((0, 3), (2, 2)), ((3, 3), (0, 2)), ((0, 0), (0, 0))]
@@ -158,7 +158,7 @@ def test_an_unknown_boundary_is_refused():
         signal.convolve2d([[1]], [[1]], boundary="reflect")
 
 
-@pytest.mark.parametrize("name", signal.__all__)
+@pytest.mark.parametrize("name", signal._COMPILED)
 def test_signatures_are_scipys_plus_workers(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (signal, scipy_signal))
     assert [(p.name, p.default) for p in ours.values()] == [

@@ -55,5 +55,6 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("module", ["", ".signal", ".ndimage", ".learn", ".nn", ".datasets"])
 def test_the_reference_lists_every_public_name(module):
     text = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    names = importlib.import_module(f"fastconv{module}").__all__
+    imported = importlib.import_module(f"fastconv{module}")
+    names = getattr(imported, "_COMPILED", None) or imported.__all__
     assert [public for public in names if not re.search(rf"[`.]{public}\b", text)] == []
