@@ -31,7 +31,7 @@ def test_windows_is_a_submodule():
 
 
 def test_a_call_is_handed_back():
-    assert hand_back("signal.lfilter", [1], [1, -1], x=[1, 2]).tolist() == [1, 3]
+    assert hand_back("signal.lfilter", [1], [1, -1], x=[1.0, 2.0]).tolist() == [1, 3]
 
 
 def test_a_missing_scipy_is_named():
