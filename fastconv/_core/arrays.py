@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._core.extension import kernels
+from fastconv._core.overlap import overlaps
 
 Shape = tuple[int, ...]
 
@@ -97,13 +98,6 @@ def _overlaps_itself(array: np.ndarray) -> bool:
     return False
 
 
-def _share_memory(a: np.ndarray, b: np.ndarray) -> bool:
-    try:
-        return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type, unused-ignore]
-    except np.exceptions.TooHardError:
-        return True
-
-
 def check_out(out: Any, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | None) -> None:
     """Refuse an `out` that a kernel cannot fill in place. Any strides and alignment will do."""
     if not isinstance(out, np.ndarray):
@@ -117,5 +111,5 @@ def check_out(out: Any, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | Non
     if not out.flags.c_contiguous and _overlaps_itself(out):
         raise ValueError(f"out, of shape {shape} and strides {out.strides}, overlaps itself")
     for array in inputs:
-        if array is not None and _share_memory(out, array):
+        if array is not None and overlaps(out, array):
             raise ValueError(f"out, of shape {shape}, overlaps an input of shape {array.shape}")

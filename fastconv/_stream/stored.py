@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from fastconv._core.arrays import Shape, check_out
-from fastconv._stream.overlap import overlaps
+from fastconv._core.overlap import overlaps
 
 _FAULT_REACH = 2 << 20  # touching a page also maps its neighbours, which may have been released already
 

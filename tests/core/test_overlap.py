@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import fastconv as fc
-from fastconv._stream import places
-from fastconv._stream.overlap import overlaps
+from fastconv._core import places
+from fastconv._core.overlap import overlaps
 
 X = np.random.default_rng(0).random((6, 2, 8, 8), np.float32)
 BANK = fc.FilterBank(np.ones((2, 2, 3, 3), np.float32), padding=1)
@@ -284,3 +284,17 @@ def test_a_dask_graph_of_functions(hdf5, tmp_path):
     x = da.from_delayed(dask.delayed(read_member)("data.h5", "/x"), X.shape, X.dtype)
     assert_refused(x, hdf5["x"])
     assert_works(x, hdf5["y"])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, out: fc.conv2d(x, np.ones((1, 1, 3, 3), "f"), padding=1, out=out),
+        lambda x, out: fc.max_pool2d(x, 3, 1, 1, out=out),
+        lambda x, out: fc.block_reduce(x, 1, out=out),
+    ],
+)
+def test_a_plain_function_refuses_a_second_mapping_of_its_input(tmp_path, call):
+    np.save(tmp_path / "x.npy", np.ones((1, 1, 9, 9), "f"))
+    with pytest.raises(ValueError, match="overlaps an input"):
+        call(np.load(tmp_path / "x.npy", "r"), np.load(tmp_path / "x.npy", "r+"))

@@ -57,11 +57,15 @@ def _layout(offset: int, shape: tuple[int, ...], strides: tuple[int, ...] | None
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"typestr": f"V{size}", "version": 3}))
 
 
-def owns_its_memory(array: np.ndarray) -> bool:
-    """Whether NumPy allocated it, in which case no other address reaches the same values."""
+def root(array: np.ndarray) -> np.ndarray:
     while isinstance(array.base, np.ndarray):
         array = array.base
-    return array.flags.owndata
+    return array
+
+
+def owns_its_memory(array: np.ndarray) -> bool:
+    """Whether NumPy allocated it, in which case no other address reaches the same values."""
+    return root(array).flags.owndata
 
 
 class Mapping(NamedTuple):

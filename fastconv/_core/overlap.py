@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastconv._stream import places
-from fastconv._stream.places import Place, is_a
+from fastconv._core import places
+from fastconv._core.places import Place, is_a
 
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 _INERT = (type(None), int, float, slice, type, ModuleType, np.dtype, np.generic)
@@ -28,7 +28,7 @@ def overlaps(out: Any, source: Any) -> bool:
     """Whether filling `out` could change a value of `source`. Quick for arrays that NumPy allocated."""
     if isinstance(out, np.ndarray) and isinstance(source, np.ndarray):
         in_memory = Place(places.MEMORY, out).meets(Place(places.MEMORY, source))
-        if in_memory or places.owns_its_memory(out) or places.owns_its_memory(source):
+        if in_memory or not _may_map_one_file(out, source):
             return in_memory
     mappings = functools.cache(places.file_mappings)
     written = [
@@ -44,6 +44,13 @@ def overlaps(out: Any, source: Any) -> bool:
         elif any(read.meets(place) for read in _places(part, mappings, writing=False) for place in written):
             return True
     return _named_in(names, [place for place in written if place.home != places.MEMORY])
+
+
+def _may_map_one_file(a: np.ndarray, b: np.ndarray) -> bool:
+    """Listing the process's mappings takes a millisecond, which calls between two tensors are spared."""
+    if places.owns_its_memory(a) or places.owns_its_memory(b):
+        return False
+    return not all(is_a(places.root(array).base, "torch", "Tensor") for array in (a, b))
 
 
 def _is_name(value: Any) -> bool:
