@@ -28,7 +28,7 @@ class Split(NamedTuple):
     def parts(self, array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each limb, after the shift that it needs."""
         for limb in range(self.limbs - 1):
-            yield limb * self.bits, (array >> limb * self.bits) & ((1 << self.bits) - 1)
+            yield limb * self.bits, (array >> limb * self.bits if limb else array) & ((1 << self.bits) - 1)
         shift = (self.limbs - 1) * self.bits
         yield shift, array >> shift if shift else array
 
@@ -60,9 +60,14 @@ def sum_by_limbs(
     threads: int,
     split: tuple[Split, Split],
 ) -> None:
-    total, sums = np.zeros(out.shape, np.int64), np.empty(out.shape, np.int64)
+    total = out if out.itemsize == 8 else np.empty(out.shape, np.int64)
+    sums = np.empty(out.shape, total.dtype)
     for (x_shift, x_limb), (shift, limb) in itertools.product(split[0].parts(x), split[1].parts(weight)):
-        if x_shift + shift < 8 * out.itemsize:  # the others have left the result's bits
+        if x_shift + shift == 0:  # the first pair
+            transform(x_limb, limb, total, threads, None)
+        elif x_shift + shift < 8 * out.itemsize:  # the others have left the result's bits
             transform(x_limb, limb, sums, threads, None)
-            total += np.left_shift(sums, x_shift + shift, out=sums)
-    np.copyto(out, total, casting="unsafe")
+            sums <<= x_shift + shift
+            total += sums
+    if total is not out:
+        np.copyto(out, total, casting="unsafe")

@@ -23,10 +23,10 @@ struct Levels {
   static constexpr Level kInfinite = (2 * kBias + 1) * kOctave;
 
   // How far below a tile's peak a window may lie. The contract allows 1e-4 or 1e-10 of the window, and a
-  // transform's worst error, as a share of the peak, is under 1.5e-6 or 3e-15 (FFT), 4e-6 or 1e-14
+  // transform's worst error, as a share of the peak, is under 1.5e-6 or 4e-15 (FFT), 4e-6 or 1e-14
   // (Winograd).
-  static constexpr Level kFourierRange = (sizeof(T) == 4 ? 6 : 15) * kOctave;
-  static constexpr Level kWinogradRange = (sizeof(T) == 4 ? 4 : 13) * kOctave;
+  static constexpr Level kFourierRange = (sizeof(T) == 4 ? 6 : 14) * kOctave;
+  static constexpr Level kWinogradRange = (sizeof(T) == 4 ? 4 : 12) * kOctave;
 
   // Data and weights within so many octaves of 1 have spectra that neither overflow nor lose digits.
   static constexpr int kOrdinaryData = kBias * 2 / 5, kOrdinaryWeights = kBias / 4;

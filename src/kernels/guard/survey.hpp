@@ -107,9 +107,18 @@ class Survey {
     const auto above_its_floor = [this](Vec<Level> levels, Index x) {
       return levels >= load<Level>(floors_ + x);
     };
-    if ((chosen.first_pass = is_worth_a_pass(count(above_its_floor)))) assign(above_its_floor, kFirstPass);
     const auto pending = [](Vec<Level> levels, Index) { return levels > 0; };
-    for (Index left = count(pending); left > 0;) {
+    Index left = count(pending);
+    const Index first = count(above_its_floor);
+    chosen.first_pass = is_worth_a_pass(first);
+    if (chosen.first_pass && is_worth_a_pass(left - first)) {
+      // A later pass will run anyway. Where NaNs spoil only some tiles, it serves the others too.
+      const Level floor = max(highest(Levels<T>::kInfinite) - range, 1);
+      chosen.first_pass =
+          is_worth_a_pass(left - count([floor](Vec<Level> levels, Index) { return levels >= floor; }));
+    }
+    if (chosen.first_pass) assign(above_its_floor, kFirstPass), left -= first;
+    while (left > 0) {
       if (!is_worth_a_pass(left) || chosen.later_passes == prices.most_later_passes) {
         assign(pending, kDirect), chosen.direct = true;
         break;

@@ -188,6 +188,10 @@ class TileRepair {
       return value * T((signs == to - from) - (signs == from - to));  // NaN, unless the weights have one sign
     };
     Index i = max<Index>(first - width + 1, 0);
+    if (value - value != 0 && max(running[width].signs, -running[width].signs) == width) {
+      for (const T each = value * T(running[width].signs); i < min(last, count); ++i) outputs[i] += each;
+      return;
+    }
     for (; i < min(first, count); ++i) outputs[i] += terms(i);
     if (const Index end = min(last - width + 1, count); i < end) {
       for (const T whole = terms(i); i < end; ++i) outputs[i] += whole;
