@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from fastconv import ndimage, signal
+from fastconv._patch import patch_scipy, unpatch_scipy
 from fastconv.conv import FilterBank, conv1d, conv2d, conv3d, fold_whitening
 from fastconv.gradients import conv2d_backward
 from fastconv.pooling import (
@@ -42,8 +43,10 @@ __all__ = [
     "max_pool2d_backward",
     "max_pool3d",
     "ndimage",
+    "patch_scipy",
     "set_num_threads",
     "show_config",
     "signal",
     "stochastic_pool2d",
+    "unpatch_scipy",
 ]

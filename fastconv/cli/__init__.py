@@ -19,6 +19,8 @@ from fastconv.cli._text import complain
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. What a user can put right is reported in one line."""
     args = build_parser().parse_args(argv)
+    if args.command == "run":
+        return importlib.import_module("fastconv.cli.run").run(args)
     try:
         with _terminate_like_interrupt(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")  # about metadata; unreadable pixels raise

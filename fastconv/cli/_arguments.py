@@ -43,19 +43,27 @@ def output(text: str) -> str:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="fastconv", description="Learn image features, and classify or regress with them."
+        prog="fastconv",
+        description="Speed up SciPy's filters in a program, or learn image features and predict with them.",
     )
     parser.add_argument("--version", action="version", version=f"fastconv {fc.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=name != "run")
 
+    run = command("run", "run a Python program with SciPy's filters on fastconv")
     demo = command("demo", "run the whole pipeline on a bundled sample, offline")
     train = command("train", "learn a classifier or a regression, and print its held-out score")
     predict = command("predict", "print a CSV of each image's label and probability, or its values")
     extract = command("extract", "stream pooled features into an .npy file; run it again to resume")
     command("info", "print the version, instruction set and threads")
+
+    run.usage = "%(prog)s [--profile] [--inexact] [--threads N] (SCRIPT | -m MODULE) [ARGS ...]"
+    run.add_argument("--profile", action="store_true", help="print which calls ran where, and their time")
+    run.add_argument("--inexact", action="store_true", help="let ndimage sum in float32, or by FFT")
+    run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments")
 
     train.add_argument("data", metavar="DATA", help=_DATA_HELP)
     train.add_argument(
@@ -132,6 +140,6 @@ def build_parser() -> argparse.ArgumentParser:
         reading.add_argument(
             "--unchecked", action="store_true", help="accept pixels on a scale unlike the training images'"
         )
-    for working in (demo, train, predict, extract):
+    for working in (run, demo, train, predict, extract):
         working.add_argument("--threads", type=count, metavar="N", help="default: every usable core")
     return parser

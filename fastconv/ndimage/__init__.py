@@ -11,4 +11,5 @@ from fastconv.ndimage._correlate import convolve, convolve1d, correlate, correla
 
 __all__ = ["convolve", "convolve1d", "correlate", "correlate1d"]
 
+_COMPILED: tuple[str, ...]
 __getattr__, __dir__ = _borrow_names(globals())

@@ -26,4 +26,5 @@ __all__ = [
     "oaconvolve",
 ]
 
+_COMPILED: tuple[str, ...]
 __getattr__, __dir__ = _borrow_names(globals())
