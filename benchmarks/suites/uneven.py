@@ -1,4 +1,4 @@
-"""Data that is not evenly scaled, beside the call that each replaces. The floor is clean data of its shape."""
+"""Data that is not evenly scaled, beside the call that it replaces. The floor is clean data of its shape."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

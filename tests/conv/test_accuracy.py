@@ -171,7 +171,9 @@ def test_fused_max_pooling_keeps_nan(isa):
 def test_non_finite_weights_spoil_only_their_own_filter():
     x, weight = normal((4, 3, 40, 40), np.float32), normal((64, 3, 9, 9), np.float32)
     weight[5, 1, 2, 3] = np.inf
-    np.testing.assert_allclose(fc.conv2d(x, weight), reference.layer(x, weight), atol=1e-4)
+    result = fc.conv2d(x, weight)
+    np.testing.assert_array_equal(result[:, 5], reference.layer(x, weight[5:6])[:, 0])
+    reference.assert_local(np.delete(result, 5, 1), x, np.delete(weight, 5, 0))
     with pytest.raises(ValueError, match="NaN or infinity"):
         fc.conv2d(x, weight, algorithm="fft")
 

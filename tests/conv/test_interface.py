@@ -121,7 +121,11 @@ def test_an_empty_batch_and_a_single_image(conv, algorithm, options):
     assert conv(X[:0], W, algorithm=algorithm, **options).shape == (0, 18, 16, 19)
     assert conv(X[:0], W, algorithm=algorithm, pool="max", pool_grid=2, **options).shape == (0, 18, 2, 2)
     single = conv(X[1].transpose(1, 2, 0), W, layout="NHWC", algorithm=algorithm, **options)
-    np.testing.assert_allclose(single.transpose(2, 0, 1), reference.layer(X, W, **options)[1], atol=1e-4)
+    np.testing.assert_allclose(
+        single.transpose(2, 0, 1),
+        reference.layer(X, W, **options)[1],
+        atol=reference.contract(np.float32, X, W),
+    )
 
 
 def test_sparse_geometry_needs_no_padded_copy():
@@ -129,7 +133,7 @@ def test_sparse_geometry_needs_no_padded_copy():
     result = fc.conv2d(X, W[..., :3, :3], B, padding=far, dilation=far)
     np.testing.assert_allclose(result, reference.layer(X, W[..., 1:2, 1:2], B), atol=1e-5)
     result = fc.conv2d(X, W, B, padding=far, stride=far)
-    np.testing.assert_allclose(result[..., 1, 1], reference.layer(X, W, B)[..., 0, 0], atol=1e-4)
+    reference.assert_local(result[..., 1:2, 1:2], X[..., : W.shape[2], : W.shape[3]], W, B)
 
 
 BAD = [
@@ -206,7 +210,7 @@ def test_a_bank_takes_many_sizes_in_bounded_memory():
     bank = fc.FilterBank(W, B)
     for size in range(5, 90):
         x = np.resize(X, (1, 3, size, 9))
-        np.testing.assert_allclose(bank(x), reference.layer(x, W, B), atol=1e-4)
+        reference.assert_local(bank(x), x, W, B)
     assert len(bank._bank.ready) <= 64
 
 
