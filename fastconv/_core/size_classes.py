@@ -12,9 +12,8 @@ from __future__ import annotations
 from fastconv._core.arrays import Shape
 from fastconv._core.extension import kernels
 
-# Planning takes the same time for any call, so the quicker a call is, the more shapes must share a plan.
-_QUARTER_OCTAVES_FROM = 200_000
-_EXACT_FROM = 12_000_000
+# Planning takes the same time for any call, and is a small share of only a long one.
+_EIGHTH_OCTAVES_FROM, _EXACT_FROM = 2_000_000, 12_000_000  # cycles
 
 
 def broad_class(shape: Shape, least: Shape) -> Shape:
@@ -26,4 +25,9 @@ def fft_class(shape: Shape, least: Shape, cycles: float) -> Shape:
     """The class of a call that takes about so many cycles. A large tile wastes much if it fits badly."""
     if cycles > _EXACT_FROM:
         return shape
-    return kernels.round_up_shape(shape, least, 0 if cycles < _QUARTER_OCTAVES_FROM else 2)
+    bits, ones = 3 if cycles > _EIGHTH_OCTAVES_FROM else 2, (1,) * len(shape)
+    # Counted from zero too, so that the round sizes that people favour are classes of their own.
+    fine = map(min, kernels.round_up_shape(shape, least, bits), kernels.round_up_shape(shape, ones, bits))
+    # A length of many windows is cut into many tiles, whatever it is.
+    axes = zip(fine, broad_class(shape, least), least, strict=True)
+    return tuple([close if close < 24 * window + 48 else broad for close, broad, window in axes])

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from math import prod
 from operator import add, ge, sub
-from typing import Any
 
 import numpy as np
 
@@ -94,9 +93,9 @@ class Convolution:
         """`job` describes the call as given, but for its axes."""
         shape, self.dtype = tuple(map(len, ranges)), job.sum_type
         check_result_size(shape, self.dtype)
-        self._growth = None if shape == shape1 else tuple(map(sub, shape, shape1))
+        self._growth = tuple(map(sub, shape, shape1))
         large = prod(shape) >= LARGE_RESULT and self.dtype.kind != "O"
-        self._empty: Callable[[Any, np.dtype], np.ndarray] = empty_result if large else np.empty
+        self._empty: Callable[[Shape, np.dtype], np.ndarray] = empty_result if large else np.empty
         self._arguments = job, ranges, paired, correlate
         self._conjugates = correlate and job.weight_type.kind == "c"
         zero_padded = job.boundary == "constant" and not job.filled and 0 not in (*shape1, *shape2)
@@ -145,8 +144,11 @@ class Convolution:
         # SciPy's direct sums multiply the weights by the padding too, except in one dimension.
         self._skips_padding = zero_padded and (swap or job.method != "direct" or len(axes) == 1)
 
+    def result_shape(self, shape1: Shape) -> Shape:
+        return tuple(map(add, shape1, self._growth))
+
     def run(
-        self, in1: np.ndarray, in2: np.ndarray, threads: int, fill: np.ndarray | None = None
+        self, in1: np.ndarray, in2: np.ndarray, shape: Shape, threads: int, fill: np.ndarray | None = None
     ) -> np.ndarray:
         x, weight = in1, in2.conj() if self._conjugates else in2
         if self.swaps:
@@ -155,11 +157,11 @@ class Convolution:
             x = x[self._x_index]
         if self._weight_index:
             weight = weight[self._weight_index]
-        empty, run, growth = self._empty, self._run, self._growth
-        out = empty([*map(add, in1.shape, growth)] if growth else in1.shape, self.dtype)
+        empty, run = self._empty, self._run
+        out = empty(shape, self.dtype)
         if run(x, weight, out, threads, fill) or not self._skips_padding:
             return out
-        return self._with_weights_not_finite(in1, in2, out.shape, threads)
+        return self._with_weights_not_finite(in1, in2, shape, threads)
 
     def _with_weights_not_finite(
         self, in1: np.ndarray, in2: np.ndarray, shape: Shape, threads: int
@@ -179,7 +181,7 @@ class Convolution:
         job = job._replace(x_type=others[0].dtype, weight_type=others[1].dtype, method="fastest")
         exchanged = Convolution(in1.shape, in2.shape, job, ranges, paired, correlate, swap=not self.swaps)
         with np.errstate(invalid="ignore"):
-            return self.run(*ordinary, threads) + exchanged.run(*others, threads)
+            return self.run(*ordinary, shape, threads) + exchanged.run(*others, shape, threads)
 
 
 def _index(ranges: list[range], shape: Shape) -> tuple[slice, ...]:

@@ -18,6 +18,7 @@ from fastconv.pooling._method import choose_method
 from fastconv.runtime import thread_count
 
 MAX_AXES = 9  # the kernel takes 12, and arranging them may add 3
+_default_threads = kernels.get_num_threads  # bound once, because each look-up shows in a tiny call
 
 
 class Operation(NamedTuple):
@@ -83,7 +84,7 @@ class Reducer:
 
     def run(self, x: np.ndarray, shape: Shape, out: np.ndarray | None, workers: int | None) -> np.ndarray:
         """Without `out`, the result gets the input's memory order."""
-        threads = thread_count(workers)
+        threads = _default_threads() if workers is None else thread_count(workers)
         if out is None and x.flags.c_contiguous:
             out = empty_result(shape, self.dtype)
         elif out is None:

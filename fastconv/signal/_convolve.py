@@ -31,27 +31,30 @@ _BOUNDARIES = {
     "symmetric": "reflect",
 }
 
-_ALWAYS_DIRECT = 7000  # products
 
 # Bound once, because each look-up in NumPy or the extension shows in a tiny call.
 _ndarray, _default_threads = np.ndarray, kernels.get_num_threads
 
 
-def _cached(planner: Callable[..., Convolution]) -> Callable[..., Convolution]:
-    """Remember a planner's answers by size class, and in front of that by exact shape, which is quicker."""
+def _cached(planner: Callable[..., Convolution]) -> Callable[..., tuple[Convolution, Shape]]:
+    """Remember a planner's answers by size class, and in front of that by exact shape, which is quicker.
+
+    Each answer comes with the shape of its result.
+    """
     by_class = functools.lru_cache(maxsize=512)(planner)
 
     @functools.lru_cache(maxsize=128)
-    def by_shape(shape1: Shape, shape2: Shape, *rest: Any) -> Convolution:
+    def by_shape(shape1: Shape, shape2: Shape, *rest: Any) -> tuple[Convolution, Shape]:
         try:
             plan = by_class(largest := broad_class(shape1, shape2), shape2, *rest)
-            if not plan.route.transforms:
-                return plan
-            cycles = plan.route.cycles * math.prod(shape1) / math.prod(largest)
-            return by_class(fft_class(shape1, shape2, cycles), shape2, *rest)
         except ValueError:
-            pass
-        return planner(shape1, shape2, *rest)  # fails again, and shows the caller's shape
+            plan = None
+        if plan is None:
+            plan = planner(shape1, shape2, *rest)  # fails again, and shows the caller's shape
+        elif plan.route.transforms:
+            cycles = plan.route.cycles * math.prod(shape1) / math.prod(largest)
+            plan = by_class(fft_class(shape1, shape2, cycles), shape2, *rest)
+        return plan, plan.result_shape(shape1)
 
     return by_shape
 
@@ -121,12 +124,13 @@ def _convolve_2d(
     fill = None
     if (type(fillvalue) is not int or fillvalue) and _BOUNDARIES.get(boundary) == "constant":
         fill = _cast_fill(fillvalue, _result_type(a.dtype, b.dtype))
-    plan = _plan_2d(
+    plan, shape = _plan_2d(
         a.shape, b.shape, a.dtype, b.dtype, mode, boundary, fill is not None, correlate, machine.active
     )
     return plan.run(
         a,
         b,
+        shape,
         _default_threads() if workers is None else thread_count(workers),
         None if mode == "valid" else fill,
     )
@@ -188,7 +192,7 @@ def _scipy_may_sum_directly(shape1: Shape, shape2: Shape, mode: str) -> bool:
     These lines lie just above the ones at which SciPy turns to its FFT.
     """
     size1, size2 = math.prod(shape1), math.prod(shape2)
-    if (products := size1 * size2) < (3.6e6 if len(shape1) == 1 else _ALWAYS_DIRECT):
+    if (products := size1 * size2) < (3.6e6 if len(shape1) == 1 else 7000):
         return True
     points = math.prod([n + k - 1 for n, k in zip(shape1, shape2, strict=False)])
     if mode == "valid":
@@ -197,10 +201,20 @@ def _scipy_may_sum_directly(shape1: Shape, shape2: Shape, mode: str) -> bool:
         )
     transform = points * math.log(points)
     if len(shape1) > 1:
-        return products < _ALWAYS_DIRECT + 0.42 * transform
+        return products < 7000 + 0.42 * transform
     if mode == "same":
         return products - (size2 <= size1) * (size2**2 / 4) < 3.6e6 + 35 * transform
     return products < 4.8e6 + 27 * transform
+
+
+@functools.lru_cache(maxsize=128)
+def _choose(shape1: Shape, shape2: Shape, mode: str, method: str) -> tuple[str, bool]:
+    """Our method for SciPy's, and whether the operands suit `sum_lines`."""
+    if method not in ("auto", "direct", "fft"):
+        raise ValueError(f"acceptable method flags are 'auto', 'direct', or 'fft', not {method!r}")
+    if method != "auto" or not _scipy_may_sum_directly(shape1, shape2, mode):
+        return "direct" if method == "direct" else "fastest", False
+    return "termwise", len(shape1) == len(shape2) == 1 and 16 <= shape1[0] <= 4 * shape2[0] <= 16 * shape1[0]
 
 
 def _is_finite(array: np.ndarray) -> bool:
@@ -216,21 +230,13 @@ def _convolve_nd(
     a, b = in1 if type(in1) is _ndarray else operand(in1), in2 if type(in2) is _ndarray else operand(in2)
     if a.ndim == b.ndim == 0:
         return a * (b.conj() if correlate and b.dtype.kind == "c" else b)
-    if method not in ("auto", "direct", "fft"):
-        raise ValueError(f"acceptable method flags are 'auto', 'direct', or 'fft', not {method!r}")
-    termwise = method == "auto" and (
-        a.size * b.size < _ALWAYS_DIRECT or _scipy_may_sum_directly(a.shape, b.shape, mode)
-    )
-    alike = termwise and a.ndim == b.ndim == 1 and 16 <= a.size <= 4 * b.size <= 16 * a.size
-    if (
-        alike
-        and a.dtype.char == b.dtype.char in "fd"
-        and (out := sum_lines(a, b, mode, correlate, machine.active, thread_count(workers))) is not None
-    ):
-        return out
-    chosen = "direct" if method == "direct" else "termwise" if termwise else "fastest"
-    plan = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, machine.active)
-    out = plan.run(a, b, _default_threads() if workers is None else thread_count(workers))
+    chosen, are_like_lines = _choose(a.shape, b.shape, mode, method)
+    if are_like_lines and a.dtype.char == b.dtype.char in "fd":
+        sums = sum_lines(a, b, mode, correlate, machine.active, thread_count(workers))
+        if sums is not None:
+            return sums
+    plan, shape = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, machine.active)
+    out = plan.run(a, b, shape, _default_threads() if workers is None else thread_count(workers))
     if method == "fft" and not _is_finite(out):
         message = (
             "Use of fft convolution on input with NaN or inf gives NaN or inf wherever a window holds one"
@@ -298,8 +304,8 @@ def _convolve_floats(in1: ArrayLike, in2: ArrayLike, mode: str, axes: Any, worke
     if a.size == 0 or b.size == 0:
         return np.array([])
     a, b = (array.astype(float) if array.dtype.kind == "O" else array for array in (a, b))
-    plan = _plan_floats(a.shape, b.shape, a.dtype, b.dtype, mode, _listed_axes(axes), machine.active)
-    return plan.run(a, b, thread_count(workers))
+    plan, shape = _plan_floats(a.shape, b.shape, a.dtype, b.dtype, mode, _listed_axes(axes), machine.active)
+    return plan.run(a, b, shape, thread_count(workers))
 
 
 def fftconvolve(
@@ -332,7 +338,7 @@ def choose_conv_method(
     a, b, threads = np.atleast_1d(in1), np.atleast_1d(in2), thread_count(workers)
 
     def plan(method: str) -> Convolution:
-        return _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, method, False, machine.active)
+        return _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, method, False, machine.active)[0]
 
     if measure:
         times = {
@@ -343,12 +349,13 @@ def choose_conv_method(
     kinds = {a.dtype.kind, b.dtype.kind}
     if not kinds <= set("biufc") or kinds == {"b"} or 0 in (a.size, b.size):
         return "direct"
-    fastest = plan("termwise" if _scipy_may_sum_directly(a.shape, b.shape, mode) else "fastest")
+    fastest = plan(_choose(a.shape, b.shape, mode, "auto")[0])
     return "fft" if fastest.route.transforms else "direct"
 
 
 def _seconds(plan: Convolution, a: np.ndarray, b: np.ndarray, threads: int) -> float:
-    timer = timeit.Timer(lambda: plan.run(a, b, threads))
+    shape = plan.result_shape(a.shape)
+    timer = timeit.Timer(lambda: plan.run(a, b, shape, threads))
     first = timer.timeit(1)
     number = max(1, int(1e-3 / first))
     return first if first > 0.5 else min(timer.repeat(3, number)) / number

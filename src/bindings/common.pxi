@@ -73,10 +73,10 @@ cdef inline Index round_up_to_class(Index n, int bits) noexcept nogil:
 def round_up_shape(tuple shape, tuple least, int bits):
     """Round each length, counted from its least, up to one of 2**bits steps in an octave.
 
-    A length of many times its least gets whole octaves: it is cut into tiles, whatever it is.
     A shape that is shorter than `least` anywhere, or has another rank, comes back as it is.
     """
     cdef Index length, floor
+    cdef Py_ssize_t axis
     if len(shape) != len(least):
         return shape
     rounded = []
@@ -84,7 +84,7 @@ def round_up_shape(tuple shape, tuple least, int bits):
         length, floor = shape[axis], <Index>least[axis] - 1
         if length <= floor:
             return shape
-        rounded.append(floor + round_up_to_class(length - floor, bits if length < 16 * floor + 64 else 0))
+        rounded.append(floor + round_up_to_class(length - floor, bits))
     return tuple(rounded)
 
 

@@ -84,6 +84,7 @@ cdef struct Layout:
 
 cdef int layout_of(object array, Layout* layout) except -1:
     cdef Py_buffer buffer
+    cdef int axis
     PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
     layout.data, layout.rank, layout.bytes, layout.itemsize = <char*>buffer.buf, buffer.ndim, buffer.len, buffer.itemsize
     for axis in range(buffer.ndim):
@@ -140,7 +141,7 @@ cdef class ReduceKernel:
         cdef AxisClass axes[12]
         cdef ReduceMethod method
         cdef PoolAxis* axis
-        cdef int bits
+        cdef int a, bits
         for a in range(plan.rank):
             axis, bits = &plan.axes[a], 62 if exact or a == plan.rank - 1 else 0
             axes[a] = AxisClass(round_up_to_class(axis.size, bits), round_up_to_class(axis.outputs, bits),

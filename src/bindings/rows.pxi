@@ -21,6 +21,7 @@ cdef extern from "kernels/rows/interface.hpp" namespace "fastconv" nogil:
         Summation summation
         Index block[4]
         Index tile_rows, pixel
+        bint along_row
 
     cdef struct SpectralRows:
         RowProblem problem
@@ -89,10 +90,10 @@ cdef class RowKernel:
 cdef class DirectRowKernel(RowKernel):
     cdef DirectRows plan
 
-    def __init__(self, problem, *, Summation summation, block, Index tile_rows, **common):
+    def __init__(self, problem, *, Summation summation, block, Index tile_rows, bint along_row, **common):
         super().__init__(problem, **common)
         self.plan.summation, self.plan.pixel = summation, problem.pixel
-        self.plan.block, self.plan.tile_rows = block, tile_rows
+        self.plan.block, self.plan.tile_rows, self.plan.along_row = block, tile_rows, along_row
 
     cdef Status run(self, const RowProblem& problem) noexcept nogil:
         cdef DirectRows plan = self.plan

@@ -116,6 +116,17 @@ def test_direct_sums(isa, p):
     check(plan_direct, p)
 
 
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("taps", [64, 65, 127, 300])
+@pytest.mark.parametrize(("rows", "outputs", "filters"), [(1, 512, 1), (3, 1001, 1), (2, 20_011, 2)])
+def test_neighbouring_vectors_of_a_row_share_their_loads(isa, dtype, taps, rows, outputs, filters):
+    sizes = (rows, outputs)
+    check(
+        plan_direct,
+        problem(np.dtype(dtype), sizes, (1, taps), sizes, (0, taps // 2), channels=filters, filters=filters),
+    )
+
+
 @settings(max_examples=80)
 @given(problems(steps=1))
 def test_transforms(isa, p):

@@ -29,9 +29,18 @@ class _Blocks:
         # Output rows that share each load.
         alone = summation == Summation.along_line or down.stride % down.dilation
         self.rows = rows = 1 if alone else max(1, min(columns // filters, self.whole[2]))
+        plain = summation == Summation.fastest and down.kernel == across.stride == across.dilation == 1
+        self.along_row = (
+            plain and columns >= 2 * filters and min(across.kernel, self.whole[3] // 8) >= 4 * self.lanes
+        )
+        if self.along_row:
+            self.rows = rows = 1
+        self.tile_rows = columns // filters if self.along_row else rows
         self.taps = taps = self.channels * deep.kernel * down.kernel * across.kernel
         if taps == 9 and rows == columns and down[:3] == across[:3] == (3, 1, 1):
             self.slot_cycles = (0.53 * taps + 1) * rows  # the weights stay in registers
+        elif self.along_row:
+            self.slot_cycles = 0.56 * filters * taps * (1 + self.lanes / across.kernel) + 2.5 * filters + 3
         else:  # a tile makes two multiplications a cycle, or one unaligned load
             loads = taps * (1 + min(down.stride / down.kernel, 1) * (rows - 1)) * ceil_div(filters, columns)
             self.slot_cycles = max(0.53 * taps * filters * rows, 1.15 * loads) + 2.5 * filters * rows + 3
@@ -97,14 +106,15 @@ def plan_direct(problem: Problem, summation: Summation = Summation.fastest) -> P
             map(weighed, {blocks.filling(room, large) for room in rooms[: 1 + size * 8 // large]})
         )
 
-    preparation = 1500 + 3 * blocks.taps * (problem.filters * blocks.rows + 2)
+    preparation = 1500 + 3 * blocks.taps * (problem.filters * blocks.tile_rows + 2)
     cycles = cost * math.prod(blocks.whole) * problem.groups + preparation
     build = functools.partial(
         kernels.DirectRowKernel,
         problem,
         summation=summation,
         block=block,
-        tile_rows=blocks.rows,
+        tile_rows=blocks.tile_rows,
+        along_row=blocks.along_row,
         inputs_per_thread=problem.inputs_per_thread(cycles),
         cached_bytes=machine.l2_bytes,
     )

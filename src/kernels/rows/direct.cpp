@@ -12,7 +12,7 @@ constexpr int kOutAxis[4] = {0, 2, 3, 4};
 
 // A plan is made for the largest input of a size class. This is the same plan, cut to the input at hand.
 DirectRows fitted(DirectRows plan, Index lanes) {
-  const Index units[4] = {1, 1, plan.tile_rows, lanes};
+  const Index units[4] = {1, 1, plan.along_row ? 1 : plan.tile_rows, lanes};
   for (int a = 0; a < 4; ++a)
     plan.block[a] = even_part(plan.problem.out.shape[kOutAxis[a]], plan.block[a], units[a]);
   return plan;
@@ -77,14 +77,18 @@ class Direct {
   }
 
   Index slot_count(const Index* size) const {
-    return size[0] * size[1] * ceil_div(size[2], program_.rows) * ceil_div(size[3], L);
+    const Index across = size[3] / layout_.slot_width + ceil_div(size[3] % layout_.slot_width, L);
+    return size[0] * size[1] * ceil_div(size[2], layout_.slot_height) * across;
   }
 
   Buffers buffers(Arena& arena) const {
     T* packed = arena.take<T>(problem_.weight.shape[1] * layout_.channel + L);
+    const Index* block = plan_.block;
+    const Index most_slots =
+        block[0] * block[1] * ceil_div(block[2], layout_.slot_height) * ceil_div(block[3], L);
     // Shifted so that the first sample of each row is aligned, since packing stores those.
     const Index shift = -problem_.windows[2].before & (L - 1);
-    return {packed ? packed + shift : nullptr, arena.take<Slot>(slot_count(plan_.block) + kTileVectors),
+    return {packed ? packed + shift : nullptr, arena.take<Slot>(most_slots + kTileVectors),
             arena.take<char>(staged_ ? program_.filters * target_strides_[1] : 0)};
   }
 
@@ -116,13 +120,17 @@ class Direct {
   void list_slots(const Index* size, Slot* slot) const {
     for (Index n = 0; n < size[0]; ++n) {
       for (Index z = 0; z < size[1]; ++z) {
-        for (Index y = 0; y < size[2]; y += program_.rows) {
+        for (Index y = 0; y < size[2]; y += layout_.slot_height) {
           const Index packed = n * layout_.image + z * layout_.plane + y * layout_.row;
           const Index target = n * target_strides_[0] + z * target_strides_[2] + y * target_strides_[3];
-          const std::int32_t columns = min(program_.rows, size[2] - y) * program_.filters;
-          for (Index x = 0; x < size[3]; x += L) {
+          for (Index x = 0; x < size[3];) {
+            // What is left at the end of a row takes a slot for each vector.
+            const Index rows = !plan_.along_row                    ? min(program_.rows, size[2] - y)
+                               : x + layout_.slot_width <= size[3] ? program_.rows
+                                                                   : 1;
             *slot++ = {packed + x, target + x * target_strides_[4], std::int32_t(min(L, size[3] - x)),
-                       columns};
+                       std::int32_t(rows * program_.filters)};
+            x += plan_.along_row ? rows * L : L;
           }
         }
       }
@@ -191,8 +199,8 @@ class Direct {
                       problem_.activation};
     for (Index row = 0; row < program_.rows; ++row) {
       for (Index f = 0; f < count; ++f, ++sweep.columns) {
-        sweep.targets[sweep.columns] =
-            (staged_ ? own.staging : corner) + f * target_strides_[1] + row * target_strides_[3];
+        sweep.targets[sweep.columns] = (staged_ ? own.staging : corner) + f * target_strides_[1] +
+                                       row * (plan_.along_row ? L * target_strides_[4] : target_strides_[3]);
         sweep.bias[sweep.columns] = element_or_zero<T>(problem_.bias, first + f);
       }
     }

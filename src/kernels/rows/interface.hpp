@@ -25,9 +25,10 @@ enum class Summation { fastest, nonzero_in_order, along_line };
 struct DirectRows {
   RowProblem problem;
   Summation summation;
-  Index block[4];  // the most outputs of one task: images, depth, height, width
-  Index tile_rows;
-  Index pixel;  // see Source
+  Index block[4];   // the most outputs of one task: images, depth, height, width
+  Index tile_rows;  // rows of outputs that share each load
+  bool along_row;   // those "rows" are neighbouring vectors of one row, as the kernel has a single row
+  Index pixel;      // see Source
 };
 
 // Strides and dilations are one, and the fill is zero. Nothing is written unless the weights are finite.

@@ -9,9 +9,11 @@ namespace {
 
 // (channel, image, depth, height, width), with pitches in elements.
 struct PackedLayout {
-  PackedLayout(const DirectRows& plan, Index lanes) {
-    const Index outputs[3] = {plan.block[1], round_up(plan.block[2], plan.tile_rows),
-                              round_up(plan.block[3], lanes)};
+  PackedLayout(const DirectRows& plan, Index lanes)
+      : slot_height(plan.along_row ? 1 : plan.tile_rows),
+        slot_width(plan.along_row ? plan.tile_rows * lanes : lanes) {
+    const Index outputs[3] = {plan.block[1], round_up(plan.block[2], slot_height),
+                              round_up(plan.block[3], lanes) + slot_width - lanes};
     for (int a = 0; a < 3; ++a) axes[a] = PackedAxis::by_phase(plan.problem.windows[a], outputs[a]);
     axes[2].length = round_up(axes[2].length, lanes);
     row = axes[2].size();
@@ -20,6 +22,7 @@ struct PackedLayout {
     channel = (image * plan.block[0] / lanes | 1) * lanes;  // odd, to spread channels over the cache's sets
   }
 
+  const Index slot_height, slot_width;  // the outputs that share their loads
   PackedAxis axes[3];
   Index row, plane, image, channel;
 };

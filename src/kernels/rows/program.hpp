@@ -41,6 +41,7 @@ class Program {
     is_three_by_three = suits_three_by_three();
     // Zeros can split the columns that one place feeds into two segments.
     capacity_ = shape[1] * shape[2] * (shape[3] + row_runs_ * (rows - 1)) * shape[4] * (sparse() ? 2 : 1);
+    if (plan.along_row) capacity_ = shape[1] * shape[2] * (shape[4] + (rows - 1) * kLanes<T>);
   }
 
   void allocate(Arena& arena) {
@@ -149,7 +150,19 @@ class Program {
     }
   }
 
-  Index row_taps() const { return row_runs_ * plan_.problem.weight.shape[4]; }
+  Index row_taps() const { return plan_.along_row ? kLanes<T> : row_runs_ * plan_.problem.weight.shape[4]; }
+
+  // Each load serves one tap of each of a few neighbouring vectors of outputs.
+  void list_along_row(Index offset, Index tap) {
+    constexpr Index L = kLanes<T>;
+    const Index width = plan_.problem.weight.shape[4];
+    for (Index x = 0, end = 0; x < width + (rows - 1) * L;) {
+      const Index first = x < width ? 0 : (x - width) / L + 1, last = min(rows, x / L + 1);
+      end = min(width + first * L, last < rows ? last * L : width + rows * L);
+      append_rows(first, last, end - x);
+      for (; x < end; ++x) offsets[terms_] = offset + x, sources_[terms_++] = tap + x;
+    }
+  }
 
   void list_window(const PackedLayout& layout) {
     const Index* shape = plan_.problem.weight.shape;
@@ -157,7 +170,8 @@ class Program {
     for (Index c = 0; c < shape[1]; ++c) {
       for (Index z = 0; z < shape[2]; ++z) {
         const Index plane = c * layout.channel + layout.axes[0].place(z) * layout.plane;
-        for (Index run = 0; run < down.runs; ++run) {
+        if (plan_.along_row) list_along_row(plane, (c * shape[2] + z) * shape[4]);
+        for (Index run = 0; run < down.runs && !plan_.along_row; ++run) {
           const Index height = down.taps(run);
           for (Index i = 0; i < height + rows - 1; ++i) {
             list_row(layout.axes[2], plane + (run * down.length + i * down.shift) * layout.row,
