@@ -26,6 +26,8 @@ _TOO_BRIGHT = 8  # times the brightest training image
 _TOO_DIM, _FAR_TOO_DIM = 6, 100  # times less than the dimmest training image, and than a typical one
 _UNIT_SLIP = 30  # values that stop at 1 are suspect from this many times less than a typical image's
 _FAR_BELOW = 1000  # ranges of a band, where no measurement lies
+# A band that usually reaches the first, and in every image the second, holds counts rather than fractions.
+COUNTS_HIGH, COUNTS_DIMMEST = 64, 12
 _OVERRIDE = "To go on anyway, set check_images=False on the model"
 
 
@@ -51,6 +53,11 @@ def extremes(planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     )
     # In a nearly empty image, those few pixels are all there is.
     return np.where(low < high, low, least), np.where(low < high, high, most)
+
+
+def near_black(high: np.ndarray) -> np.ndarray:
+    """The peak up to which an image is merely dark among counts that reach `high`, rather than in [0, 1]."""
+    return np.maximum(200 / np.maximum(high, 255), 0.05)
 
 
 def _all_bands(value: float) -> Callable[[], np.ndarray]:
@@ -114,6 +121,8 @@ class PixelScale:
         """What `unit_of` and `apply` come to for ordinary images, in microseconds. None if they are not."""
         kind = type_of(batch.dtype)
         unit, (of_few, of_many) = self.units[kind][0], self._bright_enough
+        if kind == "float" and len(self._under_one(batch, band_axis, unit)):
+            return None
         if len(batch) < MANY_IMAGES:
             return self.divisor(
                 batch, unit, 0.0 if kind == self.trained_on and batch.itemsize == 1 else of_few
@@ -138,6 +147,35 @@ class PixelScale:
         if check:
             raise ValueError(f"{faults[0]}. {_OVERRIDE}")
         return units[0]
+
+    @cached_property
+    def _least_counting_unit(self) -> float:
+        """The unit from which most bands hold counts."""
+        with np.errstate(divide="ignore", over="ignore"):
+            units = np.maximum(COUNTS_HIGH / np.maximum(self.high, 0), COUNTS_DIMMEST / abs(self.dimmest))
+        return float(np.sort(units)[len(units) // 2])
+
+    def _under_one(self, batch: np.ndarray, band_axis: int, unit: float) -> Numbers:
+        """The images that, at a glance, stop at 1 in most bands, if the model expects counts."""
+        if unit < self._least_counting_unit or batch.dtype.kind != "f" or batch.ndim != 4 or not batch.size:
+            return ()
+        glance = np.ma.filled(np.moveaxis(batch, band_axis, 1)[..., ::4, ::4], 0)
+        return np.flatnonzero((~(glance > 1).any(axis=(2, 3))).mean(axis=1) > 0.5)
+
+    def check_each(self, batch: np.ndarray, band_axis: int, unit: float, numbers: Numbers) -> None:
+        """Refuse an image in [0, 1] among counts, which `unit_of` misses as it judges them together."""
+        for image in self._under_one(batch, band_axis, unit):
+            planes = no_data.as_planes(batch[image : image + 1], band_axis)
+            planes[self._find_fills(planes, unit)[0]] = np.nan
+            peaks = np.fmax.reduce(abs(planes[0]), axis=1)
+            slipped = (peaks <= 1) & (planes[0] % 1 > 0).any(axis=1) & (self.dimmest * unit >= COUNTS_DIMMEST)
+            high = np.broadcast_to(self.high * unit, peaks.shape)
+            if slipped.mean() > 0.5 and (lit := slipped & (peaks > near_black(high))).any():
+                band = int(lit.argmax())
+                raise ValueError(
+                    f"image {numbers[image]} is on another scale than the training images: its band {band} "
+                    f"stops at {peaks[band]:.4g}, where theirs reaches about {high[band]:.4g}. {_OVERRIDE}"
+                )
 
     def _find_fills(self, planes: np.ndarray, unit: float) -> tuple[np.ndarray, np.ndarray]:
         return no_data.find_fills(planes, self.low * unit, self.high * unit, self.fills)

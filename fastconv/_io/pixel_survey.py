@@ -7,7 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fastconv._io import no_data
-from fastconv._io.pixel_scale import SAMPLE_IMAGES, PixelScale, extremes, spread_rows, type_of
+from fastconv._io.pixel_scale import (
+    COUNTS_DIMMEST,
+    COUNTS_HIGH,
+    SAMPLE_IMAGES,
+    PixelScale,
+    extremes,
+    near_black,
+    spread_rows,
+    type_of,
+)
 from fastconv._io.pixels import full_scale
 
 _MOST_IMAGES, _MOST_VALUES = 512, 1 << 25
@@ -90,6 +99,14 @@ def _usual_range(lows: np.ndarray, highs: np.ndarray) -> tuple[np.ndarray, np.nd
     return 0 - _over_images(-lows, lit, 0.9), _over_images(highs, lit, 0.9)
 
 
+def _fractions_among_counts(peaks: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The images that stop at 1 in most bands, where a wide gap parts them from all the others."""
+    apart = (high >= COUNTS_HIGH) & ((peaks <= 1) | (peaks >= COUNTS_DIMMEST)).all(axis=0)
+    found = apart & (peaks <= 1)
+    found &= found.mean(axis=1, keepdims=True) > 0.5
+    return found & (found & (peaks > near_black(high))).any()
+
+
 def _shared_white(peak: float, by_type: bool, brighten: bool) -> float:
     white = 1.0 if by_type or peak <= _BRIGHTEST_WHITE else max(peak, 255.0)
     return peak if brighten and 0 < peak < _DIMMEST_WHITE * white else white
@@ -149,6 +166,7 @@ def survey(read: Reader, count: int, band_axis: int, batch_size: int, adapt: boo
 
     peaks = np.maximum(-lows, highs)
     lit = peaks > 0
+    usual = lit if found.whole_numbers else lit & ~_fractions_among_counts(peaks, high)
     reached = _over_images(scaled_peaks(least, most), lit, 0.98).max()
     return PixelScale(
         _units(dtype, float(abs(white).max()), found.whole_numbers),
@@ -160,7 +178,7 @@ def survey(read: Reader, count: int, band_axis: int, batch_size: int, adapt: boo
         fills=found.fills,
         low=low,
         high=high,
-        dimmest=_over_images(peaks, lit, 0),
+        dimmest=_over_images(peaks, usual, 0),
         typical=_over_images(peaks, lit, 0.5),
         brightest=np.maximum(_over_images(scaled_peaks(lows, highs), lit, 1), 1),
     )

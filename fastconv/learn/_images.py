@@ -97,6 +97,8 @@ class ScaledImages:
         batch, bands = read_batch(self.images, rows, self.layout), self.layout.index("C")
         if batch.dtype not in self._units:  # a folder may mix 8-bit and 16-bit files
             self._units[batch.dtype] = self.scale.unit_of(batch, bands, self.check)
+        if self.check:
+            self.scale.check_each(batch, bands, self._units[batch.dtype], numbers)
         return self.scale.apply(
             batch, bands, self._units[batch.dtype], numbers, fill=self.fill, check=self.check
         )

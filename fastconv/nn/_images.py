@@ -89,7 +89,10 @@ class Scaler(NamedTuple):
             units = self.scale.units[type_of(batch.dtype)]
             return units[-1] if len(units) > 1 and batch.size and batch.max() <= 1 else units[0]
         sample = batch[spread_rows(len(batch), SAMPLE_IMAGES)] if len(batch) > SAMPLE_IMAGES else batch
-        return self.scale.unit_of(_with_bands(sample, batch.ndim == 4), 1, self.check)
+        unit = self.scale.unit_of(_with_bands(sample, batch.ndim == 4), 1, self.check)
+        if self.check:
+            self.scale.check_each(batch, 1, unit, range(len(batch)))
+        return unit
 
     def divisor(self, batch: np.ndarray) -> float | None:
         """The one number that scales all these images, if there is one."""

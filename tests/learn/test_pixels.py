@@ -316,3 +316,23 @@ def test_one_missing_pixel_among_photographs(data_dir):
     clean = model.fit(images[:800], labels[:800]).score(images[800:], labels[800:])
     images[7, 10, 10] = -9999
     assert model.fit(images[:800], labels[:800]).score(images[800:], labels[800:]) > clean - 0.02 > 0.35
+
+
+def test_fractions_among_counts_are_named(make):
+    mixed = IMAGES.astype(np.float32)
+    model = make().fit(mixed)
+    mixed[3], mixed[4], mixed[5] = 0, 1e-6, mixed[5] / 400  # blank and near-black ones pass
+    model(mixed)
+    mixed[25:] /= 255
+    for use in (model, make().fit):
+        with pytest.raises(ValueError, match=r"image \d+ is on another scale.*stops at 1,"):
+            use(mixed)
+    make(check_images=False).fit(mixed)(mixed)
+
+
+def test_one_tile_of_reflectances_for_a_model_of_counts_with_a_band_in_metres(make):
+    tiles = np.concatenate([IMAGES * np.int16(30), 500 + IMAGES[..., :1].astype(np.int16)], axis=3)
+    model = make().fit(tiles)
+    model(tiles[:1] / [1, 1, 1, 1000])  # one band may well be near zero
+    with pytest.raises(ValueError, match="image 0 is on another scale"):
+        model(tiles[:1] / [1e4, 1e4, 1e4, 1])
