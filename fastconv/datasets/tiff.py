@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPageSeries
 
 from fastconv._io.pixels import full_scale, has_bands_at_other_end
 from fastconv.datasets.pixels import Shape, over_white, swaps_sides, upright
@@ -21,14 +21,14 @@ class Tiff:
     """The first image of an open TIFF file, with every band."""
 
     def __init__(self, file: TiffFile) -> None:
-        self._page = page = file.pages.first
+        self._page = page = _main_page(file)
         if not page.size or not (page.is_contiguous or len(page.dataoffsets) >= math.prod(page.chunked)):
             raise ValueError("its pixels are missing")  # tifffile would give zeros for them
         if _is_cut_short(file):
             raise ValueError("the file is truncated")
         self._orientation = page.tags.valueof(_ORIENTATION)
         # Finding the series costs as much as decoding a small tile, and one plain page needs none.
-        self._source: Any = file.series[0] if file.pages.is_multipage or file.is_imagej else page
+        self._source: Any = _series(file, page) if file.pages.is_multipage or file.is_imagej else page
         if file.is_ome and self._source.size > len(file.pages) * page.size:  # the rest is in other files
             self._source = page
         axes = self._source.axes
@@ -68,6 +68,8 @@ class Tiff:
         order = sorted(range(len(axes)), key=lambda index: "YXCS".index(axes[index]))
         pixels = pixels.transpose(order).reshape(*self._size, self._bands)
         missing = self._no_data(pixels)
+        if (outside := self._outside_mask()) is not None:
+            missing = np.broadcast_to(outside[..., None], pixels.shape) | (missing is not None and missing)
         if self._page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
             pixels = pixels.dtype.type(2**self._page.bitspersample - 1) - pixels
         if self._is_transparent() or (channels in (1, 3) and self._ends_in_cutout(pixels)):
@@ -89,6 +91,14 @@ class Tiff:
             return missing | (pixels == pixels.dtype.type(value))
         return missing
 
+    def _outside_mask(self) -> np.ndarray | None:
+        """Where a page of its own marks no data in every band, as GDAL writes beside lossy compression."""
+        pages = self._page.parent.pages
+        if not pages.is_multipage or len(pages) <= self._page.index + 1:
+            return None
+        mask = pages.get(self._page.index + 1)
+        return mask.asarray(maxworkers=1) == 0 if mask.is_mask and mask.shape == self._size else None
+
     def _claims_alpha(self) -> bool:
         extras = self._page.extrasamples
         whole = self._bands == self._page.samplesperpixel
@@ -108,6 +118,29 @@ class Tiff:
         return self._claims_alpha() and bool(
             np.isin(pixels[..., -1], (0, full_scale(pixels.dtype) or 1)).all()
         )
+
+
+def _main_page(file: TiffFile) -> Any:
+    """The first page that is no thumbnail."""
+    first = file.pages.first
+    if not first.is_reduced:
+        return first
+    pages: Any = map(file.pages.get, range(len(file.pages)))
+    return next((page for page in pages if not (page.is_reduced or page.is_mask)), first)
+
+
+def _series(file: TiffFile, page: Any) -> Any:
+    """The pages that go with `page`. Planes that tifffile wrote one at a time are one array's."""
+    if page.index:
+        return page
+    first, *others = file.series
+    if others and first.kind == "shaped" and first.axes == "YX":
+        planes = [
+            part.keyframe for part in file.series if (part.shape, part.dtype) == (page.shape, page.dtype)
+        ]
+        if len(planes) > 1:
+            return TiffPageSeries(planes, (len(planes), *page.shape), page.dtype, "IYX")
+    return first
 
 
 def _is_cut_short(file: TiffFile) -> bool:

@@ -305,3 +305,31 @@ def test_matlab_types(tmp_path):
     for name, dtype in (("logical.mat", bool), ("double.mat", float)):
         expected = np.moveaxis(pixels, 2, 0)[..., None].astype(dtype)
         assert_array_equal(datasets.load(tmp_path / name).images, expected, strict=True)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_bands_that_were_appended_one_at_a_time(tmp_path, compression):
+    pixels, path = noise("u2", 5), tmp_path / "a.tif"
+    for plane in np.moveaxis(pixels, 2, 0):
+        tifffile.imwrite(path, plane, append=True, compression=compression)
+    assert_reads(path, pixels)
+
+
+def test_a_thumbnail_before_the_image(tmp_path):
+    pixels, path = noise("u2", 1), tmp_path / "a.tif"
+    with tifffile.TiffWriter(path) as writer:
+        writer.write(noise("u1", 3, (5, 6)), subfiletype=1, metadata=None)
+        writer.write(pixels[..., 0], metadata=None)
+    assert_reads(path, pixels)
+
+
+def test_a_page_that_masks_every_band(tmp_path):
+    pixels, path = noise("u1", 3), tmp_path / "a.tif"
+    valid = np.tri(*pixels.shape[:2], dtype=bool)
+    with tifffile.TiffWriter(path) as writer:
+        writer.write(pixels, metadata=None)
+        writer.write(valid, subfiletype=4, photometric="mask", metadata=None)
+        writer.write(pixels[::2, ::2], subfiletype=1, metadata=None)
+    image = read_image(path)
+    assert_array_equal(image.data, pixels)
+    assert_array_equal(image.mask, np.dstack([~valid] * 3))
