@@ -13,11 +13,13 @@ from fastconv.datasets.dataset import Dataset, composed
 from fastconv.datasets.folders import SPLIT_OF_WORD
 from fastconv.datasets.images import IMAGE_SUFFIXES
 from fastconv.datasets.names import FileFinder, Match
-from fastconv.datasets.table import NO_NUMBER, Row, is_number, parse_numbers, read_rows
+from fastconv.datasets.table import NO_NUMBER, Row, parse_numbers, read_rows, shows_number
 
 _NAME_HEADER = re.compile(r"(image|img|file|tile|photo|f)?(file)?(name|path|id|stem)?s?|index|idx")
 _LABEL_HEADER = re.compile(r"(label|class|classe|target|category|categorie)(name)?s?")
 _POSITION_HEADER = re.compile(r"lat(itude)?|lon(g|gitude)?|lng")
+# The row numbers and keys that pandas, GIS programs and databases add.
+_ID_HEADER = re.compile(r"(?i:unnamed: \d+(\.\d+)?|system:index|[fgou]id|objectid|.*[\W_]id)|.*[a-z]I[Dd]")
 Finder = Callable[[str], Match]
 
 
@@ -39,9 +41,10 @@ def read_labels(
     name_column: str | None = None,
     label_columns: Sequence[str] = (),
     numbers: bool = False,
+    encoding: str | None = None,
 ) -> TableLabels:
     """Join a CSV to the images of `sets`. A name that is found in several sets goes to the first."""
-    rows = read_rows(path)
+    rows = read_rows(path, encoding)
     if not rows:
         raise FileFormatError(path, "is empty")
     try:
@@ -80,7 +83,11 @@ class _Join:
             headless = len(rows) == len(self._paths)
         else:
             headless = bool(self._find(self._header.cell(self._name)).files)
-        if headless:
+        if headless and first and self._name is not None and len(rows[first - 1].cells) > 1:
+            # No title, then, but a header that is too short, which `labels` reports.
+            self._header, self._rows = rows[first - 1], rows[first:]
+            self._width = len(self._header.cells)
+        elif headless:
             self._header, self._rows = Row(0, [""] * self._width), rows[first:]
 
     def _array_finder(self) -> Finder:
@@ -157,6 +164,8 @@ class _Join:
             unnamed_index = 0 if self._header.line and not self._header.cell(0) else None  # pandas writes one
             columns = [c for c in others if c != unnamed_index and not self._has_header(c, _NAME_HEADER)]
             columns = [column for column in columns if any(row.cell(column) for row in rows)]
+            if self._numbers:  # a class may well be headed species_id
+                columns = [c for c in columns if not _ID_HEADER.fullmatch(self._header.cell(c))]
         if self._numbers:
             numeric = self._numeric(columns, rows)
             measured = [column for column in numeric if not self._has_header(column, _POSITION_HEADER)]
@@ -168,7 +177,7 @@ class _Join:
     def _numeric(self, columns: list[int], rows: list[Row]) -> list[int]:
         def is_numeric(column: int) -> bool:
             cells = [cell for row in rows if (cell := row.cell(column)).lower() not in NO_NUMBER]
-            return 2 * sum(is_number(cell.replace(",", ".")) for cell in cells) > len(cells)
+            return 2 * sum(map(shows_number, cells)) > len(cells)
 
         return list(filter(is_numeric, columns))
 

@@ -93,3 +93,34 @@ def test_targets(read, text, columns, expected):
 def test_tables_that_cannot_be_used(read, text, options, message):
     with pytest.raises(FileFormatError, match=f"l.csv: .*{message}"):
         read(text, **options)
+
+
+@pytest.mark.parametrize("later", ["ok", '"6 inch'])
+def test_a_stray_quote_does_not_swallow_the_next_rows(read, later):
+    with pytest.raises(FileFormatError, match="line 2 opens a quote"):
+        read(f'name,label,note\n001,a,"5 inch\n010,b,{later}\n2,a,ok\n')
+    assert read('name,label,note\n001,"a" ,x\n010,b,"two\nlines"\n2,a,y\n').labels.tolist() == ["a", "b", "a"]
+
+
+def test_a_header_that_is_too_short_is_no_title(read):
+    with pytest.raises(FileFormatError, match="line 2 has 3 cells, but the header has 2"):
+        read("name,depth\n001,1,5\n010,2,25\n2,0,5\n", numbers=True)
+
+
+@pytest.mark.parametrize("key", ["Unnamed: 0", "fid", "OBJECTID", "plot_id", "plotID", "system:index"])
+def test_keys_are_no_targets(read, key):
+    table = read(f"{key},name,acid\n7,001,1.5\n8,010,2\n9,2,3\n", numbers=True)
+    assert table.label_columns == ["acid"]
+
+
+def test_formatted_numbers_are_not_passed_over_for_another_column(read):
+    text = "name;cover;t;day\n001;1,5 %;\u22121;01.02.2020\n010;20%;\u22122;02.02.2020\n2;;3;03.02.2020\n"
+    assert read(text, numbers=True).labels.tolist() == [[1.5, -1], [20, -2]]
+    for price in ("$12", "1,200.5", "1 200", "12 €"):
+        with pytest.raises(FileFormatError, match="line 2, 'price'"):
+            read(f"name;price;year\n001;{price};2020\n010;{price};2021\n", numbers=True)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8"])
+def test_a_stated_encoding(read, encoding):
+    assert read("name;label\r\n001;é\r\n".encode(encoding), encoding=encoding).labels.tolist() == ["é"]
