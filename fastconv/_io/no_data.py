@@ -82,6 +82,17 @@ def find_fills(
     return stray | huge, huge | (stray & ((planes < 0) | (planes > high + _MISSING_RANGES * span)))
 
 
+def fills_among(values: np.ndarray) -> np.ndarray:
+    """Which of some measurements are fill values, judged by the range of the others."""
+    others = values[~is_fill(values, ()) & (abs(values) < _HUGE)]
+    if not others.size:
+        return np.zeros(len(values), bool)
+    low, high = others.min(), others.max()
+    if low < 0:  # then -999 may be just the lowest of them
+        low -= (high - low) / 2
+    return find_fills(values[None], np.array([low]), np.array([high]), ())[0][0]
+
+
 def fill_gaps(planes: np.ndarray, otherwise: np.ndarray) -> None:
     """Give each NaN the mean of its own image's band, which adds the least contrast, or else `otherwise`."""
     if (gaps := np.isnan(planes)).any():

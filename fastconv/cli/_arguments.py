@@ -35,6 +35,14 @@ def seed(text: str) -> int:
     return int(text)
 
 
+def encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise ValueError(text) from None
+    return text
+
+
 def output(text: str) -> str:
     if not text:
         raise ValueError(text)
@@ -87,6 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
         default=[],
         help="the column of labels, or several targets as A,B",
     )
+    train.add_argument("--encoding", type=encoding, help="of the CSV files, such as cp1252 (default: utf-8)")
     train.add_argument("--task", choices=("classify", "regress"), help="default: classify")
     train.add_argument(
         "--class-weight",
@@ -137,6 +146,7 @@ def build_parser() -> argparse.ArgumentParser:
             action="store_true",
             help="list unreadable image files and go on without them",
         )
+        reading.add_argument("--fill-nan", action="store_true", help="take NaN in array files for no data")
         reading.add_argument(
             "--unchecked", action="store_true", help="accept pixels on a scale unlike the training images'"
         )

@@ -14,11 +14,21 @@ from fastconv.datasets.folders import by_folder
 from fastconv.datasets.labels import examples, says_labels
 
 _MANY_CLASSES = 12  # more different labels than this may be measurements or names
+_PICTURES = re.compile(r"(jpeg)?images?|imgs?|tiles|chips", re.IGNORECASE)
+_MASKS = re.compile(r"masks?|labels?|annotations?|gt|ground[ _-]?truth|segmentation\w*", re.IGNORECASE)
 
 
 def check_folders_are_classes(train: Dataset) -> None:
-    """Folders that all hold the same folders may be sites or folds, with the classes one level down."""
+    """Folders may hold images and their masks, or be sites or folds with the classes one level down."""
     tree = by_folder(train.items)
+    pictures, masks = ([name for name in tree if kind.fullmatch(name)] for kind in (_PICTURES, _MASKS))
+    if pictures and masks:
+        raise FileFormatError(
+            train.source,
+            f"{pictures[0]}/ and {masks[0]}/ look like images and their masks, but each image takes one "
+            f"label; give {pictures[0]}/ with --labels, or say that they are classes: "
+            f"--classes {','.join(filter(None, tree))}",
+        )
     first, *others = (by_folder(names).keys() for names in tree.values())
     if others and len(first) > 1 and "" not in first and all(other == first for other in others):
         raise FileFormatError(

@@ -96,9 +96,10 @@ def open_model_and_images(args: Namespace) -> tuple[ImageModel, Dataset]:
         data = _several(args.images)
     for line in passed_over([data]):
         complain(line)
-    # Files of format version 1 record no pixel type. Their models were trained on sharply decoded JPEGs.
-    sharp = model.first_step.pixel_scale_.trained_on is None
-    return model, replace(data, sharp=sharp).resized(model.image_shape)
+    # Files of format version 1 record no pixel type. Their models were trained on sharply decoded JPEGs, and
+    # on the values of no-data pixels.
+    old = model.first_step.pixel_scale_.trained_on is None
+    return model, replace(data, sharp=old, masks=not old, mask_nan=args.fill_nan).resized(model.image_shape)
 
 
 def _several(paths: list[str]) -> Dataset:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastconv import datasets
 from fastconv._io.files import FileFormatError
+from fastconv._io.no_data import fills_among
 from fastconv.cli._classes import check_folders_are_classes, chosen_classes, near_twins, with_classes
 from fastconv.cli._summary import default_target_names, passed_over
 from fastconv.cli._text import counted
@@ -56,6 +57,7 @@ def labelled_sets(args: Namespace) -> LabelledSets:
 
     train, *candidates = ((_with_numbers if regress else with_classes)(data) for data in (train, *candidates))
     if regress:
+        train, *candidates = map(_without_marked_targets, (train, *candidates))
         assert train.labels is not None
         sets.target_names = sets.target_names or default_target_names(train.labels[0].size)
     else:
@@ -112,7 +114,9 @@ def _no_labels(train: Dataset, args: Namespace) -> str:
 def _joined(path: str, parts: list[Dataset], args: Namespace, sets: LabelledSets) -> list[Dataset]:
     """`parts`, labelled by a table. A later one that it does not mostly cover is left as it was."""
     joinable = [data for data in parts if data is parts[0] or (data.is_files and parts[0].is_files)]
-    table = read_labels(path, joinable, args.name_column, args.label_column, args.task == "regress")
+    table = read_labels(
+        path, joinable, args.name_column, args.label_column, args.task == "regress", args.encoding
+    )
     pairing = f"joined on {table.name_column!r}" if table.name_column else "paired with the images in order"
     sets.notes += [
         f"Labels: {examples(list(map(repr, table.label_columns)), 20)} of {path}, {pairing}",
@@ -182,6 +186,19 @@ def _with_numbers(data: Dataset) -> Dataset:
     except ValueError as error:
         raise FileFormatError(data.source, str(error)) from None
     return replace(data, labels=checked_labels(data.source, numbers, len(data)).astype(np.float64))
+
+
+def _without_marked_targets(data: Dataset) -> Dataset:
+    """Pass over the images whose target is a mark for a missing value, such as -9999."""
+    if data.labels is None:
+        return data
+    marked = np.any([fills_among(target) for target in data.labels.reshape(len(data), -1).T], axis=0)
+    if not marked.any() or marked.all():
+        return data
+    names = np.array(data.names(), dtype=object)
+    paths = np.array(data.image_paths() or names, dtype=object)[marked]
+    left = [(path, "with a target such as -9999, which marks a missing value") for path in paths]
+    return replace(data, file_names=names, passed_over=(*data.passed_over, *left)).subset(~marked)
 
 
 def _test_set(train: Dataset, candidates: list[Dataset], args: Namespace, notes: list[str]) -> Dataset | None:

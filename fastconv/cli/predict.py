@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from typing import Any
 
 import numpy as np
 from sklearn.base import is_regressor
@@ -12,7 +12,9 @@ from fastconv._io.files import STDOUT, FileFormatError, atomic_write
 from fastconv.cli._common import ImageModel, csv_lines, list_skipped, open_model_and_images
 from fastconv.cli._outputs import check_writable, refuse_overwriting
 from fastconv.cli._summary import default_target_names
+from fastconv.cli._text import complain, counted
 from fastconv.datasets.dataset import Dataset, Unreadable
+from fastconv.datasets.labels import examples
 
 Columns = list[tuple[str, Iterable[object]]]
 
@@ -54,9 +56,19 @@ def _table(
     columns: Callable[[ImageModel, np.ndarray], Columns],
     skipped: Unreadable | None,
 ) -> Iterator[bytes]:
-    results = model.apply(partial(columns, model), data, "Predicting", skipped=skipped)
-    for index, (rows, result) in enumerate(results):
+    def answer(batch: np.ndarray) -> tuple[Columns, Any]:
+        return columns(model, batch), np.ma.getmaskarray(batch).all(axis=(1, 2, 3))
+
+    unanswered: list[str] = []
+    for index, (rows, (result, empty)) in enumerate(model.apply(answer, data, "Predicting", skipped=skipped)):
         titles, cells = zip(*result, strict=True)
+        lines = list(zip(data.names(rows), *cells, strict=True))
+        for at in np.flatnonzero(empty):
+            unanswered.append(lines[at][0])
+            lines[at] = (lines[at][0], *[""] * len(titles))
         header = [] if index else [("name", *titles)]  # with the first rows, so an early error prints nothing
-        yield csv_lines([*header, *zip(data.names(rows), *cells, strict=True)])
+        yield csv_lines([*header, *lines])
+    if unanswered:
+        count = counted(len(unanswered), "image")
+        complain(f"no answer for {count} with only no-data pixels: {examples(unanswered)}")
     list_skipped(skipped, len(data))

@@ -4,13 +4,14 @@ import math
 import os
 import time
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn.base import is_regressor
 
 from fastconv import learn
-from fastconv._io.files import UnreadableFilesError, parsing
+from fastconv._io.files import FileFormatError, UnreadableFilesError, parsing
 from fastconv._io.pixels import has_bands_at_other_end
 from fastconv.cli._classes import check_two_classes
 from fastconv.cli._common import ImageModel, list_skipped, naming_images
@@ -21,6 +22,8 @@ from fastconv.cli._scores import evaluate
 from fastconv.cli._summary import describe
 from fastconv.cli._text import counted, say
 from fastconv.datasets.dataset import Dataset, Unreadable, shrunk
+from fastconv.datasets.labels import examples
+from fastconv.datasets.lazy import StoredImages
 from fastconv.datasets.pixels import Shape
 
 # A network needs some hundreds of updates however few the images are.
@@ -134,15 +137,28 @@ def _decoded(sets: LabelledSets, shape: Shape, args: Namespace) -> tuple[Dataset
     """Read every image once, before any learning, so that one run names all the bad ones."""
     bad_train: Unreadable = {}
     bad_test: Unreadable = {}
-    train = sets.train.resized(shape).decoded(bad_train, keep_colour=bool(args.filters))
-    test = sets.test and sets.test.resized(train.image_shape).decoded(bad_test, keep_colour=True)
+    train = replace(sets.train, mask_nan=args.fill_nan)
+    test = sets.test and replace(sets.test, mask_nan=args.fill_nan)
+    train = train.resized(shape).decoded(bad_train, keep_colour=bool(args.filters))
+    test = test and test.resized(train.image_shape).decoded(bad_test, keep_colour=True)
     if (bad_train or bad_test) and not args.skip_unreadable:
         raise UnreadableFilesError([*bad_train.values(), *bad_test.values()])
     list_skipped(bad_train, len(sets.train))
     list_skipped(bad_test, len(sets.test or ()))
     if bad_train or bad_test:
         say(f"Passed over {counted(len(bad_train) + len(bad_test), 'file')} that could not be read")
-    return train, test
+    return _without_empty(train), test and _without_empty(test)
+
+
+def _without_empty(data: Dataset) -> Dataset:
+    """Pass over the images that hold no measurement, as the tiles beyond a scene's edge do."""
+    if not (isinstance(data.items, StoredImages) and (empty := data.items.store.empty)):
+        return data
+    if len(empty) == len(data):
+        raise FileFormatError(data.source, "holds only no-data pixels")
+    names = examples(data.names(np.array(empty)))
+    say(f"Passed over {counted(len(empty), 'image')} of {data.source}, with only no-data pixels: {names}")
+    return data.subset(np.delete(np.arange(len(data)), empty))
 
 
 def _hold_out(data: Dataset, share: float, seed: int, by_class: bool) -> tuple[Dataset, Dataset]:

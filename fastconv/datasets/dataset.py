@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -46,6 +46,8 @@ class Dataset:
     passed_over: tuple[tuple[str, str], ...] = ()  # each file that was left out, with the reason
     file_names: np.ndarray | None = None  # what `names()` gave before the images were decoded
     sharp: bool = False  # decode large JPEGs with a margin over the wanted size, at a third of the speed
+    masks: bool = True  # honour the no-data tags of integer files
+    mask_nan: bool = False  # take NaN in an array for no data, as in a TIFF
 
     def __len__(self) -> int:
         return len(self.items)
@@ -96,8 +98,11 @@ class Dataset:
         shape, root, items = self.typical_shape, os.path.join(self.root, ""), self.items
         if self.is_files:
             channels = shape[2] if self.wanted_shape else lambda: self.image_shape[2]
+            read = partial(read_for_shape, shape=shape, sharp=self.sharp, masks=self.masks)
+            return LazyImages(items, lambda name: read(root + name), shape[:2], channels)
+        if self.mask_nan:
             return LazyImages(
-                items, lambda name: read_for_shape(root + name, shape, self.sharp), shape[:2], channels
+                np.arange(len(self)), lambda row: conform(_nan_masked(items[row]), shape), shape[:2], shape[2]
             )
         if shape == items.shape[1:]:
             return items
@@ -198,7 +203,7 @@ class Dataset:
         if keep_colour or not len(store):
             store.form.channels = self.typical_shape[2]
         kept = replace(self, file_names=names).subset(~np.isin(np.arange(len(self)), list(skipped)))
-        return replace(kept, items=StoredImages(store), wanted_shape=None)
+        return replace(kept, items=StoredImages(store), wanted_shape=None, mask_nan=False)
 
     def _read_ahead(
         self, images: np.ndarray | LazyImages, start: int, skipped: Unreadable | None
@@ -212,7 +217,8 @@ class Dataset:
             )
             for row, image in enumerate(() if self.is_files else results, first):
                 if first_not_finite(np.ma.filled(image, 0)[None]) is not None:
-                    raise FileFormatError(self.source, f"image {row} holds NaN or infinite pixels")
+                    advice = "" if np.isinf(image).any() else "; if NaN means no data, add --fill-nan"
+                    raise FileFormatError(self.source, f"image {row} holds NaN or infinite pixels{advice}")
             return results
 
         unreadable: Unreadable = {} if skipped is None else skipped
@@ -230,6 +236,10 @@ class Dataset:
                     yield rows, results
         if unreadable and skipped is None:
             raise UnreadableFilesError(list(unreadable.values()))
+
+
+def _nan_masked(image: np.ndarray) -> np.ndarray:
+    return np.ma.array(image, mask=gaps) if (gaps := np.isnan(image)).any() else image
 
 
 def _is_colourless(images: np.ndarray) -> bool:

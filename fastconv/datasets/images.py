@@ -52,12 +52,15 @@ def read_image(path: StrPath, shape: Shape | None = None) -> np.ndarray:
     )
 
 
-def read_for_shape(path: StrPath, shape: Shape, sharp: bool = False) -> np.ndarray:
+def read_for_shape(path: StrPath, shape: Shape, sharp: bool = False, masks: bool = True) -> np.ndarray:
     """As `read_image`, except that grey is not yet repeated into colour.
 
     JPEG decodes many times faster at a fraction of its size. `sharp` keeps a wide margin over `shape`.
+    Without `masks`, an integer image keeps the values of its no-data pixels.
     """
     pixels = _read(path, shape, sharp)
+    if not masks and pixels.dtype.kind != "f":
+        pixels = np.ma.getdata(pixels)
     if pixels.shape == shape:
         return pixels
     try:

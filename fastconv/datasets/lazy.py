@@ -111,6 +111,7 @@ class ImageStore:
     def __init__(self, size: tuple[int, int]) -> None:
         self.form, self._size = CommonForm(), size
         self.with_no_data = 0
+        self.empty: list[int] = []  # the rows that hold nothing but no-data pixels
         self._file = tempfile.SpooledTemporaryFile(_STORE_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._records: list[tuple[int, np.dtype, int, bool]] = []  # offset, type, channels, has a mask
@@ -126,7 +127,10 @@ class ImageStore:
     def append(self, image: np.ndarray) -> None:
         masked = np.ma.is_masked(image)
         self.form.include(image)
-        self.with_no_data += masked
+        if masked and np.ma.getmaskarray(image).all():
+            self.empty.append(len(self))
+        else:
+            self.with_no_data += masked
         self._records.append((self._file.tell(), image.dtype, image.shape[2], masked))
         with naming(f"the temporary folder {tempfile.gettempdir()} (set TMPDIR for another)"):
             self._file.write(np.ma.getdata(image).tobytes())

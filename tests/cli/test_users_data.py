@@ -293,3 +293,69 @@ def test_images_on_another_scale_get_a_message(run, fails):
     run("train", "counts.npz", "-o", "m")
     fails("unit.npy: .*--unchecked", "predict", "m", "unit.npy")
     assert len(rows_of(run("predict", "m", "unit.npy", "--unchecked").out)) == 20
+
+
+def test_images_beside_their_masks_are_no_classes(run, fails):
+    write_flat("d/images", IMAGES)
+    write_flat("d/masks", IMAGES[..., 0] > 128)
+    fails("images and their masks.*--classes images,masks", "train", "d", "-o", "m")
+    assert "in 2 classes" in run("train", "d", "-o", "m", "--classes", "images,masks").out
+
+
+def test_a_table_in_another_encoding(run, fails):
+    write_flat("flat", IMAGES)
+    write_table("l.csv", LABELS)
+    Path("l.csv").write_text(Path("l.csv").read_text(), "utf-16")
+    command = ("train", "flat", "--labels", "l.csv", "-o", "m")
+    fails("not UTF-8.*--encoding", *command)
+    assert "100.00 %" in run(*command, "--encoding", "utf-16").out
+
+
+@pytest.mark.parametrize(
+    ("least", "mark", "kept"),
+    [(0, -9999, 18), (0, -3.4e38, 18), (0, 9999, 18), (-995, -999, 20), (0, 999, 20)],
+)
+def test_targets_that_mark_a_missing_value(run, least, mark, kept):
+    targets = np.linspace(least, 900, 20)
+    targets[[3, 7]] = mark
+    np.savez("d.npz", images=IMAGES, labels=targets)
+    out = run("train", "d.npz", "--task", "regress", "--holdout", 0, "-o", "m").out
+    assert f"Train: {kept} images" in out
+    assert ("marks a missing value: d.npz[3], d.npz[7]" in out) == (kept < 20)
+
+
+def test_a_tile_with_no_data_at_all_is_not_learned_from_or_answered(run):
+    write_folder(Path("d"), IMAGES, LABELS)
+    run("train", "d", "-o", "clean")
+    write_geotiff("d/down/edge.tif", np.zeros_like(IMAGES[0]), no_data=0)
+    assert "only no-data pixels: down/edge.tif" in run("train", "d", "-o", "m").out
+    result = run("predict", "m", "d")
+    assert "no answer for 1 image" in result.err
+    assert [row for row in rows_of(result.out) if not row["label"]] == [
+        {"name": "down/edge.tif", "label": "", "probability": ""}
+    ]
+    assert result.out == run("predict", "clean", "d").out
+
+
+@pytest.mark.parametrize("size", [20, 16])
+def test_nan_in_an_array_is_filled_on_request_as_in_a_tiff(run, fails, size):
+    tiles = (IMAGES / 255).astype(np.float32)
+    tiles[::3, :4] = np.nan
+    np.savez("d.npz", images=tiles, labels=LABELS)
+    write_geotiff("a.tif", tiles[0])
+    command = ("train", "d.npz", "--size", size, "-o", "m")
+    fails("image 0 holds NaN.*--fill-nan", *command)
+    assert "100.00 %" in run(*command, "--fill-nan").out
+    run("extract", "m", "d.npz", "--fill-nan", "-o", "all.npy")
+    run("extract", "m", "a.tif", "-o", "one.npy")
+    assert_allclose(np.load("all.npy")[:1], np.load("one.npy"), atol=1e-5)
+
+
+def test_a_version_1_model_sees_the_values_of_no_data_pixels(run):
+    learn.save(learn.load(Path(__file__).parents[1] / "learn/models/version-1.npz")["models"][0], "old")
+    tile = IMAGES[0].copy()
+    tile[:6] = 0
+    for name, no_data in (("tagged", 0), ("plain", None)):
+        write_geotiff(f"{name}.tif", tile, no_data)
+        run("extract", "old", f"{name}.tif", "-o", f"{name}.npy")
+    assert_array_equal(np.load("tagged.npy"), np.load("plain.npy"))
