@@ -7,9 +7,33 @@ the library's setting, and -1 is every usable core.
 """
 
 from fastconv._dropin.originals import borrow_names as _borrow_names
+from fastconv.ndimage._binary import binary_closing, binary_dilation, binary_erosion, binary_opening
 from fastconv.ndimage._correlate import convolve, convolve1d, correlate, correlate1d
+from fastconv.ndimage._extremes import maximum_filter, maximum_filter1d, minimum_filter, minimum_filter1d
+from fastconv.ndimage._grey import grey_closing, grey_dilation, grey_erosion, grey_opening
+from fastconv.ndimage._ranks import median_filter, percentile_filter, rank_filter
 
-__all__ = ["convolve", "convolve1d", "correlate", "correlate1d"]
+__all__ = [
+    "binary_closing",
+    "binary_dilation",
+    "binary_erosion",
+    "binary_opening",
+    "convolve",
+    "convolve1d",
+    "correlate",
+    "correlate1d",
+    "grey_closing",
+    "grey_dilation",
+    "grey_erosion",
+    "grey_opening",
+    "maximum_filter",
+    "maximum_filter1d",
+    "median_filter",
+    "minimum_filter",
+    "minimum_filter1d",
+    "percentile_filter",
+    "rank_filter",
+]
 
 _COMPILED: tuple[str, ...]
 __getattr__, __dir__ = _borrow_names(globals())

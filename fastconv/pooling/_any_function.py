@@ -20,9 +20,14 @@ def _reduce_whole_blocks(image: np.ndarray, blocks: Shape, reduce: Callable[...,
 
 
 def reduce_with_numpy(
-    image: np.ndarray, blocks: Shape, reduce: Callable[..., Any], edge: str, fill: np.ndarray | None
+    image: np.ndarray,
+    blocks: Shape,
+    reduce: Callable[..., Any],
+    edge: str,
+    fill: np.ndarray | None,
+    copy: bool = True,
 ) -> np.ndarray:
-    """Each call of `reduce` gets a copy, which a function such as median(overwrite_input=True) may spoil."""
+    """With `copy`, `reduce` may spoil what it gets, as median(overwrite_input=True) does."""
     rests = [size % block for size, block in zip(image.shape, blocks, strict=True)]
     if fill is not None:
         shape = tuple(size + -size % block for size, block in zip(image.shape, blocks, strict=True))
@@ -36,7 +41,7 @@ def reduce_with_numpy(
         sample = _reduce_whole_blocks(image[(slice(1),) * image.ndim].copy(), (1,) * image.ndim, reduce)
         return np.empty(tuple(map(operator.floordiv, image.shape, blocks)), sample.dtype)
     if edge == "drop" or not any(rests):
-        return _reduce_whole_blocks(image.copy("A"), blocks, reduce)
+        return _reduce_whole_blocks(image.copy("A") if copy else image, blocks, reduce)
     # Along each axis there are whole blocks and perhaps a shorter one, and each combination is one call.
     sections = [
         [(0, size - rest, block)] * (size >= block or size == 0) + [(size - rest, size, rest)] * (rest > 0)

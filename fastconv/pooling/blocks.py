@@ -17,6 +17,7 @@ from fastconv._core.checks import Sizes, is_sequence
 from fastconv._core.dtypes import FLOAT32, FLOAT64, is_real
 from fastconv._core.machine import Machine
 from fastconv._core.window import Window, ceil_div
+from fastconv._order.block_medians import median_of_blocks
 from fastconv.pooling._any_function import reduce_with_numpy
 from fastconv.pooling._options import PLANS_KEPT
 from fastconv.pooling._reduce import MAX_AXES, Operation, Reducer
@@ -58,7 +59,8 @@ def block_reduce(
         image: An array with any number of dimensions.
         block_size: One integer for every axis, channels included, or one for each axis.
         func: NumPy's `sum`, `mean`, `max`, `min` and their `nan` forms run compiled, and keep the
-            memory order. Any other function that takes a tuple `axis` is called on the blocks.
+            memory order; `median` is compiled too. Any other function that takes a tuple `axis` is called
+            on the blocks.
         cval: The value that `edge="pad"` pads with, cast to the image's type.
         func_kwargs: Passed on to `func`.
         edge: What becomes of a block that sticks out: `"pad"` fills it with `cval`, which takes part in the
@@ -98,8 +100,13 @@ def block_reduce(
     if plan is None:
         if not callable(func):
             raise TypeError(f"func must be a function such as np.mean, not {func!r}")
-        thread_count(workers)
-        result = reduce_with_numpy(image, blocks, partial(func, **(func_kwargs or {})), edge, fill)
+        threads = thread_count(workers)
+        if func is np.median and not func_kwargs:
+            result = reduce_with_numpy(
+                image, blocks, partial(median_of_blocks, threads=threads), edge, fill, False
+            )
+        else:
+            result = reduce_with_numpy(image, blocks, partial(func, **(func_kwargs or {})), edge, fill)
     else:
         shape = tuple(map(operator.floordiv if edge == "drop" else ceil_div, image.shape, blocks))
         check_result_size(shape, plan.dtype)

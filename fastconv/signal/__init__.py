@@ -15,6 +15,7 @@ from fastconv.signal._convolve import (
     fftconvolve,
     oaconvolve,
 )
+from fastconv.signal._medians import medfilt, medfilt2d
 
 __all__ = [
     "choose_conv_method",
@@ -23,6 +24,8 @@ __all__ = [
     "correlate",
     "correlate2d",
     "fftconvolve",
+    "medfilt",
+    "medfilt2d",
     "oaconvolve",
 ]
 

@@ -1,0 +1,64 @@
+# Extremes and ranks. fastconv/_order plans them.
+
+from libc.stdint cimport int32_t
+
+cdef extern from "kernels/filter/order_interface.hpp" namespace "fastconv" nogil:
+    cpdef enum class OrderMethod:
+        minimum, maximum, network, median_3_rows_of_3, median_3_rows_of_9, median_5_rows_of_5
+
+    cpdef enum class ExtremeStep:
+        in_block, in_line, result
+
+    cpdef enum class NetworkStep:
+        sort, merge, merge_low, merge_high, select
+
+    const int kMostExtremeTaps, kNetworkGroup
+
+    cdef struct OrderFilter:
+        Array x, out, fill
+        Window windows[8]
+        Index block[8]
+        Boundary boundary
+        Index pixel
+        OrderMethod method
+        const int32_t* steps
+        const int32_t* taps
+        Index tap_count, window_taps, tile_rows, network_vectors
+        int threads
+
+    Status filter_by_order(Isa isa, const OrderFilter& job)
+
+
+MOST_EXTREME_TAPS, NETWORK_GROUP = kMostExtremeTaps, kNetworkGroup
+
+
+cdef class OrderKernel:
+    """A program and the blocks that it runs on. Calls share nothing that they change."""
+
+    cdef OrderFilter job
+    cdef Isa isa
+    cdef bytes steps, taps
+    cdef double outputs_per_thread
+
+    def __init__(self, program, *, windows, block, int boundary, Index pixel, Isa isa, double outputs_per_thread):
+        for a, window in enumerate(windows):
+            self.job.windows[a], self.job.block[a] = window_of(window), block[a]
+        self.steps, self.taps = program.steps.astype("i4").tobytes(), program.taps.astype("i4").tobytes()
+        self.job.steps, self.job.taps = <const int32_t*><char*>self.steps, <const int32_t*><char*>self.taps
+        self.job.method, self.job.tap_count = program.method, len(program.taps)
+        self.job.window_taps, self.job.tile_rows = program.window_taps, program.tile_rows
+        self.job.network_vectors = program.network_vectors
+        self.job.boundary, self.job.pixel = <Boundary>boundary, pixel
+        self.isa, self.outputs_per_thread = isa, outputs_per_thread
+
+    def filter(self, x, out, fill, int threads):
+        """Fill `out`, which is not empty."""
+        cdef OrderFilter job = self.job
+        cdef Status status
+        view(x, &job.x)
+        view(out, &job.out, True)
+        view(fill, &job.fill)
+        job.threads = <int>min(threads, 1 + <double>out.size / self.outputs_per_thread)
+        with nogil:
+            status = filter_by_order(self.isa, job)
+        check(status)

@@ -1,0 +1,201 @@
+// Cuts an array of any rank into blocks, packs each with its halo, and hands its planes to a method.
+#pragma once
+
+#include "kernels/arena.hpp"
+#include "kernels/filter/order_interface.hpp"
+#include "kernels/io/pack.hpp"
+#include "kernels/io/sink.hpp"
+#include "runtime/parallel.hpp"
+
+namespace fastconv {
+namespace {
+
+// Some rows of results. Lengths are in bytes, and the width is at least one vector.
+struct Plane {
+  const char* in;  // the corner of the first window
+  Index pitch;
+  char* out;
+  Index out_pitch, rows, width;
+  const Index* offsets;  // of the taps
+  char* work;
+  bool has_nan;
+
+  // The last vector of a row overlaps the one before it.
+  template <class Visitor>
+  FC_INLINE void for_each_vector(Visitor visit) const {
+    for (Index x = 0, end = width; x < end; x += kVectorBytes) visit(min(x, end - kVectorBytes));
+  }
+};
+
+struct BlockMethod {
+  void (*filter_plane)(const OrderFilter&, const Plane&) = nullptr;
+  // These two may be null. The first gets each packed row, and says whether it holds a NaN.
+  bool (*prepare_row)(const OrderFilter&, char* row, Index bytes) = nullptr;
+  void (*prepare_block)(const OrderFilter&, char* block, Index bytes, const Index* offsets) = nullptr;
+};
+
+// Elements are only moved, so one unsigned type serves for each size, and nothing is converted.
+template <class Word>
+RunReader<Word> word_reader(const Array& array) {
+  return array.swapped ? read_run<Word, Word, (sizeof(Word) > 1)> : read_run<Word, Word, false>;
+}
+#define FC_READ_AS_WORDS(Word)                           \
+  template <>                                            \
+  RunReader<Word> run_reader<Word>(const Array& array) { \
+    return word_reader<Word>(array);                     \
+  }
+FC_READ_AS_WORDS(std::uint8_t)
+FC_READ_AS_WORDS(std::uint16_t)
+FC_READ_AS_WORDS(std::uint32_t)
+FC_READ_AS_WORDS(std::uint64_t)
+#undef FC_READ_AS_WORDS
+
+// `planes` describes one plane, which starts at `plane`; null is a plane of the fill value.
+template <class Word>
+void pack_plane(const OrderFilter& job, const Array& planes, const char* plane, Samples y, Samples x,
+                char* target, Index pitch) {
+  const Word fill = job.fill.data ? read_element<Word>(job.fill.data) : 0;
+  const Source<Word> source(planes, job.boundary, fill, job.pixel);
+  pack_values(source, plane, Box(source, plane ? 0 : -1, y, x),
+              Target<Word>{reinterpret_cast<Word*>(target), pitch / Index(sizeof(Word))});
+}
+
+template <class Word>
+void write_words(const char* source, Index count, char* target, Index stride) {
+  write_run<Word, Word>(reinterpret_cast<const Word*>(source), count, target, stride);
+}
+
+// Calls visit(index) for each index below `counts`.
+template <class Visitor>
+FC_INLINE void for_each_index(const Index* counts, int rank, Visitor visit) {
+  Index index[kMaxRank] = {};
+  for (int a = 0; a >= 0;) {
+    visit(index);
+    for (a = rank - 1; a >= 0 && ++index[a] == counts[a]; --a) index[a] = 0;
+  }
+}
+
+class Blocks {
+ public:
+  Blocks(const OrderFilter& job, BlockMethod method)
+      : job_(job), method_(method), y_(job.x.rank - 2), x_(job.x.rank - 1), item_(job.x.itemsize) {
+    Index bytes = item_;
+    for (int a = x_; a >= 0; --a) {
+      const Index unit = a == x_ ? kVectorBytes / item_ : a == y_ ? job.tile_rows : 1;
+      size_[a] = even_part(job.out.shape[a], job.block[a], unit);
+      tasks_ *= counts_[a] = ceil_div(job.out.shape[a], size_[a]);
+      steps_[a] = bytes;
+      bytes *= reach(job.windows[a], size_[a]);
+      // An odd number of cache lines spreads the rows over the sets of the cache.
+      if (a == x_) bytes = bytes < 512 ? round_up(bytes, kVectorBytes) : round_up(bytes, 64) | 64;
+    }
+    packed_bytes_ = bytes;
+    planes_.swapped = job.x.swapped, planes_.shape[2] = 1;
+    planes_.shape[3] = job.x.shape[y_], planes_.strides[3] = job.x.strides[y_];
+    planes_.shape[4] = job.x.shape[x_], planes_.strides[4] = job.x.strides[x_];
+    if (item_ == 1) move_as<std::uint8_t>(DType::u8);
+    if (item_ == 2) move_as<std::uint16_t>(DType::u16);
+    if (item_ == 4) move_as<std::uint32_t>(DType::u32);
+    if (item_ == 8) move_as<std::uint64_t>(DType::u64);
+  }
+
+  Status run() const {
+    const Scratch table((job_.tap_count + 1) * sizeof(Index));
+    if (!table.data) return Status::no_memory;
+    Index* offsets = reinterpret_cast<Index*>(table.data);
+    const std::int32_t* place = job_.taps;
+    for (Index tap = 0; tap < job_.tap_count; ++tap) {
+      Index offset = 0;
+      for (int a = 0; a <= x_; ++a) offset += *place++ * steps_[a];
+      offsets[tap] = offset;
+    }
+    Arena sizes;
+    carve(sizes);
+    return parallel_for(tasks_, job_.threads, sizes.used(), [&](Index task, Worker& worker) {
+      Arena arena(worker.scratch);
+      filter_block(task, carve(arena), offsets);
+    });
+  }
+
+ private:
+  struct Buffers {
+    char *packed, *work, *staged;
+  };
+
+  template <class Word>
+  void move_as(DType dtype) {
+    planes_.dtype = dtype, pack_ = pack_plane<Word>, write_ = write_words<Word>;
+  }
+
+  // Whole vectors are read and written past the end of a row.
+  Buffers carve(Arena& arena) const {
+    return {arena.take<char>(packed_bytes_ + 2 * kVectorBytes),
+            arena.take<char>(max(steps_[y_], job_.network_vectors * kVectorBytes) + 2 * kVectorBytes),
+            arena.take<char>(size_[y_] * steps_[y_])};
+  }
+
+  // Returns whether the block holds a NaN.
+  bool pack_block(const Index* first, const Index* outputs, char* packed, const Index* offsets) const {
+    Index extents[kMaxRank];
+    for (int a = 0; a <= x_; ++a) extents[a] = reach(job_.windows[a], outputs[a]);
+    const auto samples = [&](int a) {
+      return Samples{input_position(job_.windows[a], first[a]), 1, extents[a]};
+    };
+    const Index pitch = steps_[y_], row_bytes = round_up(extents[x_] * item_, kVectorBytes);
+    bool has_nan = false;
+    char* target = packed;
+    for_each_index(extents, y_, [&](const Index* index) {
+      const char* plane = job_.x.data;
+      target = packed;
+      for (int a = 0; a < y_; ++a) {
+        const Index position = fold(samples(a).start + index[a], job_.x.shape[a], job_.boundary);
+        plane = plane && position >= 0 ? plane + position * job_.x.strides[a] : nullptr;
+        target += index[a] * steps_[a];
+      }
+      // Stale bytes at the end of a row could look like a NaN.
+      for (Index y = 0; y < extents[y_] && method_.prepare_row; ++y)
+        store(target + y * pitch + row_bytes - kVectorBytes, Vec<int>{});
+      pack_(job_, planes_, plane, samples(y_), samples(x_), target, pitch);
+      for (Index y = 0; y < extents[y_] && method_.prepare_row; ++y)
+        has_nan |= method_.prepare_row(job_, target + y * pitch, row_bytes);
+    });
+    if (method_.prepare_block)
+      method_.prepare_block(job_, packed, target - packed + extents[y_] * pitch, offsets);
+    return has_nan;
+  }
+
+  void filter_block(Index task, Buffers buffers, const Index* offsets) const {
+    const Array& out = job_.out;
+    Index first[kMaxRank], outputs[kMaxRank];
+    for (int a = x_; a >= 0; task /= counts_[a--]) {
+      first[a] = task % counts_[a] * size_[a];
+      outputs[a] = min(size_[a], out.shape[a] - first[a]);
+    }
+    const bool has_nan = pack_block(first, outputs, buffers.packed, offsets);
+    const Index pitch = steps_[y_], rows = outputs[y_], width = outputs[x_] * item_;
+    const bool direct = out.strides[x_] == item_ && width >= kVectorBytes;
+    for_each_index(outputs, y_, [&](const Index* index) {
+      const char* in = buffers.packed;
+      char* target = out.data;
+      for (int a = 0; a <= x_; ++a)
+        in += index[a] * steps_[a], target += (first[a] + index[a]) * out.strides[a];
+      method_.filter_plane(
+          job_, {in, pitch, direct ? target : buffers.staged, direct ? out.strides[y_] : pitch, rows,
+                 max<Index>(width, kVectorBytes), offsets, buffers.work, has_nan});
+      for (Index y = 0; y < rows && !direct; ++y)
+        write_(buffers.staged + y * pitch, outputs[x_], target + y * out.strides[y_], out.strides[x_]);
+    });
+  }
+
+  const OrderFilter& job_;
+  const BlockMethod method_;
+  const int y_, x_;  // the last two axes
+  const Index item_;
+  Index size_[kMaxRank], counts_[kMaxRank], steps_[kMaxRank], tasks_ = 1, packed_bytes_;
+  Array planes_{};
+  decltype(&pack_plane<std::uint8_t>) pack_ = nullptr;
+  decltype(&write_words<std::uint8_t>) write_ = nullptr;
+};
+
+}  // namespace
+}  // namespace fastconv
