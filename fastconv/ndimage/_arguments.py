@@ -10,6 +10,7 @@ import numpy as np
 
 from fastconv._core.arrays import empty_result
 from fastconv._core.checks import are_plain, plain_values
+from fastconv._core.overlap import overlaps
 from fastconv._core.window import BOUNDARIES, Window
 from fastconv._dropin.correlation import LARGE_RESULT
 
@@ -32,6 +33,11 @@ def cacheable(describe: Any, arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any
 def check_type(dtype: np.dtype, name: str) -> None:
     if dtype.kind not in "biu" and dtype.char not in "fdFD":
         raise RuntimeError(f"data type not supported: the {name} holds {dtype}")
+
+
+def fits_single(dtype: np.dtype) -> bool:
+    """Whether float32 holds every value of the type, or of its real and imaginary parts."""
+    return dtype.char in "?bBhHfF"
 
 
 def boundary_name(mode: Any) -> str:
@@ -102,8 +108,14 @@ def make_output(output: Any, x: np.ndarray, is_complex: bool = False) -> np.ndar
     return out
 
 
+def _is_read(out: np.ndarray, array: np.ndarray) -> bool:
+    if out.base is None or array.base is None:  # then they cannot map one file, which takes longer to see
+        return np.may_share_memory(out, array)
+    return overlaps(out, array)
+
+
 def safe_target(out: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
     """Where a kernel may write: `out`, or an array to copy to it if it is byte-swapped or is being read."""
-    if out.dtype.isnative and not any([np.may_share_memory(array, out) for array in inputs]):
+    if out.dtype.isnative and not any([_is_read(out, array) for array in inputs]):
         return out
     return np.empty(out.shape, out.dtype.char)

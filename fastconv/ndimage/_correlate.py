@@ -28,6 +28,7 @@ from fastconv.ndimage._arguments import (
     placed_window,
     safe_target,
 )
+from fastconv.ndimage._inexact import sum_quickly
 from fastconv.runtime import thread_count
 
 _COMPLEX128 = np.dtype(np.complex128)
@@ -96,6 +97,7 @@ def _filter(
     cval: Any,
     placing: tuple[Any, Any, Any],
     workers: int | None,
+    exact: bool,
 ) -> np.ndarray:
     """`placing` is the mode, the origin, and the axis or axes."""
     x, weight = operand(input), _as_weights(weights, convolve)
@@ -115,8 +117,9 @@ def _filter(
             target.imag, sums = 0, target.real
     if x.ndim == 0:
         x, sums = x[None], sums[None]
-    run = own[broad_class(x.shape, own.least), fill is not None]
-    run(x, weight[own.index], sums, thread_count(workers), fill)
+    weight, threads = weight[own.index], thread_count(workers)
+    if exact or not sum_quickly(own.correlation, own.windows, x, weight, sums, threads, fill):
+        own[broad_class(x.shape, own.least), fill is not None](x, weight, sums, threads, fill)
     if target is not out:
         out[...] = target
     return out
@@ -155,14 +158,16 @@ def correlate(
     *,
     axes: Any = None,
     workers: int | None = None,
+    exact: bool = True,
 ) -> np.ndarray:
     """Correlate an array with `weights`, which has one dimension for each of `axes` (all by default).
 
     The result has the shape of the input, and its type unless `output` gives a type or an array to fill.
     `mode` extends the input: "reflect", "mirror", "nearest", "wrap", or "constant" with `cval`. `origin`
     shifts the window. Weights that are exactly zero are skipped, and complex ones are conjugated.
+    `exact=False` gives up SciPy's last bits, and the skipping, for float32 sums and FFT tiles.
     """
-    return _filter(_describe_nd, False, input, weights, output, cval, (mode, origin, axes), workers)
+    return _filter(_describe_nd, False, input, weights, output, cval, (mode, origin, axes), workers, exact)
 
 
 def convolve(
@@ -175,9 +180,10 @@ def convolve(
     *,
     axes: Any = None,
     workers: int | None = None,
+    exact: bool = True,
 ) -> np.ndarray:
     """Convolve an array with `weights`. The arguments are those of `correlate`."""
-    return _filter(_describe_nd, True, input, weights, output, cval, (mode, origin, axes), workers)
+    return _filter(_describe_nd, True, input, weights, output, cval, (mode, origin, axes), workers, exact)
 
 
 def correlate1d(
@@ -190,9 +196,10 @@ def correlate1d(
     origin: int = 0,
     *,
     workers: int | None = None,
+    exact: bool = True,
 ) -> np.ndarray:
     """Correlate each line along `axis` with one row of weights. Other arguments are those of `correlate`."""
-    return _filter(_describe_1d, False, input, weights, output, cval, (mode, origin, axis), workers)
+    return _filter(_describe_1d, False, input, weights, output, cval, (mode, origin, axis), workers, exact)
 
 
 def convolve1d(
@@ -205,6 +212,7 @@ def convolve1d(
     origin: int = 0,
     *,
     workers: int | None = None,
+    exact: bool = True,
 ) -> np.ndarray:
     """Convolve each line along `axis` with one row of weights. Other arguments are those of `correlate`."""
-    return _filter(_describe_1d, True, input, weights, output, cval, (mode, origin, axis), workers)
+    return _filter(_describe_1d, True, input, weights, output, cval, (mode, origin, axis), workers, exact)

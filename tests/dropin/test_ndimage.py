@@ -153,8 +153,9 @@ def test_signatures_are_scipys_plus_workers(name):
     ours, theirs = (
         inspect.signature(getattr(module, name)).parameters for module in (ndimage, scipy_ndimage)
     )
-    assert all(ours[p.name].default == p.default for p in theirs.values())
-    assert list(ours)[: len(theirs)] == list(theirs) and list(ours)[-1] == "workers"
+    described = [[(p.name, p.kind, p.default) for p in listed.values()] for listed in (ours, theirs)]
+    assert [p for p in described[0] if p[0] not in ("workers", "exact")] == described[1]
+    assert ours["workers"].kind is inspect.Parameter.KEYWORD_ONLY
 
 
 @pytest.mark.parametrize("mode", ["reflect", "mirror", "nearest", "wrap", "constant"])

@@ -1,0 +1,189 @@
+"""The separable filters of fastconv.ndimage against SciPy, whose rounding they follow."""
+
+import dataclasses
+import platform
+
+import numpy as np
+import pytest
+
+from fastconv import ndimage
+from fastconv._core import machine
+
+pytest.importorskip("scipy", minversion="1.15", reason="older filters lack `axes`")
+scipy_ndimage = pytest.importorskip("scipy.ndimage")
+
+MODES = ["reflect", "mirror", "nearest", "wrap", "constant", "grid-wrap"]
+GAUSSIANS = ["gaussian_filter", "gaussian_filter1d", "gaussian_laplace", "gaussian_gradient_magnitude"]
+NAMES = [*GAUSSIANS, "sobel", "prewitt", "laplace", "uniform_filter", "uniform_filter1d"]
+LONGEST = {1: 3000, 2: 150, 3: 36, 4: 12, 5: 7}
+# Elsewhere, compilers fuse SciPy's multiplications with its additions.
+SAME_BITS = platform.machine() in ("x86_64", "AMD64")
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def draw_array(rng, dtype):
+    """Values have few bits, so that SciPy's running sums do not drift in their first pass."""
+    rank = pick(rng, [1, 2, 2, 2, 3, 3, 3, 4, 5])
+    shape = [pick(rng, [1, 3, *rng.integers(2, LONGEST[rank], 6)]) for _ in range(rank)]
+    values = rng.integers(0, 2 if dtype == "?" else 128, (2, *shape))
+    x = (values[0] + 1j * values[1] if dtype in "FD" else values[0]).astype(dtype)
+    return pick(rng, [x, x, x, x.T, x[::-1], x[..., ::2], x.astype(x.dtype.newbyteorder())])
+
+
+def draw_options(rng, name, rank):
+    def each(choices, count):
+        return pick(rng, choices) if rng.random() < 0.5 else [pick(rng, choices) for _ in range(count)]
+
+    options = {"cval": pick(rng, [0.0, 3, 2.5])}
+    sigmas, sizes = [0.3, 1, np.float32(1.3), 2.2, 6.0], [1, 2, 3, 6, 8, 15, 22, 49, 131]
+    if name.endswith("1d") or name in ("sobel", "prewitt"):
+        options["axis"] = int(rng.integers(-rank, rank))
+        options["mode"] = pick(rng, MODES) if name.endswith("1d") else each(MODES, rank)
+        if name == "gaussian_filter1d":
+            options |= {"sigma": pick(rng, sigmas), "order": pick(rng, [0, 0, 1, 2, 3, 4, 5])}
+        if name == "uniform_filter1d":
+            size = pick(rng, sizes)
+            options |= {"size": size, "origin": int(rng.integers(-(size // 2), (size + 1) // 2))}
+        return options
+    axes = pick(rng, [None, rng.permutation(rank)[: rng.integers(1, rank + 1)].tolist()])
+    count = rank if axes is None else len(axes)
+    options |= {"axes": axes, "mode": each(MODES, count)}
+    if name == "uniform_filter":
+        size = np.broadcast_to(each(sizes, count), count)
+        options |= {"size": size, "origin": rng.integers(-(size // 2), (size + 1) // 2)}
+    elif name != "laplace":
+        options["sigma"] = each([0, *sigmas], rank if "magnitude" in name else count)
+        options |= pick(rng, [{}, {}, {"truncate": 2.5}, {"radius": int(rng.integers(4))}])
+        if name == "gaussian_filter":
+            options["order"] = each([0, 0, 1, 2], count)
+    return options
+
+
+@pytest.fixture(params=["own caches", "tiny caches"])
+def caches(isa, request, monkeypatch):
+    """Tiny caches cut small arrays into many blocks and stages, and share them among threads."""
+    if request.param == "tiny caches":
+        tiny = {"l1_bytes": 2048, "l2_bytes": 16384, "cycles_worth_a_thread": 500}
+        monkeypatch.setattr(machine, "active", dataclasses.replace(machine.active, **tiny))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
+@pytest.mark.parametrize("name", NAMES)
+def test_results_are_scipys(caches, name):
+    rng = np.random.default_rng(NAMES.index(name))
+    for _ in range(60):
+        x = draw_array(rng, pick(rng, "fffdddBBbhHiIlLFD?"))
+        options = draw_options(rng, name, x.ndim)
+        if x.dtype.kind != "c":
+            options["output"] = pick(rng, [None, None, None, np.float32, np.float64, np.int16, np.uint8])
+        kind = np.dtype(options.get("output") or x.dtype)
+        is_derivative = not name.startswith("uniform") and np.any(options.get("order", 1))
+        if is_derivative and (kind.kind == "b" or (kind.kind == "u" and kind.itemsize > 2)):
+            options["output"] = np.int64  # C leaves these types' conversions of negative values undefined
+        expected = getattr(scipy_ndimage, name)(x, **options)
+        if rng.random() < 0.25 and x.dtype == expected.dtype:
+            options["output"] = x
+        result = getattr(ndimage, name)(x, workers=pick(rng, [1, 3]), **options)
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        context = f"{x.shape} {x.strides} {x.dtype} {options | {'output': result.dtype}}"
+        if result.dtype.kind in "fc" and not SAME_BITS:
+            np.testing.assert_allclose(
+                result, expected, atol=1e-4 * (np.abs(expected).max() + 1), err_msg=context
+            )
+        elif result.dtype.char in "dD" and name == "uniform_filter":  # SciPy's later passes drift
+            np.testing.assert_allclose(result, expected, rtol=0, atol=1e-12, err_msg=context)
+        elif SAME_BITS:
+            np.testing.assert_array_equal(result, expected, err_msg=context)
+
+
+def test_more_axes_than_a_view_holds_and_none():
+    rng = np.random.default_rng(0)
+    for x in rng.random((2, 3, 1, 2, 2, 3, 2, 1, 2, 3)), np.array(2.0), np.empty((3, 0)):
+        for name, arguments in (
+            ("gaussian_filter", [1]),
+            ("gaussian_gradient_magnitude", [1]),
+            ("laplace", []),
+        ):
+            expected = getattr(scipy_ndimage, name)(x, *arguments)
+            np.testing.assert_allclose(
+                getattr(ndimage, name)(x, *arguments), expected, atol=1e-14, strict=True
+            )
+
+
+def test_an_output_may_overlap_the_input():
+    x = np.random.default_rng(0).random((41, 70))
+    for name, arguments in ("gaussian_filter", [2]), ("laplace", []):
+        memory = x.copy()
+        getattr(ndimage, name)(memory[:-1], *arguments, output=memory[1:])
+        np.testing.assert_array_equal(memory[1:], getattr(ndimage, name)(x[:-1], *arguments))
+    memory = x.copy()
+    np.testing.assert_array_equal(ndimage.laplace(memory, memory), ndimage.laplace(x))
+
+
+@pytest.mark.parametrize("size", [3, 4, 9, 15, 70])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_mean_feels_only_its_own_window(isa, size, axis):
+    for stray in np.nan, np.inf, 1e30:
+        x = np.ones((300, 300))
+        x[100, 100] = stray
+        result = ndimage.uniform_filter1d(x, size, axis)
+        np.testing.assert_array_equal(result[result != 1], np.full(size, stray / size))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint16, np.int32, np.float32])
+def test_means_of_a_flat_image_are_its_value(isa, dtype):
+    top = 2**24 - 1 if np.dtype(dtype).itemsize == 4 else np.iinfo(dtype).max
+    x = np.repeat(np.array([[top, top - 1, 1, 49, top // 3]], dtype), 4, 1).repeat(9, 0)
+    for size in range(1, 300):
+        np.testing.assert_array_equal(ndimage.uniform_filter1d(x, size, 0), x)
+        x[0] -= 1
+        np.testing.assert_array_equal(
+            ndimage.uniform_filter1d(x, size, 0), scipy_ndimage.uniform_filter1d(x, size, 0)
+        )
+        x[0] += 1
+
+
+def test_threads_change_no_bit():
+    x = np.random.default_rng(0).standard_normal((700, 330))
+    np.testing.assert_array_equal(*[ndimage.uniform_filter(x, 21, workers=count) for count in (1, 5)])
+
+
+BAD_CALLS = [
+    ("gaussian_filter", {"sigma": [1, 2, 3]}),
+    ("gaussian_filter", {"sigma": "1"}),
+    ("gaussian_filter", {"sigma": 1, "order": -1}),
+    ("gaussian_filter", {"sigma": 1, "order": 1.5}),
+    ("gaussian_filter", {"sigma": 1, "radius": 1.5}),
+    ("gaussian_filter", {"sigma": np.inf}),
+    ("gaussian_filter", {"sigma": 1, "axes": (0, 0)}),
+    ("gaussian_filter", {"sigma": 1, "mode": "edge"}),
+    ("gaussian_filter", {"sigma": 1, "cval": 1j}),
+    ("gaussian_filter", {"sigma": 1, "cval": "1"}),
+    ("gaussian_filter", {"sigma": 1, "output": np.empty(3)}),
+    ("gaussian_filter", {"sigma": 1, "input": np.ones(4, np.float16)}),
+    ("gaussian_filter", {"sigma": 1, "input": np.ones(4, complex), "output": float}),
+    ("gaussian_filter1d", {"sigma": 0}),
+    ("gaussian_filter1d", {"sigma": -1}),
+    ("gaussian_filter1d", {"sigma": 1, "axis": 2}),
+    ("gaussian_laplace", {"sigma": 1, "order": 1}),
+    ("gaussian_gradient_magnitude", {"sigma": [1], "axes": [0]}),
+    ("sobel", {"input": 1.0}),
+    ("sobel", {"mode": ["wrap"]}),
+    ("laplace", {"axes": [2]}),
+    ("uniform_filter", {"origin": 2}),
+    ("uniform_filter", {"size": None}),
+    ("uniform_filter1d", {"size": 0}),
+    ("uniform_filter1d", {"size": 2.0}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), BAD_CALLS)
+def test_bad_calls_raise_what_scipy_raises(name, options):
+    options = {"input": np.ones((4, 5))} | options
+    with pytest.raises(Exception) as theirs:
+        getattr(scipy_ndimage, name)(**options)
+    with pytest.raises(theirs.type):
+        getattr(ndimage, name)(**options)
