@@ -7,6 +7,7 @@ Kernels trust their arguments. The Python layer checks them, and is the only cal
 include "bindings/runtime.pxi"
 include "bindings/common.pxi"
 include "bindings/rows.pxi"
+include "bindings/polyphase.pxi"
 include "bindings/layer.pxi"
 include "bindings/pool.pxi"
 include "bindings/gradient.pxi"

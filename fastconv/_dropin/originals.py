@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import threading
 from collections.abc import Callable
@@ -37,10 +38,15 @@ def call_original(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         this_thread.in_original = before
 
 
+@functools.cache
+def _place_of(name: str) -> tuple[ModuleType, str]:
+    module, _, function = name.partition(".")
+    return scipy_module(module, f"This call of {name}"), function
+
+
 def hand_back(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Pass a call that fastconv does not accelerate to SciPy's own function, such as "signal.lfilter"."""
-    module, _, function = name.partition(".")
-    return call_original(getattr(scipy_module(module, f"This call of {name}"), function), args, kwargs)
+    return call_original(getattr(*_place_of(name)), args, kwargs)
 
 
 def borrow_names(namespace: dict[str, Any]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:

@@ -15,7 +15,10 @@ from fastconv.signal._convolve import (
     fftconvolve,
     oaconvolve,
 )
+from fastconv.signal._fir import filtfilt, lfilter
 from fastconv.signal._medians import medfilt, medfilt2d
+from fastconv.signal._resample import decimate, resample_poly, upfirdn
+from fastconv.signal._savgol import savgol_filter
 
 __all__ = [
     "choose_conv_method",
@@ -23,10 +26,16 @@ __all__ = [
     "convolve2d",
     "correlate",
     "correlate2d",
+    "decimate",
     "fftconvolve",
+    "filtfilt",
+    "lfilter",
     "medfilt",
     "medfilt2d",
     "oaconvolve",
+    "resample_poly",
+    "savgol_filter",
+    "upfirdn",
 ]
 
 _COMPILED: tuple[str, ...]

@@ -60,10 +60,10 @@ cdef class RowKernel:
     cdef Status run(self, const RowProblem& problem) noexcept nogil:
         return Status.ok
 
-    def correlate(self, x, weight, out, int threads, fill=None, bias=None, before=None):
+    def correlate(self, x, weight, out, int threads, fill=None, bias=None, before=None, int axis=2):
         """Fill `out`, and return whether the weights are finite.
 
-        Given the padding `before` it along the row, a direct sum takes a kernel of any width.
+        Given the padding `before` it on an `axis` (2 is the row), a direct sum takes a kernel of any length.
         A transform fills nothing unless they are.
         """
         cdef RowProblem problem = self.problem
@@ -78,7 +78,7 @@ cdef class RowKernel:
         if problem.out.shape[0] == 0:
             return True
         if before is not None:
-            problem.windows[2].kernel, problem.windows[2].before = problem.weight.shape[4], before
+            problem.windows[axis].kernel, problem.windows[axis].before = problem.weight.shape[2 + axis], before
         problem.threads = threads_for(&problem.x, self.inputs_per_thread, threads)
         problem.finite_weights = &finite
         with nogil:

@@ -122,6 +122,7 @@ LONG_CALLS = [
     "fc.block_reduce(endless(10**7, 10**6), 10**5)",
     "fc.conv2d_backward(endless(1, 16, 601, 601), endless(1, 32, 900, 900), endless(16, 32, 300, 300))",
     "fastconv.signal.convolve2d(rng.random((4000, 4000)), rng.random((1000, 1000)))",
+    "fastconv.signal.upfirdn(rng.random(10**6), endless(10**7), 3, 2)",
 ]
 
 

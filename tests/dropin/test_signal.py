@@ -136,7 +136,9 @@ def test_fill_values(dtype, fill):
         assert_same_outcome("convolve2d", a, b, fillvalue=fill, **options)
 
 
-@pytest.mark.parametrize("name", sorted(set(signal._COMPILED) - {"choose_conv_method"}))
+@pytest.mark.parametrize(
+    "name", ["convolve", "correlate", "convolve2d", "correlate2d", "fftconvolve", "oaconvolve"]
+)
 @pytest.mark.parametrize("mode", ["full", "same", "valid", "wide"])
 def test_degenerate_shapes(name, mode):
     pairs = [((), ()), ((2,), ()), ((2,), (2, 2)), ((0, 3), (2, 2)), ((3, 3), (0, 2)), ((0, 0), (0, 0))]

@@ -268,5 +268,29 @@ def ndimage(draw):
     return _against_scipy("ndimage", name, arguments, name, (ValueError, TypeError, RuntimeError))
 
 
+def fir_filter(draw):
+    name, axes = draw.pick("upfirdn", "upfirdn", "lfilter", "resample_poly"), draw.between(1, 3)
+    x = draw.array([draw.length(axes) + 1 for _ in range(axes)], "f4", "f8")
+    taps, options = draw.array([draw.length(2)], x.dtype), {"axis": draw.between(-axes, axes - 1)}
+    if name == "lfilter":
+        options |= {"b": taps, "a": x.dtype.type(1)}
+    else:
+        mode = draw.pick("constant", "wrap", "edge", "symmetric", "reflect")
+        options |= {"up": draw.pick(1, 2, 3, 17), "down": draw.pick(1, 2, 5, 16)}
+        options |= {"h": taps, "mode": mode} if name == "upfirdn" else {"window": taps, "padtype": mode}
+    expected = getattr(importlib.import_module("scipy.signal"), name)(x=x.astype(float), **options)
+    gain = np.abs(taps).sum() * (options["up"] if name == "resample_poly" else 1)
+    check = close_to(expected, (4e-6 if x.dtype == "f4" else 1e-14) * gain * pools.largest(x))
+    # SciPy refuses what is wrong, in these ways too. It also tries whatever a huge factor asks for.
+    refusals = ValueError, TypeError, IndexError, NotImplementedError, AttributeError
+    factors = {key: options.pop(key) for key in ("up", "down") if key in options}
+
+    def filtered(**arguments):
+        return getattr(fc.signal, name)(**arguments, **factors)
+
+    return Problem(filtered, {"x": x} | options, check, refusals)
+
+
 FAMILIES = [layer, layer, layer, layer_gradient, pooling, pooling_gradient, stochastic_pooling, blocks]
 FAMILIES += [signal, signal, ndimage]
+FAMILIES += [fir_filter]
