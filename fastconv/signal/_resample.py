@@ -52,7 +52,9 @@ def _refuse_to_extend_nothing(x: np.ndarray, mode: Any) -> None:
         raise ValueError(f"an empty signal, of shape {x.shape}, cannot be extended by {mode!r}")
 
 
-def _is_quicker_in_scipy(taps: np.ndarray, x: np.ndarray, up: int, mode: str, cval: float) -> bool:
+def _is_quicker_in_scipy(
+    taps: np.ndarray, x: np.ndarray, up: int, mode: str = "constant", cval: float = 0
+) -> bool:
     """Complex taps, and margins that the kernels do not make themselves, take further passes here."""
     products = x.size * len(taps)
     if taps.dtype.kind == "c":
@@ -189,7 +191,7 @@ def resample_poly(
         common = math.gcd(up, down)
         up, down = int(up) // common, int(down) // common
         taps = _resampling_taps(window, up, down, signal.dtype)
-    if taps is None or not suits_taps(taps):
+    if taps is None or not suits_taps(taps) or _is_quicker_in_scipy(taps, signal, up):
         _refuse_to_extend_nothing(signal, mode)
         return hand_back("signal.resample_poly", x, up, down, axis, window, padtype, cval)
     count, rate = ceil_div(signal.shape[axis] * up, down), Rate(up, down, (len(taps) - 1) // 2)
@@ -234,7 +236,7 @@ def decimate(
         and suits_signal(signal := operand(x), axis)
     ):
         taps = _decimating_taps(ftype, int(q), n, signal.dtype)
-    if taps is None or not suits_taps(taps):
+    if taps is None or not suits_taps(taps) or _is_quicker_in_scipy(taps, signal, 1):
         return hand_back("signal.decimate", x, q, n, ftype, axis, zero_phase)
     rate = Rate(1, int(q), (len(taps) - 1) // 2 if zero_phase else 0)
     return _resample(signal, taps, axis, ceil_div(signal.shape[axis], rate.down), rate, threads)

@@ -282,7 +282,7 @@ def fir_filter(draw):
     gain = np.abs(taps).sum() * (options["up"] if name == "resample_poly" else 1)
     check = close_to(expected, (4e-6 if x.dtype == "f4" else 1e-14) * gain * pools.largest(x))
     # SciPy refuses what is wrong, in these ways too. It also tries whatever a huge factor asks for.
-    refusals = ValueError, TypeError, IndexError, NotImplementedError, AttributeError
+    refusals = ValueError, TypeError, IndexError, NotImplementedError, AttributeError, OverflowError
     factors = {key: options.pop(key) for key in ("up", "down") if key in options}
 
     def filtered(**arguments):
