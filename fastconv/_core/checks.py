@@ -13,6 +13,7 @@ import numpy as np
 from fastconv._core.extension import kernels
 
 Sizes = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
 
 # Kernel sizes, strides, dilations and paddings stop here, so that products of two fit in 64 bits.
 MAX_EXTENT = 2**31 - 1
@@ -59,6 +60,21 @@ def per_axis(value: Any, axes: int, name: str, least: int = 1) -> tuple[int, ...
     if len(value) not in (1, axes):
         raise ValueError(f"{name} must be one integer or {axes} of them, not {value!r}")
     return tuple([integer(v, name, least) for v in value]) * (axes // len(value))
+
+
+def padding_pairs(padding: Any, axes: int) -> tuple[tuple[int, int], ...] | None:
+    """The padding before and after each axis, or None for "same"."""
+    if isinstance(padding, str):
+        return None if choice(padding, ("valid", "same"), "a named padding") == "same" else ((0, 0),) * axes
+    if not is_sequence(padding):
+        return ((integer(padding, "padding", least=0),) * 2,) * axes
+    entries = list(padding)
+    if axes == 1 and len(entries) == 2:
+        entries = [entries]
+    if len(entries) not in (1, axes):
+        raise ValueError(f"padding must have one entry, or one for each of {axes} axes, not {padding!r}")
+    pairs = [per_axis(entry, 2, "padding", least=0) for entry in entries]
+    return tuple((before, after) for before, after in pairs) * (axes // len(entries))
 
 
 def choice(value: Any, choices: tuple[str | None, ...], name: str) -> Any:

@@ -7,8 +7,8 @@ import operator
 from typing import Any
 
 from fastconv._core.arrays import Shape
-from fastconv._core.checks import are_plain, is_channels_last, is_sequence, per_axis
-from fastconv._core.window import POINT, Window
+from fastconv._core.checks import are_plain, is_channels_last, is_sequence, padding_pairs, per_axis
+from fastconv._core.window import POINT, Window, ceil_div
 
 PLANS_KEPT = 256
 
@@ -16,9 +16,16 @@ PLANS_KEPT = 256
 class Pooling:
     """Checked options. Equal ones are one object, which is quick to hash."""
 
-    def __init__(self, windows: tuple[Window, ...], ceil_mode: bool, channels_last: bool) -> None:
+    def __init__(self, windows: tuple[Window, ...], ceil_mode: bool, channels_last: bool, same: bool) -> None:
         self.windows, self.ceil_mode, self.channels_last = windows, ceil_mode, channels_last
-        self._dilated = any(window.dilation > 1 for window in windows)
+        self._same, self._dilated = same, any(window.dilation > 1 for window in windows)
+
+    def fitted(self, shape: Shape) -> Pooling:
+        """With "same" turned into the padding that it means for this shape."""
+        if not self._same or len(shape) < len(self.windows):
+            return self
+        sizes = [shape[axis] for axis in self.spatial(len(shape))]
+        return _interned(tuple(map(_padded_same, self.windows, sizes)), False, self.channels_last, False)
 
     def spatial(self, rank: int) -> range:
         """The axes that are pooled."""
@@ -47,7 +54,8 @@ class Pooling:
         return shape[: stop - axes] + outputs + shape[stop:]
 
     def _misfit(self, shape: Shape, outputs: Shape) -> ValueError:
-        kernels, _, dilations, paddings, _ = zip(*self.windows, strict=True)
+        kernels, _, dilations, befores, afters = zip(*self.windows, strict=True)
+        paddings = befores if befores == afters else tuple(zip(befores, afters, strict=True))
         window, spatial = f"a window of {kernels} with dilation {dilations}", self.spatial(len(shape))
         short = [axis for axis, count in zip(spatial, outputs, strict=True) if count < 1 or not shape[axis]]
         if not short:
@@ -60,6 +68,11 @@ class Pooling:
         )
         hint = f'; if axis {axis} holds channels, pass layout="{other}"' * misplaced
         return ValueError(f"{window} does not fit in x of shape {shape} with padding {paddings}{hint}")
+
+
+def _padded_same(window: Window, size: int) -> Window:
+    total = max(window.reach(ceil_div(size, window.stride)) - size, 0)
+    return window._replace(before=total // 2, after=total - total // 2)
 
 
 def _ceil_outputs(window: Window, size: int) -> int:
@@ -87,11 +100,13 @@ def _check(
         if stride is None or (is_sequence(stride) and len(stride) == 0)
         else per_axis(stride, axes, "stride")
     )
-    paddings, dilations = per_axis(padding, axes, "padding", 0), per_axis(dilation, axes, "dilation")
-    if any(before > kernel // 2 for before, kernel in zip(paddings, kernels, strict=True)):
-        raise ValueError(f"padding {paddings} must be at most half of kernel_size {kernels}")
-    windows = tuple(map(Window, kernels, strides, dilations, paddings, paddings))
-    return _interned(windows, bool(ceil_mode), is_channels_last(layout))
+    pairs, dilations = padding_pairs(padding, axes), per_axis(dilation, axes, "dilation")
+    parts = zip(kernels, strides, dilations, pairs or ((0, 0),) * axes, strict=True)
+    windows = tuple([Window(taps, step, gap if taps > 1 else 1, *pads) for taps, step, gap, pads in parts])
+    if any(max(window.before, window.after) >= window.span for window in windows):
+        spans = tuple(window.span for window in windows)
+        raise ValueError(f"padding {padding} must be less than the window, which spans {spans}")
+    return _interned(windows, bool(ceil_mode), is_channels_last(layout), pairs is None)
 
 
 def options(*arguments: Any) -> Pooling:

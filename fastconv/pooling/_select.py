@@ -76,6 +76,7 @@ def plan_selection(
     machine: Machine,
     divisor: int | None = None,
 ) -> Selector:
+    pooling = pooling.fitted(shape)
     pooled, spatial = pooling.result_shape(shape), pooling.spatial(len(shape))
     check_result_size(shape, dtype)  # a dense copy, or a gradient, is as large
     order = _storage_order(shape, strides, spatial)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastconv._core import machine
 from fastconv._core.arrays import Shape, as_array, check_out, check_result_size
-from fastconv._core.checks import Sizes
+from fastconv._core.checks import Padding, Sizes
 from fastconv._core.dtypes import FLOAT32, check_real, float_type
 from fastconv._core.machine import Machine
 from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
@@ -42,6 +42,7 @@ def _reducer(rank: int, dtype: np.dtype, pooling: Pooling, mean: Mean | None, on
 def _plan(
     shape: Shape, dtype: np.dtype, pooling: Pooling, mean: Mean | None, on: Machine
 ) -> tuple[Reducer, Shape]:
+    pooling = pooling.fitted(shape)
     pooled = pooling.result_shape(shape)
     reducer = _reducer(len(shape), dtype, pooling, mean, on)
     check_result_size(pooled, reducer.dtype)
@@ -85,7 +86,7 @@ def max_pool2d(
     x: ArrayLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
@@ -100,7 +101,8 @@ def max_pool2d(
         x: `(N, C, H, W)`, `(C, H, W)` or `(H, W)`, of any real type and any strides.
         kernel_size: The window: one integer, or one for each axis.
         stride: The step between windows; by default, the window.
-        padding: Added on both sides, at most half the window. It never wins.
+        padding: An integer, one for each axis, `(before, after)` for each axis, `"valid"` or `"same"`. It is
+            less than the dilated window, and never wins.
         dilation: The step between the elements of a window.
         ceil_mode: Keep a last window that sticks out, if it starts in the data.
         return_indices: Also return where each maximum lies, as a flat index into its `H x W` map. The first
@@ -121,7 +123,7 @@ def max_pool1d(
     x: ArrayLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
@@ -143,7 +145,7 @@ def max_pool3d(
     x: ArrayLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
@@ -165,11 +167,12 @@ def avg_pool2d(
     x: ArrayLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
     *,
+    dilation: Sizes = 1,
     layout: str = "NCHW",
     out: np.ndarray | None = None,
     workers: int | None = None,
@@ -180,15 +183,16 @@ def avg_pool2d(
         x: `(N, C, H, W)`, `(C, H, W)` or `(H, W)`, of any real type and any strides.
         kernel_size: The window: one integer, or one for each axis.
         stride: The step between windows; by default, the window.
-        padding: Zeros added on both sides, at most half the window.
+        padding: As for `max_pool2d`. It holds zeros.
         ceil_mode: Keep a last window that sticks out, if it starts in the data.
         count_include_pad: Whether the padding counts towards the divisor.
         divisor_override: Divide every sum by this instead; 1 gives sums.
+        dilation: The step between the elements of a window.
         layout: `"NCHW"`, or `"NHWC"` for channels last. The result follows.
         out: An array to fill, of the result's shape and type.
         workers: Threads for this call; None is the library's setting, and -1 every usable core.
     """
-    pooling = options(2, kernel_size, stride, padding, 1, ceil_mode, layout)
+    pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
     return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
 
 
@@ -196,17 +200,18 @@ def avg_pool1d(
     x: ArrayLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
     *,
+    dilation: Sizes = 1,
     layout: str = "NCL",
     out: np.ndarray | None = None,
     workers: int | None = None,
 ) -> np.ndarray:
     """As `avg_pool2d`, on `(N, C, L)`, or with `layout="NLC"` on `(N, L, C)`."""
-    pooling = options(1, kernel_size, stride, padding, 1, ceil_mode, layout)
+    pooling = options(1, kernel_size, stride, padding, dilation, ceil_mode, layout)
     return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
 
 
@@ -214,15 +219,16 @@ def avg_pool3d(
     x: ArrayLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
     *,
+    dilation: Sizes = 1,
     layout: str = "NCDHW",
     out: np.ndarray | None = None,
     workers: int | None = None,
 ) -> np.ndarray:
     """As `avg_pool2d`, on `(N, C, D, H, W)`, or with `layout="NDHWC"` on `(N, D, H, W, C)`."""
-    pooling = options(3, kernel_size, stride, padding, 1, ceil_mode, layout)
+    pooling = options(3, kernel_size, stride, padding, dilation, ceil_mode, layout)
     return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastconv._core import machine
 from fastconv._core.arrays import Shape, as_array
-from fastconv._core.checks import Sizes
+from fastconv._core.checks import Padding, Sizes
 from fastconv._core.dtypes import FLOAT64, check_real, float_type
 from fastconv._core.machine import Machine
 from fastconv._core.window import Window
@@ -36,7 +36,7 @@ def max_pool2d_backward(
     x: ArrayLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     *,
@@ -68,11 +68,12 @@ def avg_pool2d_backward(
     x: ArrayLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
-    padding: Sizes = 0,
+    padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
     *,
+    dilation: Sizes = 1,
     layout: str = "NCHW",
     workers: int | None = None,
 ) -> np.ndarray:
@@ -82,7 +83,7 @@ def avg_pool2d_backward(
     """
     dy, x = as_array(dy, "dy"), as_array(x, "x")
     dtype, divisor = _gradient_type(dy.dtype, x.dtype), checked_divisor(divisor_override)
-    pooling = options(2, kernel_size, stride, padding, 1, ceil_mode, layout)
+    pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout).fitted(x.shape)
     plan = plan_selection(
         Selection.mean_gradient, x.shape, x.strides, dtype, pooling, machine.active, divisor
     )
@@ -103,7 +104,7 @@ def avg_pool2d_backward(
 
 def _drawn_together(window: Window, size: int, outputs: int) -> Window:
     """Windows over the same data with a stride no longer than it, whose starts need little room."""
-    if window.stride <= size:
+    if window.stride <= size or window.dilation > 1:
         return window
     before = (outputs - 1) * size - max((outputs - 1) * window.stride - window.before, 0)
     return Window(min(window.kernel - window.before, size) + before, size, before=before)
@@ -115,7 +116,8 @@ def _counts(window: Window, size: int, outputs: int, count_padding: bool) -> Any
     if first <= -window.before and window.reach(outputs) - window.before <= last:
         return float(window.kernel)
     start = np.arange(outputs) * window.stride - window.before
-    return np.minimum(start + window.kernel, last) - np.maximum(start, first)
+    taps_before = [np.clip(-((start - edge) // window.dilation), 0, window.kernel) for edge in (first, last)]
+    return taps_before[1] - taps_before[0]
 
 
 @lru_cache(16)  # few, because the divisors can be as large as a map
@@ -133,11 +135,12 @@ def _spacing(
             divisors = divisors * (
                 counts if type(counts) is float else counts.reshape(-1, *[1] * (len(shape) - axis - 1))
             )
-        kernel, stride, _, before, _ = _drawn_together(window, size, outputs)
+        window = _drawn_together(window, size, outputs)
+        kernel, stride, dilation, before, _ = window
         end = (outputs - 1) * stride + 1
-        spaced.append(max(end, size + before - kernel + 1))
+        spaced.append(max(end, size + before - window.span + 1, dilation))  # so that every sum has a term
         starts.append(slice(0, end, stride))
-        sums.append(Window(kernel, before=kernel - 1 - before))
+        sums.append(Window(kernel, 1, dilation, window.span - 1 - before))
     return tuple(spaced), tuple(starts), divisors, tuple(sums)
 
 

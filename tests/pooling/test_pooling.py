@@ -9,6 +9,7 @@ import fastconv as fc
 
 MAX_POOL = {1: fc.max_pool1d, 2: fc.max_pool2d, 3: fc.max_pool3d}
 AVG_POOL = {1: fc.avg_pool1d, 2: fc.avg_pool2d, 3: fc.avg_pool3d}
+ANY = {"dilated": True, "any_padding": True}
 types, views, seeds = st.sampled_from(ref.TYPES), st.sampled_from(ref.VIEWS), st.integers(0, 99)
 float_types, overrides = st.sampled_from(["f4", "f8"]), st.sampled_from([None, None, None, 1, -3])
 
@@ -18,7 +19,7 @@ def layout(last):
 
 
 @settings(max_examples=150)
-@given(ref.cases(dilated=True), types, views, st.booleans(), st.booleans(), seeds)
+@given(ref.cases(**ANY), types, views, st.booleans(), st.booleans(), seeds)
 def test_max_pool(isa, case, dtype, view, last, special, seed):
     x = ref.random_array(seed, case.shape, dtype, special)
     expected, where = ref.max_pool(x, case)
@@ -32,12 +33,18 @@ def test_max_pool(isa, case, dtype, view, last, special, seed):
 
 
 @settings(max_examples=150)
-@given(ref.cases(), types, views, st.booleans(), st.booleans(), st.booleans(), overrides, seeds)
+@given(ref.cases(**ANY), types, views, st.booleans(), st.booleans(), st.booleans(), overrides, seeds)
 def test_avg_pool(isa, case, dtype, view, last, special, count_padding, override, seed):
     x = ref.random_array(seed, case.shape, dtype, special)
     stored = ref.stored_as(ref.to_layout(x, last), view)
     y = AVG_POOL[len(case.kernel)](
-        stored, *case.arguments, case.ceil_mode, count_padding, override, layout=layout(last)
+        stored,
+        *case.arguments,
+        case.ceil_mode,
+        count_padding,
+        override,
+        dilation=case.dilation,
+        layout=layout(last),
     )
     assert y.dtype == ("f4" if dtype == "f4" else "f8")
     scale = ref.largest(x) * (np.prod(case.kernel) if override else 1)
@@ -62,7 +69,7 @@ def test_out_may_have_any_strides(isa, case, dtype, view, out_view, mean, seed):
 
 
 @settings(max_examples=100)
-@given(ref.cases((2,), dilated=True), float_types, views, views, st.booleans(), st.booleans(), seeds)
+@given(ref.cases((2,), **ANY), float_types, views, views, st.booleans(), st.booleans(), seeds)
 def test_max_pool_gradient(isa, case, dtype, view, dy_view, last, special, seed):
     x = ref.random_array(seed, case.shape, dtype, special)
     _, where = ref.max_pool(x, case)
@@ -80,7 +87,7 @@ def test_max_pool_gradient(isa, case, dtype, view, dy_view, last, special, seed)
 
 
 @settings(max_examples=100)
-@given(ref.cases((2,)), float_types, views, st.booleans(), st.booleans(), overrides, seeds)
+@given(ref.cases((2,), **ANY), float_types, views, st.booleans(), st.booleans(), overrides, seeds)
 def test_avg_pool_gradient(isa, case, dtype, view, last, count_padding, override, seed):
     dy = ref.random_array(seed, case.shape[:2] + tuple(map(len, case.positions())), dtype)
     shares = dy.astype("f8") / ref.divisors(case, count_padding, override)
@@ -89,6 +96,7 @@ def test_avg_pool_gradient(isa, case, dtype, view, last, count_padding, override
         ref.to_layout(dy, last),
         ref.stored_as(ref.to_layout(np.empty(case.shape, dtype), last), view),
         *(*case.arguments, case.ceil_mode, count_padding, override),
+        dilation=case.dilation,
         layout=layout(last),
     )
     assert dx.dtype == dtype

@@ -1,7 +1,7 @@
 """Plain NumPy pooling, and the Hypothesis strategies that the pooling tests share."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -69,15 +69,22 @@ class Case:
     def arguments(self):
         return self.kernel, self.stride, self.padding
 
+    def pairs(self):
+        if self.padding != "same":
+            return [pad if isinstance(pad, tuple) else (pad, pad) for pad in self.padding]
+        sizes, strides = np.array(self.shape[2:]), np.array(self.stride)
+        last_taps = (sizes - 1) // strides * strides + (np.array(self.kernel) - 1) * self.dilation
+        return [(total // 2, (total + 1) // 2) for total in np.maximum(last_taps + 1 - sizes, 0)]
+
     def axes(self):
-        return zip(self.shape[2:], self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        return zip(self.shape[2:], self.kernel, self.stride, self.pairs(), self.dilation, strict=True)
 
     def positions(self):
         """For each axis, the (output, tap) table of positions."""
         tables = []
-        for size, kernel, stride, padding, dilation in self.axes():
-            last_start = size + padding - (kernel - 1) * dilation - 1 + (stride - 1) * self.ceil_mode
-            starts = np.arange(-padding, min(last_start + 1, size), stride)
+        for size, kernel, stride, (before, after), dilation in self.axes():
+            last_start = size + after - (kernel - 1) * dilation - 1 + (stride - 1) * self.ceil_mode
+            starts = np.arange(-before, min(last_start + 1, size), stride)
             tables.append(starts[:, None] + np.arange(kernel) * dilation)
         return tables
 
@@ -91,12 +98,12 @@ class Case:
         for columns in itertools.product(*(table.T for table in self.positions())):
             grid = np.meshgrid(*columns, indexing="ij")
             inside = np.all([(g >= 0) & (g < n) for g, n in zip(grid, sizes, strict=True)], 0)
-            padded = np.all([g < n + p for g, n, p in zip(grid, sizes, self.padding, strict=True)], 0)
+            padded = np.all([g < n + p for g, n, (_, p) in zip(grid, sizes, self.pairs(), strict=True)], 0)
             yield np.ravel_multi_index(grid, sizes, mode="clip"), inside, padded
 
 
 @st.composite
-def cases(draw, axes=(1, 2, 2, 2, 3), dilated=False):
+def cases(draw, axes=(1, 2, 2, 2, 3), dilated=False, any_padding=False):
     count = draw(st.sampled_from(axes))
     # Hypothesis favours small and repeated numbers, and the kernels' branches lie all over these ranges.
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
@@ -113,7 +120,12 @@ def cases(draw, axes=(1, 2, 2, 2, 3), dilated=False):
     shape = (rng.integers(1, 4), rng.choice([1, 2, 3, 5, 8, 16, 17, 40]), *sizes)
     parts = (shape, kernel, stride, padding, dilation)
     case = Case(*(tuple(map(int, part)) for part in parts), bool(rng.random() < 0.3))
-    return case if case.is_valid() else draw(cases(axes, dilated))
+    if any_padding and rng.random() < 0.5:
+        pairs = rng.integers(0, (kernel - 1) * dilation + 1, (2, count)).T.tolist()
+        sizes = rng.integers(1, sizes + 1) if rng.random() < 0.5 else sizes  # even less than a window
+        padding = "same" if rng.random() < 0.3 else tuple(map(tuple, pairs))
+        case = replace(case, shape=case.shape[:2] + tuple(sizes.tolist()), padding=padding)
+    return case if case.is_valid() else draw(cases(axes, dilated, any_padding))
 
 
 def max_pool(x, case):

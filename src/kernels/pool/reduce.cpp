@@ -6,10 +6,10 @@
 namespace fastconv {
 namespace {
 
-// How many positions of an output's window lie in [first, last). Means and fill values have no dilation.
+// How many positions of an output's window lie in [first, last).
 FC_INLINE double overlap(const PoolAxis& axis, Index output, Index first, Index last) {
-  const Index start = output * axis.stride - axis.before;
-  return double(min(start + axis.kernel, last) - max(start, first));
+  return double(
+      inside({input_position(axis, output) - first, axis.dilation, axis.kernel}, last - first).count());
 }
 FC_INLINE double counted(const PoolAxis& axis, Index output) {
   return overlap(axis, output, axis.counted_first, axis.counted_last);

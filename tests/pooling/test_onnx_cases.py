@@ -1,0 +1,71 @@
+"""ONNX's own cases for its pooling and convolution operators, which come with the `onnx` package."""
+
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+import fastconv as fc
+
+onnx = pytest.importorskip("onnx")
+
+
+def cases_of(operator):
+    # Importing an operator's module registers its cases. The public function makes every operator's, slowly.
+    import_module(f"onnx.backend.test.case.node.{operator.lower()}")
+    cases = import_module("onnx.backend.test.case.node")._NodeTestCases
+    chosen = [case for case in cases if [node.op_type for node in case.model.graph.node] == [operator]]
+    assert chosen
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case.name)
+
+
+def unpack(case):
+    """The attributes with their defaults, the inputs, and the expected outputs."""
+    inputs, outputs = case.data_sets[0]
+    axes = inputs[0].ndim - 2
+    defaults = {"strides": [1] * axes, "dilations": [1] * axes, "pads": [0] * 2 * axes}
+    given = {a.name: onnx.helper.get_attribute_value(a) for a in case.model.graph.node[0].attribute}
+    return defaults | given, inputs, outputs
+
+
+def padding_of(attributes, x):
+    if attributes.get("auto_pad") == b"SAME_UPPER":
+        return "same"
+    if attributes.get("auto_pad") != b"SAME_LOWER":
+        return np.reshape(attributes["pads"], (2, -1)).T.tolist()
+    sizes, strides = np.array(x.shape[2:]), np.array(attributes["strides"])
+    spans = (np.array(attributes["kernel_shape"]) - 1) * attributes["dilations"] + 1
+    return [(total - total // 2, total // 2) for total in np.maximum(spans - 1 - (sizes - 1) % strides, 0)]
+
+
+def pool(kind, attributes, x, **options):
+    return getattr(fc, f"{kind}_pool{x.ndim - 2}d")(
+        x,
+        attributes["kernel_shape"],
+        attributes["strides"],
+        padding_of(attributes, x),
+        dilation=attributes["dilations"],
+        ceil_mode=attributes.get("ceil_mode", 0),
+        **options,
+    )
+
+
+@cases_of("MaxPool")
+def test_max_pool(case):
+    attributes, (x,), expected = unpack(case)
+    np.testing.assert_array_equal(pool("max", attributes, x), expected[0], strict=True)
+    if len(expected) > 1:
+        _, indices = pool("max", attributes, x, return_indices=True)
+        order = "F" if attributes.get("storage_order") else "C"
+        places = np.ravel_multi_index(np.unravel_index(indices, x.shape[2:]), x.shape[2:], order=order)
+        np.testing.assert_array_equal(places, expected[1])
+
+
+@cases_of("AveragePool")
+def test_average_pool(case):
+    attributes, (x,), (expected,) = unpack(case)
+    if case.name.endswith("dilations_large_count_include_pad_is_1_ceil_mode_is_True"):
+        # Unlike ONNX Runtime, torch and fastconv, this case counts what ceil_mode adds as padding.
+        attributes["pads"] = [0, 0, 0, 1, 1, 1]
+    y = pool("avg", attributes, x, count_include_pad=attributes.get("count_include_pad", 0))
+    np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)
