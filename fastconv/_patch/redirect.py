@@ -6,6 +6,7 @@ modules, tables, default arguments and partials. It still pickles by its name, a
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -25,12 +26,20 @@ def enclose({cells}):
 """
 
 
-def _forwarding_code(like: CodeType, target: Target) -> CodeType:
-    """The target is a constant of the code, because the function's globals are not ours to add to."""
-    cells = [f"cell{i}" for i in range(len(like.co_freevars))]
+signature_of = functools.cache(inspect.signature)  # or it would take most of the time of switching
+
+
+@functools.cache
+def _forwarder(cell_count: int) -> CodeType:
+    cells = [f"cell{i}" for i in range(cell_count)]
     scope: dict[str, Any] = {}
     exec(compile(_FORWARDER.format(cells=", ".join(cells)), "<fastconv.patch_scipy>", "exec"), scope)
-    code = scope["enclose"](*cells).__code__
+    return scope["enclose"](*cells).__code__
+
+
+def _forwarding_code(like: CodeType, target: Target) -> CodeType:
+    """The target is a constant of the code, because the function's globals are not ours to add to."""
+    code = _forwarder(len(like.co_freevars))
     constants = tuple(target if value == "TARGET" else value for value in code.co_consts)
     return code.replace(co_consts=constants, co_name=like.co_name, co_qualname=like.co_qualname)
 
@@ -45,7 +54,7 @@ class Redirection:
         )
         original.__kwdefaults__ = function.__kwdefaults__
         # With these, `help` and `inspect` still show the function's own signature and source.
-        described = {"__signature__": inspect.signature(function), "__wrapped__": original}
+        described = {"__signature__": signature_of(function), "__wrapped__": original}
         self._added = {name: value for name, value in described.items() if name not in vars(function)}
         function.__code__ = _forwarding_code(original.__code__, make_target(original))
         vars(function).update(self._added)

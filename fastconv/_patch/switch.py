@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from fastconv import ndimage, signal
 from fastconv._dropin.originals import call_original, this_thread
 from fastconv._patch.imports import ImportWatcher
 from fastconv._patch.profile import Profile
-from fastconv._patch.redirect import Redirection, Target
+from fastconv._patch.redirect import Redirection, Target, signature_of
 from fastconv.pooling import block_reduce
 
 _REPLACEMENTS: dict[str, dict[str, Callable[..., Any]]] = {
@@ -52,7 +51,7 @@ def _suits_the_kernels(values: tuple[Any, ...]) -> bool:
 
 
 def _target(name: str, ours: Callable[..., Any] | None, settings: Settings, original: FunctionType) -> Target:
-    if ours and not settings.exact and "exact" in inspect.signature(ours).parameters:
+    if ours and not settings.exact and "exact" in signature_of(ours).parameters:
         ours = functools.partial(ours, exact=False)
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -54,6 +54,22 @@ def test_a_with_statement_restores_the_earlier_state():
         fc.patch_scipy("no")
 
 
+def test_exact_false_reaches_the_linear_filters():
+    x = np.random.default_rng(0).random((90, 110), dtype=np.float32)
+    exact, inexact = ndimage.gaussian_filter(x, 3), fc.ndimage.gaussian_filter(x, 3, exact=False)
+    assert not np.array_equal(exact, inexact)
+    for setting, expected in (True, exact), (False, inexact):
+        with fc.patch_scipy(setting):
+            np.testing.assert_array_equal(ndimage.gaussian_filter(x, 3), expected)
+
+
+def test_a_drop_in_hands_back_while_patched():
+    with switch_on(Settings(True, profile := Profile())):
+        assert signal.lfilter([1], [1, -1], [1.0, 2]).tolist() == [1, 3]
+        assert fc.signal.lfilter([1], [1, -1], [1.0, 2]).tolist() == [1, 3]
+    assert profile.calls == {("scipy.signal.lfilter", "SciPy"): 1}
+
+
 def test_a_patched_function_still_describes_and_pickles_itself():
     described = inspect.signature(EARLY), inspect.getsource(EARLY), EARLY.__doc__
     with fc.patch_scipy():
