@@ -46,6 +46,8 @@ def _place_of(name: str) -> tuple[ModuleType, str]:
 
 def hand_back(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Pass a call that fastconv does not accelerate to SciPy's own function, such as "signal.lfilter"."""
+    if kwargs.get("axes", 0) is None:
+        del kwargs["axes"]  # older releases of SciPy lack it
     return call_original(getattr(*_place_of(name)), args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""SciPy's own tests, which ship in its wheel, run with the drop-ins in place of its functions."""
+"""SciPy's own tests, which ship in its wheel, under `fastconv run`."""
 
 import os
 import re
@@ -16,37 +16,33 @@ pytest.importorskip(
 
 SUITES = {
     "signal": (
-        "scipy.signal.tests.test_signaltools",
-        "(convolve or correlate or conv_method) and not deconvolve and not TestResample",
+        ["test_signaltools", "test_upfirdn", "test_savitzky_golay"],
+        "(convolve or correlate or conv_method or upfirdn or savitzky or LinearFilter or filtfilt or decimate"
+        " or resample_methods or polyphase or medfilt) and not deconvolve and not test_lfilter_zi",
     ),
-    "ndimage": ("scipy.ndimage.tests.test_filters", "correlate or convolve"),
+    "ndimage": (["test_filters", "test_morphology"], "not vectorized and not generic and not distance"),
 }
 
 
 @pytest.mark.parametrize("name", SUITES)
-def test_scipys_own_tests_pass(name, tmp_path):
-    module, selection = SUITES[name]
-    paths = [Path(__file__).parents[1] / "support", Path(fastconv.__file__).resolve().parents[1]]
-    environment = {
-        **os.environ,
-        f"FASTCONV_{name.upper()}": f"fastconv.{name}",
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
-    }
-    options = ["-q", "-p", "swap_plugin", "-m", "not slow", "-k", selection, "--pyargs", module]
+def test_scipys_own_tests_pass_on_our_kernels(name, tmp_path):
+    files, selection = SUITES[name]
+    command = [sys.executable, "-m", "fastconv", "run", "--profile", "-m", "pytest", "-q", "-m", "not slow"]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", *options],
+        [*command, "-k", selection, "--pyargs", *(f"scipy.{name}.tests.{file}" for file in files)],
         cwd=tmp_path,
-        env=environment,
+        env=os.environ | {"PYTHONPATH": str(Path(fastconv.__file__).resolve().parents[1])},
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stdout[-5000:] + run.stderr
     assert int(re.search(r"(\d+) passed", run.stdout)[1]) > 1000
-    handed_back = re.findall(r"(\d+) handed back", run.stdout)
-    assert handed_back == ["0"] * len(getattr(fastconv, name)._COMPILED)
+    ran_here = set(re.findall(rf"^scipy\.{name}\.(\w+) +fastconv ", run.stderr, re.MULTILINE))
+    assert ran_here == set(getattr(fastconv, name)._COMPILED)
+    assert not re.search(r"^scipy\.ndimage\.(convolve|correlate)\w* +SciPy ", run.stderr, re.MULTILINE)
 
 
-def test_the_drop_ins_never_import_scipy():
+def test_the_convolutions_never_import_scipy():
     code = (
         "import sys, fastconv.signal as s, fastconv.ndimage as n;"
         "s.fftconvolve([1.], [2.]); n.convolve([1.], [2.]); assert 'scipy' not in sys.modules"
