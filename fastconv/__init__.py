@@ -22,11 +22,13 @@ from fastconv.pooling import (
     stochastic_pool2d,
 )
 from fastconv.runtime import get_num_threads, set_num_threads, show_config
+from fastconv.transposed import TransposedBank, conv_transpose1d, conv_transpose2d, conv_transpose3d
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FilterBank",
+    "TransposedBank",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool2d_backward",
@@ -36,6 +38,9 @@ __all__ = [
     "conv2d",
     "conv2d_backward",
     "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "fold_whitening",
     "get_num_threads",
     "max_pool1d",

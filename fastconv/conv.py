@@ -23,15 +23,17 @@ from fastconv._stream.stored import is_stored
 from fastconv.runtime import thread_count
 
 Padding = int | str | Sequence[int | Sequence[int]]
-Activation = Literal["sigmoid", "tanh", "relu", "abs", "split_relu"]
+Activation = Literal["sigmoid", "tanh", "relu", "abs", "leaky_relu", "relu6", "silu", "gelu", "split_relu"]
 
 _CONV_DOC = """Cross-correlate a batch of {n}-D images with a bank of filters, as neural networks do.
 
     x: (N, C, {axes}) or (C, {axes}), of any real type; with layout="NHWC", channels last.
     weight: (K, C / groups, ...); bias: (K,).
     padding: an integer, one for each axis, (before, after) for each axis, "valid" or "same".
-    activation: "sigmoid", "tanh", "relu", "abs" or "split_relu", which gives 2K maps:
-        relu(z - threshold), then relu(-z - threshold).
+    padding_mode: "zeros", "reflect", "replicate" or "circular".
+    residual: added before the activation; it has the shape of the maps before pooling.
+    activation: "sigmoid", "tanh", "relu", "abs", "leaky_relu" (with negative_slope), "relu6", "silu", "gelu",
+        or "split_relu", which gives 2K maps: relu(z - threshold), then relu(-z - threshold).
     normalize: a number eps; filters see each patch p as (p - mean(p)) / sqrt(var(p) + eps).
     connections: a (K, C / groups) boolean table of the channels that each filter reads.
     pool: "mean", "max" or "sum", after the activation, over windows (pool_size, pool_stride)
@@ -70,7 +72,10 @@ def _convolution(spatial: int, axes: str) -> Callable[..., np.ndarray]:
         dilation: Sizes = 1,
         groups: int = 1,
         *,
+        padding_mode: str = "zeros",
+        residual: ArrayLike | None = None,
         activation: Activation | None = None,
+        negative_slope: float = 0.01,
         threshold: float = 0.0,
         normalize: float | None = None,
         connections: ArrayLike | None = None,
@@ -88,6 +93,7 @@ def _convolution(spatial: int, axes: str) -> Callable[..., np.ndarray]:
         arguments = (
             stride, padding, dilation, groups, activation, threshold, normalize,
             pool, pool_size, pool_stride, pool_grid, layout, algorithm, connections is not None,
+            padding_mode, negative_slope,
         )  # fmt: skip
         check = _check_call if are_plain(arguments) else _check_call.__wrapped__
         described = None if bias is None else (bias.shape, bias.dtype)
@@ -97,13 +103,16 @@ def _convolution(spatial: int, axes: str) -> Callable[..., np.ndarray]:
         table = None if connections is None else connection_table(connections, weight.shape)
         filters, threads = Filters(weight, bias, table), thread_count(workers)
         plan, out_shape = plans.plan(x.shape)
-        if plan.method.algorithm != "direct":  # whether a transform may run depends on the weights' values
+        if residual is not None:
+            residual = as_array(residual, "residual")
+            plan, _ = Bank(filters, options, False).with_residual(residual, x.shape).plan(x.shape, x.dtype)
+        elif plan.method.algorithm != "direct":  # whether a transform may run depends on the weights' values
             plan, _ = Bank(filters, options, reused=False).plan(x.shape, x.dtype)
         if out is None:
             out = empty_result(out_shape, plan.dtype, threads)
         else:
-            check_out(out, out_shape, plan.dtype, x, weight, bias)
-        plan.run(x, out, plan.prepare(filters, threads), threads)
+            check_out(out, out_shape, plan.dtype, x, weight, bias, residual)
+        plan.run(x, out, plan.prepare(filters, threads), threads, None, residual)
         return out
 
     conv.__name__ = conv.__qualname__ = f"conv{spatial}d"
@@ -116,7 +125,7 @@ conv2d = _convolution(2, "H, W")
 conv3d = _convolution(3, "D, H, W")
 
 
-_BANK_OPTIONS = set(conv2d.__kwdefaults__ or ()) - {"out", "workers"}
+_BANK_OPTIONS = set(conv2d.__kwdefaults__ or ()) - {"out", "workers", "residual"}
 
 
 def _frozen_copy(value: ArrayLike, name: str) -> np.ndarray:
@@ -172,26 +181,39 @@ class FilterBank:
         return self._options | ({} if connections is None else {"connections": connections.copy()})
 
     def __call__(
-        self, x: Any, out: Any = None, workers: int | None = None, progress: Progress | None = None
+        self,
+        x: Any,
+        out: Any = None,
+        workers: int | None = None,
+        progress: Progress | None = None,
+        *,
+        residual: Any = None,
     ) -> Any:
         """Apply the filters. `progress` is called with the number of images just finished."""
         bank, threads = self._bank, thread_count(workers)
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be a function of the number of images finished, not {progress!r}")
-        if (type(x) is not np.ndarray and is_stored(x)) or (out is not None and is_stored(out)):
-            return blocks.stream(bank, x, out, workers, progress)
-        x = as_array(x, "x")
+        stored = out is not None and is_stored(out)
+        if type(x) is not np.ndarray:
+            x, stored = (x, True) if is_stored(x) else (as_array(x, "x"), stored)
+        if residual is not None:
+            residual, stored = (
+                (residual, True) if is_stored(residual) else (as_array(residual, "residual"), stored)
+            )
+            bank = bank.with_residual(residual, x.shape)
+        if stored:
+            return blocks.stream(bank, x, out, workers, progress, residual)
         plan, out_shape, prepared = bank.ready.get((x.shape, x.dtype, machine.active)) or bank.make_ready(
             x, threads
         )
         if out is None:
             out = empty_result(out_shape, plan.dtype, threads)
         else:
-            check_out(out, out_shape, plan.dtype, x)
+            check_out(out, out_shape, plan.dtype, x, residual)
         if progress is None:
-            plan.run(x, out, prepared, threads)
+            plan.run(x, out, prepared, threads, None, residual)
         else:
-            bank.apply(plan, x, out, threads, progress)
+            bank.apply(plan, x, out, threads, progress, residual)
         return out
 
     def explain(self, shape: Sequence[int], dtype: Any = np.uint8) -> Explanation:

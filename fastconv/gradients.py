@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._conv.backward.filters import filter_gradient
-from fastconv._conv.backward.inputs import input_gradient
+from fastconv._conv.backward.transposed import Transposed
 from fastconv._conv.options import connection_table, parse_options, result_shape
+from fastconv._conv.plan import Filters
 from fastconv._core import machine
 from fastconv._core.arrays import as_array, empty_result
 from fastconv._core.checks import Sizes, are_plain
@@ -51,6 +52,7 @@ def conv2d_backward(
         check_real(array.dtype, name)
     parse = _cached_options if are_plain((stride, padding, dilation, groups, layout)) else parse_options
     options = parse(weight.shape, 2, stride, padding, dilation, groups, layout=layout)
+    options = options.for_input(x.shape)
     if dy.shape != (out_shape := result_shape(x.shape, options)[0]):
         raise ValueError(
             f"dy has shape {dy.shape}, but x of shape {x.shape} and a weight of shape {weight.shape} "
@@ -67,12 +69,12 @@ def conv2d_backward(
     if not dy.size:
         return dx, np.zeros(weight.shape, dtype), np.zeros(len(weight), dtype)
 
-    dy, x = _as_batch(dy.astype(dtype, copy=False), channels_last), _as_batch(x, channels_last)
+    dy = dy.astype(dtype, copy=False)
     if dx is not None:
-        weight = weight.astype(dtype, copy=False)
-        input_gradient(
-            dy, weight, _as_batch(dx, channels_last), options.windows, options.groups, table, on, threads
-        )
+        transposed = Transposed(Filters(weight.astype(dtype, copy=False), None, table), options, reused=False)
+        batch = np.s_[:] if dx.ndim == 4 else np.newaxis
+        transposed.run(dy[batch], dx[batch], threads)
+    dy, x = _as_batch(dy, channels_last), _as_batch(x, channels_last)
     dweight, dbias = filter_gradient(dy, x, options.windows, options.groups, on, threads)
     if table is not None:
         dweight[~table] = 0

@@ -10,11 +10,11 @@ import numpy as np
 
 from fastconv._conv.choose import planner
 from fastconv._conv.job import Weights
-from fastconv._conv.options import Options
-from fastconv._conv.plan import Filters, Plan
+from fastconv._conv.options import Options, check_residual
+from fastconv._conv.plan import Filters, Plan, Term
 from fastconv._core import machine
 from fastconv._core.arrays import Shape
-from fastconv._core.dtypes import layer_type
+from fastconv._core.dtypes import check_real, float_type, layer_type
 
 Progress = Callable[[int], object]
 
@@ -48,8 +48,11 @@ def classify(weight: np.ndarray) -> Weights:
 class Bank:
     """Thread-safe: its caches only ever gain finished entries, or are replaced whole."""
 
-    def __init__(self, filters: Filters, options: Options, reused: bool = True) -> None:
-        self.filters, self.options, self.reused = filters, options, reused
+    def __init__(
+        self, filters: Filters, options: Options, reused: bool = True, residual_type: np.dtype | None = None
+    ) -> None:
+        self.filters, self.options, self.reused, self.residual_type = filters, options, reused, residual_type
+        self._siblings: dict[np.dtype, Bank] = {}
         self.rank = len(options.windows) + 2  # of a batch
         self._weights: Weights | None = None
         self._prepared: dict[Hashable, tuple[Any, int]] = {}
@@ -57,11 +60,24 @@ class Bank:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Prepared filters belong to one instruction set, so the receiver makes its own.
-        return Bank, (self.filters, self.options, self.reused)
+        return Bank, (self.filters, self.options, self.reused, self.residual_type)
+
+    def with_residual(self, residual: Any, x_shape: Shape) -> Bank:
+        """The bank that adds a residual like this one, which is checked."""
+        check_residual(residual.shape, x_shape, self.options)
+        if (sibling := self._siblings.get(dtype := residual.dtype)) is None:
+            check_real(dtype, "residual")
+            sibling = self._siblings[dtype] = Bank(
+                self.filters, self.options._replace(residual=True), self.reused, dtype
+            )
+        return sibling
 
     def dtype_for(self, x_type: np.dtype) -> np.dtype:
         weight, bias, _ = self.filters
-        return layer_type(x_type, weight.dtype, None if bias is None else bias.dtype)
+        others = weight.dtype, None if bias is None else bias.dtype
+        if self.residual_type is None or self.residual_type.kind != "f":
+            return layer_type(x_type, *others)
+        return float_type(layer_type(x_type, *others), self.residual_type)
 
     def plan(self, x_shape: Shape, x_type: np.dtype) -> tuple[Plan, Shape]:
         """The plan for an input, and the shape of its result."""
@@ -92,13 +108,21 @@ class Bank:
         return entry
 
     def apply(
-        self, plan: Plan, x: np.ndarray, out: np.ndarray, threads: int, progress: Progress | None = None
+        self,
+        plan: Plan,
+        x: np.ndarray,
+        out: np.ndarray,
+        threads: int,
+        progress: Progress | None = None,
+        residual: Term = None,
     ) -> None:
         """Fill `out`. The plan may be for a larger batch, of which `x` is a part."""
         prepared = self.prepared(plan, threads)
         if progress is None:
-            return plan.run(x, out, prepared, threads)
+            return plan.run(x, out, prepared, threads, None, residual)
         length = _PROGRESS_CYCLES * threads * plan.job.images / max(plan.cycles, 1)
-        for images, results in plan.chunks(max(length // plan.grain, 1) * plan.grain, x, out):
-            plan.run(images, results, prepared, threads)
+        for images, results, terms in plan.chunks(
+            max(length // plan.grain, 1) * plan.grain, x, out, residual
+        ):
+            plan.run(images, results, prepared, threads, None, terms)
             progress(len(images))

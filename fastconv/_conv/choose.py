@@ -106,6 +106,7 @@ class Planner:
             Job, options, dtype=dtype, machine=machine, reused=reused, weights=weights
         )
         self._options, self._dtype = options, dtype
+        self._with_options = lambda other: planner(other, dtype, machine, reused, weights)
         pools = options.pool_windows or map(Window, options.pool_grid or (1,) * len(options.windows))
         self._least = (
             1,
@@ -117,6 +118,8 @@ class Planner:
     def _plan(self, x_shape: Shape) -> tuple[Plan, Shape]:
         """The plan for an input, and the shape of its result."""
         out_shape, shape, outputs = result_shape(x_shape, self._options)
+        if self._options.padding_follows_size:
+            return self._with_options(self._options.for_input(x_shape)).plan(x_shape)
         check_result_size(out_shape, self._dtype)
         if math.prod(outputs) * (shape[0] or 1) * self._options.filters > _MAX_SUMS:
             maps = (shape[0] or 1, self._options.filters, *outputs)

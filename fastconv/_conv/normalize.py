@@ -16,9 +16,10 @@ import numpy as np
 
 from fastconv._conv.job import Job
 from fastconv._conv.options import Options
-from fastconv._conv.plan import CHUNK_BYTES, Filters, Plan
+from fastconv._conv.plan import CHUNK_BYTES, Filters, Plan, Term
 from fastconv._conv.wrappers import Wrapper
 from fastconv._core.dtypes import FLOAT64
+from fastconv._core.padding import gather, sources
 from fastconv._core.window import Window
 
 # Normalising a nearly flat patch magnifies round-off. Past this factor, float32 no longer hides it.
@@ -83,11 +84,17 @@ class Normalized(Wrapper):
 
     @np.errstate(all="ignore")
     def run(
-        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        prepared: Any,
+        threads: int,
+        factors: Term = None,
+        residual: Term = None,
     ) -> None:
         filters, by_key = prepared
         last = self.job.options.channels_last
-        for images, results in self.chunks(self.grain, x, out):
+        for images, results, terms in self.chunks(self.grain, x, out, residual):
             shifted, factors = self._conditioned(np.moveaxis(images, -1, 1) if last else images, threads)
             reach = np.fmax(np.fmax.reduce(shifted, axis=None), -np.fmin.reduce(shifted, axis=None))
             hidden = not np.fmax.reduce(factors, axis=None) * reach > _MOST_FLOAT32_GAIN
@@ -102,6 +109,7 @@ class Normalized(Wrapper):
                 own,
                 threads,
                 factors.astype(inner.dtype),
+                terms,
             )
             if target is not results:
                 results[...] = target
@@ -117,8 +125,10 @@ class Normalized(Wrapper):
         padded = np.ascontiguousarray(images, FLOAT64)
         flat = padded.reshape(count, -1)
         offset = np.clip(0, np.fmin.reduce(flat, axis=1), np.fmax.reduce(flat, axis=1))  # nearest to zero
-        if any(window.before or window.after for window in windows):
-            padded = np.pad(padded, [(0, 0), (0, 0), *((w.before, w.after) for w in windows)])
+        for axis, (_, _, _, before, after) in enumerate(windows, 2):
+            if before or after:
+                length = padded.shape[axis]
+                padded = gather(padded, axis, sources(-before, length + after, length, job.options.boundary))
         shifted = padded - np.where(np.isfinite(offset), offset, 0).reshape(column)
 
         grouped = shifted.reshape(count * job.groups, job.channels, *shifted.shape[2:])

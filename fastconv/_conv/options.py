@@ -14,6 +14,8 @@ from fastconv._core.window import Window
 LAYER_ACTIVATIONS = ACTIVATIONS | {"split_relu": ACTIVATIONS["relu"]}
 POOLS = (None, "sum", "mean", "max")
 ALGORITHMS = ("auto", "direct", "fft", "winograd")
+# torch's names for the kernels' boundaries. Its "reflect" does not repeat the edge.
+PADDING_MODES = {"zeros": "constant", "reflect": "mirror", "replicate": "nearest", "circular": "wrap"}
 
 _SPATIAL_NAMES = {1: "W", 2: "H, W", 3: "D, H, W"}
 
@@ -34,6 +36,10 @@ class Options(NamedTuple):
     channels_last: bool = False
     algorithm: str = "auto"
     connected: bool = False  # whether the filters come with a table of connections
+    boundary: str = "constant"
+    negative_slope: float = 0.0
+    residual: bool = False  # whether calls come with one
+    padding_follows_size: bool = False  # as "same" does under a stride; see `for_input`
 
     @property
     def weight_shape(self) -> Shape:
@@ -44,18 +50,21 @@ class Options(NamedTuple):
         return self.filters * 2 if self.activation == "split_relu" else self.filters
 
     def unpadded(self) -> Options:
-        return self._replace(windows=tuple(window.unpadded() for window in self.windows))
+        return self._replace(
+            windows=tuple(window.unpadded() for window in self.windows), padding_follows_size=False
+        )
+
+    def for_input(self, x_shape: Shape) -> Options:
+        """The same options, with the padding that an input of this shape gets."""
+        if not self.padding_follows_size or len(x_shape) <= len(self.windows):
+            return self
+        sizes = x_shape[-len(self.windows) - self.channels_last :]
+        return self._replace(
+            windows=tuple(map(Window.padded_to_same, self.windows, sizes)), padding_follows_size=False
+        )
 
 
-def _padding(padding: Any, kernel: Shape, stride: Shape, dilation: Shape) -> tuple[tuple[int, int], ...]:
-    spatial = len(kernel)
-    if isinstance(padding, str):
-        if choice(padding, ("valid", "same"), "a named padding") == "valid":
-            return ((0, 0),) * spatial
-        if max(stride) > 1:
-            raise ValueError(f'padding="same" needs a stride of 1, not {stride}')
-        reaches = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
-        return tuple((reach // 2, reach - reach // 2) for reach in reaches)
+def paddings(padding: Any, spatial: int) -> tuple[tuple[int, int], ...]:
     if not is_sequence(padding):
         return ((integer(padding, "padding", least=0),) * 2,) * spatial
     entries = list(padding)
@@ -84,6 +93,8 @@ def parse_options(
     layout: Any = "NCHW",
     algorithm: Any = "auto",
     connected: bool = False,
+    padding_mode: Any = "zeros",
+    negative_slope: Any = 0.01,
 ) -> Options:
     if len(weight_shape) != spatial + 2 or 0 in weight_shape:
         wanted = f"(K, C / groups, {_SPATIAL_NAMES[spatial]})"
@@ -112,12 +123,15 @@ def parse_options(
         pool_stride = pool_size if pool_stride is None else per_axis(pool_stride, spatial, "pool_stride")
         pool_windows = tuple(map(Window, pool_size, pool_stride))
 
-    kernel = weight_shape[2:]
-    axes = zip(kernel, stride, dilation, _padding(padding, kernel, stride, dilation), strict=True)
+    named = isinstance(padding, str) and choice(padding, ("valid", "same"), "a named padding")
+    axes = zip(weight_shape[2:], stride, dilation, paddings(0 if named else padding, spatial), strict=True)
+    windows = [Window(taps, step, gap if taps > 1 else 1, *pads) for taps, step, gap, pads in axes]
+    if named == "same":
+        windows = [window.padded_to_same(1) for window in windows]
     return Options(
         filters=weight_shape[0],
         channels=weight_shape[1],
-        windows=tuple([Window(taps, step, gap if taps > 1 else 1, *pads) for taps, step, gap, pads in axes]),
+        windows=tuple(windows),
         groups=groups,
         activation=choice(activation, tuple(LAYER_ACTIVATIONS), "activation"),
         threshold=finite(threshold, "threshold"),
@@ -128,6 +142,9 @@ def parse_options(
         channels_last=is_channels_last(layout),
         algorithm=choice(algorithm, ALGORITHMS, "algorithm"),
         connected=connected,
+        boundary=PADDING_MODES[choice(padding_mode, tuple(PADDING_MODES), "padding_mode")],
+        negative_slope=finite(negative_slope, "negative_slope"),
+        padding_follows_size=named == "same" and max(stride) > 1,
     )
 
 
@@ -191,6 +208,8 @@ def result_shape(x_shape: Shape, options: Options) -> tuple[Shape, Shape, Shape]
     """The result's shape, the input's as (images, *spatial axes), and that of one map before pooling."""
     if not 0 <= (first := len(x_shape) - len(options.windows) - 1) <= 1:
         raise _wrong_rank(x_shape, options)
+    if options.padding_follows_size:
+        options = options.for_input(x_shape)
     batch, last = x_shape[:first], options.channels_last
     channels, sizes = (x_shape[-1], x_shape[first:-1]) if last else (x_shape[first], x_shape[first + 1 :])
     outputs = pooled = tuple(map(Window.outputs, options.windows, sizes))
@@ -204,3 +223,11 @@ def result_shape(x_shape: Shape, options: Options) -> tuple[Shape, Shape, Shape]
         raise _mismatch(x_shape, options, channels, sizes, outputs)
     maps = (options.maps,)
     return batch + pooled + maps if last else batch + maps + pooled, (batch or (1,)) + sizes, outputs
+
+
+def check_residual(shape: Shape, x_shape: Shape, options: Options) -> None:
+    plain = options._replace(pool=None, pool_windows=None, pool_grid=None, activation=None)
+    if tuple(shape) != (wanted := result_shape(x_shape, plain)[0]):
+        raise ValueError(
+            f"residual must have the shape of the maps before pooling, {wanted}, not {tuple(shape)}"
+        )

@@ -12,6 +12,7 @@ from fastconv._conv.job import Job
 from fastconv._core.arrays import Shape
 
 CHUNK_BYTES = 8 << 20  # of each temporary array, where images are converted or results combined
+Term = np.ndarray | None  # a value for each sum
 
 
 class Filters(NamedTuple):
@@ -70,9 +71,15 @@ class Plan:
         raise NotImplementedError
 
     def run(
-        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        prepared: Any,
+        threads: int,
+        factors: Term = None,
+        residual: Term = None,
     ) -> None:
-        """Fill `out`. Under patch normalisation, `factors` has one for each sum."""
+        """Fill `out`. Each sum is multiplied by its factor, and then has its residual added."""
         raise NotImplementedError
 
     def chunks(self, length: float, *arrays: Any) -> Iterator[list[Any]]:

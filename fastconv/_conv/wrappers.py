@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv.job import Job
-from fastconv._conv.plan import CHUNK_BYTES, Filters, Plan
+from fastconv._conv.plan import CHUNK_BYTES, Filters, Plan, Term
 from fastconv._core.arrays import Shape
 from fastconv._core.dtypes import FLOAT64
 from fastconv._core.window import Window, ceil_div
@@ -40,14 +40,22 @@ class Joined(Wrapper):
 
     @np.errstate(all="ignore")
     def run(
-        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        prepared: Any,
+        threads: int,
+        factors: Term = None,
+        residual: Term = None,
     ) -> None:
         job, pieces = self.job, self._pieces
         image_bytes = 8 * job.output_values / max(job.images, 1) * math.prod(pieces)
-        for images, results, own in self.chunks(CHUNK_BYTES / max(image_bytes, 1), x, out, factors):
+        for images, results, *terms in self.chunks(
+            CHUNK_BYTES / max(image_bytes, 1), x, out, factors, residual
+        ):
             pairs = list(zip(results.shape, pieces, strict=True))
             partial = np.empty([n * count for n, count in pairs], self.dtype)
-            self.inner.run(images, partial, prepared, threads, own)
+            self.inner.run(images, partial, prepared, threads, *terms)
             partial, axes = partial.reshape(list(itertools.chain(*pairs))), tuple(range(1, 2 * len(pairs), 2))
             results[...] = (
                 partial.max(axes) if job.options.pool == "max" else partial.sum(axes, dtype=FLOAT64)
@@ -67,6 +75,8 @@ class Dilated(Wrapper):
             or not 1 < math.prod([w.dilation for w in job.windows]) <= _MOST_SUBGRIDS
         ):
             return None
+        if options.boundary != "constant":
+            return None
         windows, sizes = [], []
         for window, size in zip(options.windows, job.image_shape, strict=True):
             step, outputs = window.dilation, window.outputs(size)
@@ -84,14 +94,22 @@ class Dilated(Wrapper):
         )
 
     def run(
-        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        prepared: Any,
+        threads: int,
+        factors: Term = None,
+        residual: Term = None,
     ) -> None:
         options = self.job.options
         starts = ([slice(start, None, w.dilation) for start in range(w.dilation)] for w in options.windows)
         for subgrid in itertools.product(*starts):
             view: Any = (..., *subgrid, *[slice(None)] * options.channels_last)
             if (results := out[view]).size:
-                self.inner.run(x[view], results, prepared, threads)
+                self.inner.run(
+                    x[view], results, prepared, threads, None, None if residual is None else residual[view]
+                )
 
 
 class Connected(Wrapper):
@@ -114,19 +132,28 @@ class Connected(Wrapper):
         return self.inner.prepare(self._masked(filters), threads), filters
 
     def run(
-        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        prepared: Any,
+        threads: int,
+        factors: Term = None,
+        residual: Term = None,
     ) -> None:
-        self.inner.run(x, out, prepared[0], threads)
+        self.inner.run(x, out, prepared[0], threads, None, residual)
         if x.dtype.kind == "f" and out.size and not self.job.is_scaled and np.isnan(out.max()):
-            self._run_apart(x, out, prepared[1], threads)
+            self._run_apart(x, out, prepared[1], threads, residual)
 
-    def _run_apart(self, x: np.ndarray, out: np.ndarray, filters: Filters, threads: int) -> None:
+    def _run_apart(
+        self, x: np.ndarray, out: np.ndarray, filters: Filters, threads: int, residual: Term
+    ) -> None:
         """A zero weight passes on a NaN or an infinity, so give each filter only its own channels."""
         job, (weight, bias, table) = self.job, filters
         assert table is not None
-        [[x, out]] = self.chunks(x.size, x, out)
-        if job.options.channels_last:
-            x, out = np.moveaxis(x, -1, 1), np.moveaxis(out, -1, 1)
+        [arrays] = self.chunks(x.size, x, out, residual)
+        x, out, residual = (
+            a if a is None or not job.options.channels_last else np.moveaxis(a, -1, 1) for a in arrays
+        )
         alone = job.options._replace(
             filters=1, groups=1, channels_last=False, connected=False, algorithm="direct"
         )
@@ -136,4 +163,11 @@ class Connected(Wrapper):
                 Filters(weight[k : k + 1, reads], None if bias is None else bias[k : k + 1]), 1
             )
             channels = k // job.filters * job.channels + np.flatnonzero(reads)
-            plan.run(x[:, channels], out[:, k :: len(table)], own, threads)
+            plan.run(
+                x[:, channels],
+                out[:, k :: len(table)],
+                own,
+                threads,
+                None,
+                None if residual is None else residual[:, k : k + 1],
+            )

@@ -2,7 +2,8 @@
 
 - `arrays`, `dtypes` and `checks` turn a caller's arguments into checked values.
 - `overlap` tells whether an `out` reaches an input, by the `places` where their values lie.
-- `window` is the arithmetic of a window along one axis; `activations` lists what the kernels can apply.
+- `window` is the arithmetic of a window along one axis, and `padding` fills its margins.
+- `activations` lists what the kernels can apply.
 - `machine` describes the processor to the planners, with `prices` and `fft_sizes`.
 - `size_classes` lets one plan serve many shapes.
 - `extension` loads the kernels, and refuses a binary whose `checksum` is stale.

@@ -56,6 +56,11 @@ class Window(NamedTuple):
         """The axis with the padding that those outputs read."""
         return max(self.before + size, self.reach(outputs))
 
+    def padded_to_same(self, size: int) -> Window:
+        """With just the padding that gives ceil(size / stride) outputs. An odd cell goes last."""
+        total = max(self.reach(ceil_div(size, self.stride)) - size, 0)
+        return self._replace(before=total // 2, after=total - total // 2)
+
     def unpadded(self) -> Window:
         return Window(self.kernel, self.stride, self.dilation)
 

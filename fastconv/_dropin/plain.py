@@ -6,8 +6,8 @@ from math import prod
 
 import numpy as np
 
-from fastconv._core.extension import kernels
-from fastconv._core.window import BOUNDARIES, Window
+from fastconv._core.padding import gather, sources
+from fastconv._core.window import Window
 from fastconv._dropin.correlation import Correlation, Route
 
 _CALL_CYCLES = 30_000  # of one pass through its loop
@@ -15,19 +15,8 @@ LEAST_PLAIN_CYCLES = 2 * _CALL_CYCLES
 _DOT_TERMS = 1024  # BLAS spreads these over enough accumulators not to drift
 
 
-def sources(window: Window, size: int, outputs: int, boundary: str) -> np.ndarray:
-    """For each position that the windows cover, its index in the array, or -1 for the fill value."""
-    positions = np.arange(window.reach(outputs)) - window.before
-    outside = (positions < 0) | (positions >= size)
-    positions[outside] = [kernels.fold(i, size, BOUNDARIES[boundary]) for i in positions[outside].tolist()]
-    return positions
-
-
-def gather(x: np.ndarray, axis: int, indices: np.ndarray, fill: np.ndarray | None) -> np.ndarray:
-    shape = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
-    gathered = np.zeros(shape, x.dtype) if fill is None else np.full(shape, fill[0], fill.dtype)
-    gathered.swapaxes(0, axis)[indices >= 0] = x.swapaxes(0, axis)[indices[indices >= 0]]
-    return gathered
+def covered(window: Window, size: int, outputs: int, boundary: str) -> np.ndarray:
+    return sources(-window.before, window.reach(outputs) - window.before, size, boundary)
 
 
 def _stays_inside(window: Window, size: int, outputs: int) -> bool:
@@ -39,7 +28,7 @@ def _extended(job: Correlation, x: np.ndarray, out: np.ndarray, fill: np.ndarray
     for a, axis in enumerate(job.axes):
         lengths = axis.window, x.shape[a], out.shape[a]
         if not (axis.paired or _stays_inside(*lengths)):
-            x = gather(x, a, sources(*lengths, job.boundary), fill)
+            x = gather(x, a, covered(*lengths, job.boundary), fill)
     return x
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from fastconv._conv.rows import Summation
 from fastconv._core.dtypes import FLOAT32
+from fastconv._core.padding import gather
 from fastconv._core.window import POINT
 from fastconv._dropin.correlation import Axis, Correlation, Route
-from fastconv._dropin.plain import LEAST_PLAIN_CYCLES, gather, plan_plain, sources
+from fastconv._dropin.plain import LEAST_PLAIN_CYCLES, covered, plan_plain
 from fastconv._dropin.volumes import plan_pixels, plan_volumes
 
 _CHUNK_ELEMENTS = 2**15
@@ -168,7 +169,7 @@ def _plan_stacked(job: Correlation, windows: list[int]) -> Route:
     ) -> bool:
         x, weight, out = x.transpose(order), weight.transpose(order), out.transpose(order)
         weight = weight.reshape(1, channels, *weight.shape[len(outer) :])
-        tables = [sources(axes[a].window, x.shape[a], out.shape[a], job.boundary) for a in range(len(outer))]
+        tables = [covered(axes[a].window, x.shape[a], out.shape[a], job.boundary) for a in range(len(outer))]
         finite = True
         for at in np.ndindex(out.shape[: len(outer)]):
             slabs = x

@@ -16,7 +16,7 @@ from fastconv._conv.plan import Plan
 from fastconv._core.arrays import Shape, as_array, empty_result
 from fastconv._stream import lazy
 from fastconv._stream.large_image import ImageTiles
-from fastconv._stream.stored import check_stored_out, images_in_a_chunk, is_dask, is_stored, release_pages
+from fastconv._stream.stored import check_stored_out, images_in_a_chunk, is_dask, release_pages
 from fastconv.runtime import thread_count
 
 BLOCK_BYTES = 16 << 20  # read or written at a time
@@ -33,6 +33,10 @@ def _block_length(array: Any, image_bytes: int) -> int:
 
 def _image_bytes(shape: Shape, dtype: np.dtype, bank: Bank) -> int:
     return math.prod(shape[1 - bank.rank :]) * dtype.itemsize
+
+
+def _part(residual: Any, index: Any) -> np.ndarray | None:
+    return None if residual is None else as_array(residual[index], "residual")
 
 
 class _Reader:
@@ -53,15 +57,24 @@ class _Reader:
         return images
 
 
-def _by_blocks(bank: Bank, plan: Plan, x: Any, out: Any, threads: int, progress: Progress | None) -> None:
+def _by_blocks(
+    bank: Bank, plan: Plan, x: Any, out: Any, threads: int, progress: Progress | None, residual: Any
+) -> None:
     reads, writes = (_block_length(a, _image_bytes(a.shape, a.dtype, bank)) for a in (x, out))
+    if residual is not None:
+        reads = min(reads, _block_length(residual, _image_bytes(residual.shape, residual.dtype, bank)))
     reader, in_place = _Reader(x, reads), isinstance(out, np.ndarray)
 
-    def fill(results: np.ndarray) -> np.ndarray:
+    def fill(start: int, results: np.ndarray) -> np.ndarray:
         done = 0
         while done < len(results):
             images = reader.take(len(results) - done)
-            bank.apply(plan, images, results[done:][: len(images)], threads, progress if in_place else None)
+            terms = _part(residual, slice(start + done, start + done + len(images)))
+            bank.apply(
+                plan, images, results[done:][: len(images)], threads, progress if in_place else None, terms
+            )
+            if terms is not None:
+                release_pages(terms)
             release_pages(images)
             done += len(images)
             del images
@@ -70,23 +83,28 @@ def _by_blocks(bank: Bank, plan: Plan, x: Any, out: Any, threads: int, progress:
     for start in range(0, x.shape[0], writes):
         stop = min(start + writes, x.shape[0])
         if in_place:
-            release_pages(fill(np.asarray(out[start:stop])))
+            release_pages(fill(start, np.asarray(out[start:stop])))
         else:
-            out[start:stop] = fill(np.empty((stop - start, *out.shape[1:]), plan.dtype))
+            out[start:stop] = fill(start, np.empty((stop - start, *out.shape[1:]), plan.dtype))
             if progress is not None:  # only now are these images safe in the store
                 progress(stop - start)
 
 
-def _by_tiles(tiles: ImageTiles, x: Any, out: Any, threads: int, progress: Progress | None) -> None:
+def _by_tiles(
+    tiles: ImageTiles, x: Any, out: Any, threads: int, progress: Progress | None, residual: Any
+) -> None:
     batched = len(x.shape) == tiles.bank.rank
     for image in [(i,) for i in range(x.shape[0])] if batched else [()]:
         target, place = out, image
         if tiles.needs_combining:
             target, place = np.empty(tiles.joined_shape((1, *out.shape[batched:])), tiles.dtype), (0,)
         for tile in itertools.product(*tiles.stretches):
-            samples = as_array(x[image + tiles.index([stretch.reads for stretch in tile])[1:]], "x")
+            samples = tiles.read(x, image, tile)
+            terms = _part(residual, image + tiles.index([stretch.outputs for stretch in tile])[1:])
             where = place + tiles.index([stretch.writes for stretch in tile])[1:]
-            target[where] = tiles.apply(samples[None], tile, threads)[0]
+            target[where] = tiles.apply(samples[None], tile, threads, None if terms is None else terms[None])[
+                0
+            ]
             release_pages(samples)
             if isinstance(target, np.memmap):
                 release_pages(target[where])
@@ -96,15 +114,16 @@ def _by_tiles(tiles: ImageTiles, x: Any, out: Any, threads: int, progress: Progr
             progress(1)
 
 
-def stream(bank: Bank, x: Any, out: Any, workers: int | None, progress: Progress | None) -> Any:
+def stream(
+    bank: Bank, x: Any, out: Any, workers: int | None, progress: Progress | None, residual: Any
+) -> Any:
     """Apply a layer where `x` or `out` is stored. A Dask array with no `out` gives a lazy result."""
-    if not is_stored(x):
-        x = as_array(x, "x")
     if any(length is None or math.isnan(length) for length in x.shape):
         raise ValueError(f"x has an unknown shape, {x.shape}: for a Dask array, call x.compute_chunk_sizes()")
     x_shape = tuple(map(int, x.shape))
     plan, out_shape = bank.plan(x_shape, x.dtype)
     image_bytes = _image_bytes(x.shape, x.dtype, bank) + _image_bytes(out_shape, plan.dtype, bank)
+    image_bytes += 0 if residual is None else _image_bytes(residual.shape, residual.dtype, bank)
     tiles = (
         ImageTiles(bank, x_shape, plan.dtype, 4 * image_bytes / LARGEST_BYTES)
         if image_bytes > LARGEST_BYTES
@@ -115,18 +134,19 @@ def stream(bank: Bank, x: Any, out: Any, workers: int | None, progress: Progress
             raise ValueError("a Dask array gives a lazy result, so its progress is Dask's to report")
         # Dask already runs a task on every core.
         threads = 1 if workers is None else thread_count(workers)
-        return lazy.apply(bank, x, tiles, max(1, LARGEST_BYTES // image_bytes), threads)
+        return lazy.apply(bank, x, tiles, max(1, LARGEST_BYTES // image_bytes), threads, residual)
 
     if out is None:
         out = empty_result(out_shape, plan.dtype)
-    check_stored_out(out, out_shape, plan.dtype, x)
+    for source in (x,) if residual is None else (x, residual):
+        check_stored_out(out, out_shape, plan.dtype, source)
     threads = thread_count(workers)
     if tiles:
-        _by_tiles(tiles, x, out, threads, progress)
+        _by_tiles(tiles, x, out, threads, progress, residual)
     elif len(x.shape) == bank.rank:
-        _by_blocks(bank, plan, x, out, threads, progress)
+        _by_blocks(bank, plan, x, out, threads, progress, residual)
     else:
         result = np.empty(out_shape, plan.dtype)
-        bank.apply(plan, as_array(x[:], "x"), result, threads, progress)
+        bank.apply(plan, as_array(x[:], "x"), result, threads, progress, _part(residual, slice(None)))
         out[:] = result
     return out

@@ -88,7 +88,9 @@ class Fuser:
         weight, options = layer.filters()
         if (table := options.pop("connections", None)) is not None:
             weight = np.where(table[:, :, None, None], weight, 0)
-        options["padding"] = [(w.before, w.after) for w in parse_options(weight.shape, 2, **options).windows]
+        options["padding"] = [
+            (w.before, w.after) for w in parse_options(weight.shape, 2, **options).for_input(shape).windows
+        ]
         if flat := layer.is_dense(shape):
             weight, options = weight.reshape(len(weight), -1, 1, 1), {}
         self.stages.append(Fused(shape, weight * self.scale, layer.bias, options, flat))

@@ -23,6 +23,7 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
         Lanes lanes
         Boundary boundary
         Activation activation
+        double activation_parameter
         Reduction reduction
         bint split, compensated, fused_product, keep_spectra
         Index columns, wave, strip, batch
@@ -32,7 +33,7 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
     cdef struct LayerCall:
         LayerStep step
         const LayerPlan* plan
-        Array x, out, scale, weight, bias
+        Array x, out, scale, residual, weight, bias
         char* prepared
         int threads
         Index* prepared_bytes
@@ -55,15 +56,16 @@ cdef class LayerKernel:
     def __init__(self, Isa isa, int spatial, bint channels_last, double inputs_per_thread, **plan):
         self.plan, self.inputs_per_thread = plan, inputs_per_thread
         self.isa, self.spatial, self.channels_last = isa, spatial, channels_last
-        self.call(LayerStep.measure, None, None, None, None, None, None, 1)
+        self.call(LayerStep.measure, None, None, None, None, None, None, None, 1)
 
-    cdef int call(self, LayerStep step, x, out, weight, prepared, bias, scale, int threads) except -1:
+    cdef int call(self, LayerStep step, x, out, weight, prepared, bias, scale, residual, int threads) except -1:
         cdef LayerCall call
         cdef Array packed
         cdef Status status
         view_volumes(x, &call.x, self.channels_last, self.spatial)
         view_volumes(out, &call.out, self.channels_last, self.spatial, True)
         view_volumes(scale, &call.scale, False, self.spatial)
+        view_volumes(residual, &call.residual, self.channels_last, self.spatial)
         view(weight, &call.weight)
         view(bias, &call.bias)
         view(prepared, &packed, True)
@@ -79,13 +81,13 @@ cdef class LayerKernel:
         return check(status)
 
     def prepare(self, weight, prepared, int threads):
-        self.call(LayerStep.prepare, None, None, weight, prepared, None, None, threads)
+        self.call(LayerStep.prepare, None, None, weight, prepared, None, None, None, threads)
 
-    def run(self, x, out, tuple prepared, int threads, factors=None):
+    def run(self, x, out, tuple prepared, int threads, factors=None, residual=None):
         packed, bias = prepared
-        self.call(LayerStep.run, x, out, None, packed, bias, factors, threads)
+        self.call(LayerStep.run, x, out, None, packed, bias, factors, residual, threads)
 
-    def prepare_and_run(self, x, out, tuple filters, int threads, factors=None):
+    def prepare_and_run(self, x, out, tuple filters, int threads, factors=None, residual=None):
         """The prepared filters go in scratch memory, whose pages need no faulting in."""
         weight, bias = filters
-        self.call(LayerStep.prepare_and_run, x, out, weight, None, bias, factors, threads)
+        self.call(LayerStep.prepare_and_run, x, out, weight, None, bias, factors, residual, threads)

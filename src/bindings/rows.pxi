@@ -9,6 +9,7 @@ cdef extern from "kernels/rows/interface.hpp" namespace "fastconv" nogil:
         Index groups, cached_bytes
         Boundary boundary
         Activation activation
+        double activation_parameter
         DType arithmetic
         int threads
         CppBool* finite_weights
@@ -50,7 +51,7 @@ cdef class RowKernel:
             self.problem.windows[a] = window_of(window)
         self.problem.groups, self.problem.cached_bytes = problem.groups, cached_bytes
         self.problem.boundary, self.problem.activation = problem.boundary_code, problem.activation_code
-        self.problem.arithmetic = problem.arithmetic_code
+        self.problem.arithmetic, self.problem.activation_parameter = problem.arithmetic_code, problem.negative_slope
         self.isa, self.spatial, self.channels_last = problem.machine.isa, len(problem.windows), problem.channels_last
         self.inputs_per_thread = inputs_per_thread
 

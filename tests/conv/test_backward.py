@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastconv as fc
-from fastconv._conv.backward import inputs
+from fastconv._conv.backward import scatter
 
 
 def problem(x_shape, weight_shape, dtype=np.float64, **options):
@@ -25,8 +25,8 @@ def assert_close(results, expected):
 @pytest.fixture(params=["forward", "by images", "by rows"])
 def route(request, monkeypatch):
     """Each way to the input gradient, whatever it costs. Tasks are small, so that there are several."""
-    plan = None if request.param == "forward" else inputs._Scatter(0, request.param == "by rows", 3, 2)
-    monkeypatch.setattr(inputs, "_plan_scatter", lambda *problem: plan)
+    plan = None if request.param == "forward" else scatter._Scatter(0, request.param == "by rows", 3, 2)
+    monkeypatch.setattr(scatter, "_plan_scatter", lambda *problem: plan)
 
 
 @st.composite

@@ -48,7 +48,11 @@ def make_case(seed, algorithm):
     while work > 3e6 and channels > 1:
         channels, work = channels // 2, work / 2
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    options["activation"] = pick(None, None, "relu", "abs", "sigmoid", "tanh", "split_relu")
+    options["activation"] = pick(None, *reference.ACTIVATIONS, "split_relu")
+    options["negative_slope"], options["padding_mode"] = (
+        pick(0.2, -0.5),
+        pick("zeros", "zeros", *reference.PAD_MODES),
+    )
     options["threshold"] = 0.25
     options["layout"] = pick("NCHW", "NHWC")
     if pool := pick(None, None, "mean", "max", "sum"):
@@ -63,6 +67,11 @@ def make_case(seed, algorithm):
     if algorithm == "winograd":  # its widest tiles refuse filters in which a few taps outweigh the rest
         weight = np.sign(weight) * (1 + abs(weight) / 10)
     bias = pick(None, rng.standard_normal(filters * groups).astype(dtype))
+    if rng.random() < 0.3:
+        residual = rng.uniform(-1, 1, (len(x), filters * groups, *outputs)).astype(pick(dtype, np.float16))
+        options["residual"] = (
+            np.moveaxis(residual, 1, -1).copy(pick("C", "K")) if options["layout"] == "NHWC" else residual
+        )
     if options["layout"] == "NHWC":
         x = np.ascontiguousarray(np.moveaxis(x, 1, -1))
     return x, weight, bias, options, rng
@@ -81,7 +90,7 @@ def assert_within_contract(result, x, clean, weight, bias, options):
     allowed = reference.contract(x.dtype, clean, weight, bias) + 4 * np.finfo(x.dtype).eps
     if options.get("pool") == "sum":
         allowed *= reference.layer(
-            np.zeros_like(x), weight, np.ones(len(weight)), **options | {"activation": None}
+            np.zeros_like(x), weight, np.ones(len(weight)), **options | {"activation": None, "residual": None}
         ).max()
     np.testing.assert_allclose(result, expected.astype(float), rtol=0, atol=allowed)
 
@@ -112,7 +121,9 @@ def test_nan_and_infinity_reach_exactly_the_windows_that_hold_them(isa, algorith
 @given(seed=SEEDS)
 def test_each_output_is_as_good_as_its_own_window(isa, algorithm, kind, seed):
     x, weight, bias, options, rng = make_case(seed, algorithm)
-    geometry = {name: options[name] for name in ("stride", "padding", "dilation", "groups", "layout")}
+    geometry = {
+        name: options[name] for name in ("stride", "padding", "dilation", "groups", "layout", "padding_mode")
+    }
     last = geometry["layout"] == "NHWC"
     data = kind(rng, np.moveaxis(x, -1, 1).shape if last else x.shape, weight.ndim - 2).astype(x.dtype)
     x = np.ascontiguousarray(np.moveaxis(data, 1, -1) if last else data)
@@ -145,7 +156,11 @@ def test_a_dilated_layer_as_subgrids(isa, seed):
     steps = np.minimum(rng.integers(2, 5, len(sizes)), sizes)
     assume(steps.max() > 1 and max(np.array(weight.shape[2:])[steps > 1]) > 1)
     halos = np.array(weight.shape[2:]) // 2 * steps
-    options = {name: value for name, value in options.items() if not name.startswith(("pool", "connections"))}
+    options = {
+        name: value
+        for name, value in options.items()
+        if not name.startswith(("pool", "connections", "padding_mode", "residual"))
+    }
     options |= {"stride": 1, "dilation": steps.tolist(), "padding": halos.tolist()}
     x = clean.copy()
     x.flat[rng.integers(x.size)] = np.nan

@@ -20,10 +20,10 @@ def by_function(x, weight, bias=None, **options):
     return fc.conv2d(x, weight, bias, **options)
 
 
-def by_bank(x, weight, bias=None, out=None, workers=None, **options):
+def by_bank(x, weight, bias=None, out=None, workers=None, residual=None, **options):
     bank = fc.FilterBank(weight, bias, **options)
-    bank(x, out, workers)
-    return bank(x, out, workers)  # a repeated call takes a shorter path
+    bank(x, out, workers, residual=residual)
+    return bank(x, out, workers, residual=residual)  # a repeated call takes a shorter path
 
 
 BOTH_WAYS = pytest.mark.parametrize("conv", [by_function, by_bank])
@@ -155,8 +155,9 @@ BAD = [
     (ValueError, "padding", {"padding": "full"}),
     (ValueError, "too large", {"padding": 2**30}),
     (ValueError, "too large", {"padding": 2**30, "pool": "max", "pool_grid": 1}),
-    (ValueError, "same.*stride", {"padding": "same", "stride": 2}),
-    (ValueError, "activation", {"activation": "gelu"}),
+    (ValueError, "padding_mode", {"padding_mode": "mirror"}),
+    (ValueError, "residual must have the shape", {"residual": X}),
+    (ValueError, "activation", {"activation": "softplus"}),
     (ValueError, "pool_size or pool_grid", {"pool": "max"}),
     (ValueError, "need pool=", {"pool_size": 2}),
     (ValueError, r"pool_size=\(17, 17\).*\(16, 19\)", {"pool": "max", "pool_size": 17}),

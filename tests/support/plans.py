@@ -18,14 +18,17 @@ class NoPlan(Exception):
     pass
 
 
-def run_any_plan(x, weight, bias, rng, connections=None, accept=lambda candidate: True, on=None, **options):
+def run_any_plan(
+    x, weight, bias, rng, connections=None, accept=lambda candidate: True, residual=None, **options
+):
     """Run a layer on a plan that is drawn from all that it has, for a drawn size class and thread count."""
     parsed = parse_options(weight.shape, weight.ndim - 2, connected=connections is not None, **options)
+    parsed = parsed.for_input(x.shape)._replace(residual=residual is not None)
     filters, dtype = Filters(weight, bias, connections), layer_type(x.dtype, weight.dtype, None)
     out_shape, shape, _ = result_shape(x.shape, parsed)
     least = (1, *(window.least_size(1) for window in parsed.windows))
     images, *sizes = kernels.round_up_shape(shape, least, int(rng.choice([0, 2, 9])))
-    on = replace(on or machine.active, cycles_worth_a_thread=1)
+    on = replace(machine.active, cycles_worth_a_thread=1)
     job = Job(parsed, images, tuple(sizes), dtype, on, reused=bool(rng.integers(2)))
 
     def pick(job):
@@ -36,5 +39,5 @@ def run_any_plan(x, weight, bias, rng, connections=None, accept=lambda candidate
     plan = plan_job(job, pick)
     plan = plan_job(replace(job, weights=classify(plan.multiplied(filters).weight)), pick)
     out, threads = np.full(out_shape, 777, dtype), int(rng.integers(1, 4))
-    plan.run(x, out, plan.prepare(filters, threads), threads)
+    plan.run(x, out, plan.prepare(filters, threads), threads, None, residual)
     return out

@@ -1,5 +1,6 @@
 """Small problems for every public kernel, each with a check of its result."""
 
+import functools
 import importlib
 import math
 from collections.abc import Callable
@@ -91,6 +92,7 @@ def layer(draw):
         "activation": draw.pick(*reference.ACTIVATIONS, "split_relu"),
         "layout": draw.pick("NCHW", "NHWC"),
     }
+    options["padding_mode"] = draw.pick("zeros", *reference.PAD_MODES)
     terms, largest = 1, pools.largest(x)
     if pool := draw.pick(None, None, "mean", "max", "sum"):
         sides, steps = [draw.between(1, min(n, 20)) for n in outputs], draw.pick(None, draw.between(2, 4))
@@ -112,6 +114,47 @@ def layer(draw):
 
     function = draw.pick(filter_bank, getattr(fc, f"conv{spatial}d"))
     return Problem(function, {"x": x, "weight": weight, "algorithm": algorithm} | options, check)
+
+
+def transposed_layer(draw):
+    spatial = draw.pick(1, 2, 2, 3)
+    out_shape, weight_shape, geometry, sizes = _layer_shapes(draw, spatial, 4)
+    dtype, axes = (
+        draw.pick("f4", "f8"),
+        zip(
+            out_shape[2:],
+            sizes,
+            weight_shape[2:],
+            *map(geometry.get, ("stride", "dilation", "padding")),
+            strict=True,
+        ),
+    )
+    extra = [n + sum(pads) - (m - 1) * s - (k - 1) * d - 1 for n, m, k, s, d, pads in axes]
+    x, weight = (
+        draw.array((out_shape[0], weight_shape[0], *sizes), dtype, "u1"),
+        draw.array(weight_shape, dtype),
+    )
+    bias, activation = (
+        draw.pick(None, draw.array(out_shape[1:2], dtype)),
+        draw.pick(None, None, *reference.ACTIVATIONS),
+    )
+    z = reference.backward(x, np.zeros(out_shape), weight, **geometry)[0]
+    expected = reference.ACTIVATIONS[activation](
+        z + (0 if bias is None else bias.reshape(-1, *[1] * spatial))
+    )
+    allowed = reference.contract(weight.dtype, x, weight.reshape(1, -1)) * 1.2 + 8 * np.finfo(dtype).eps
+    layout = draw.pick("NCHW", "NHWC")
+    x, expected = (np.moveaxis(array, 1, -1) if layout == "NHWC" else array for array in (x, expected))
+
+    def transposed_bank(x, workers, **options):
+        return fc.TransposedBank(**options)(x, workers=workers)
+
+    options = {"bias": bias, "output_padding": extra, "activation": activation, "layout": layout}
+    function = draw.pick(transposed_bank, getattr(fc, f"conv_transpose{spatial}d"))
+    # These two are never spoilt: a huge one asks for a result of many gigabytes, which is no mistake.
+    steps = {name: geometry.pop(name) for name in ("stride", "dilation")}
+    function = functools.wraps(function)(functools.partial(function, **steps))
+    return Problem(function, {"x": x, "weight": weight} | geometry | options, close_to(expected, allowed))
 
 
 def layer_gradient(draw):
@@ -292,5 +335,4 @@ def fir_filter(draw):
 
 
 FAMILIES = [layer, layer, layer, layer_gradient, pooling, pooling_gradient, stochastic_pooling, blocks]
-FAMILIES += [signal, signal, ndimage]
-FAMILIES += [fir_filter]
+FAMILIES += [transposed_layer, signal, signal, ndimage, fir_filter]

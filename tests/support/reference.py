@@ -1,5 +1,7 @@
 """A layer in plain NumPy, patch by patch, in more precision than the code under test."""
 
+import math
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -9,7 +11,12 @@ ACTIVATIONS = {
     "abs": np.abs,
     "sigmoid": lambda z: 1 / (1 + np.exp(-z)),
     "tanh": np.tanh,
+    "leaky_relu": lambda z, slope=0.01: np.where(z > 0, z, z * slope),
+    "relu6": lambda z: np.clip(z, 0, 6),
+    "silu": lambda z: np.maximum(z, -1e3) / (1 + np.exp(-z)),
+    "gelu": lambda z: np.maximum(z, -1e3) * np.vectorize(math.erfc, "d")(-z.astype(float) / math.sqrt(2)) / 2,
 }
+PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def each_axis(value, spatial):
@@ -24,12 +31,18 @@ def _pool_axis(maps, axis, reduce, size, stride, grid):
     return np.stack([reduce(maps.take(region, axis), axis) for region in regions], axis)
 
 
-def windows(x, kernel, stride=1, padding=0, dilation=1):
+def windows(x, kernel, stride=1, padding=0, dilation=1, padding_mode="zeros"):
     """(image, channel, *outputs, *taps)."""
     spatial = len(kernel)
-    x = np.pad(x, [(0, 0), (0, 0), *(each_axis(p, 2) for p in each_axis(padding, spatial))])
     dilation = each_axis(dilation, spatial)
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    if isinstance(padding, str):
+        axes = zip(x.shape[2:], each_axis(stride, spatial), spans, strict=True)
+        totals = [max((math.ceil(n / step) - 1) * step + span - n, 0) for n, step, span in axes]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    x = np.pad(
+        x, [(0, 0), (0, 0), *(each_axis(p, 2) for p in each_axis(padding, spatial))], PAD_MODES[padding_mode]
+    )
     patches = sliding_window_view(x, spans, axis=tuple(range(2, x.ndim)))
     return patches[:, :, *(np.s_[::step] for step in each_axis(stride, spatial) + dilation)]
 
@@ -38,14 +51,14 @@ def windows(x, kernel, stride=1, padding=0, dilation=1):
 def layer(
     x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, *, activation=None, threshold=0.0,
     normalize=None, connections=None, pool=None, pool_size=None, pool_stride=None, pool_grid=None,
-    layout="NCHW",
+    layout="NCHW", padding_mode="zeros", residual=None, negative_slope=0.01,
 ):  # fmt: skip
     spatial = weight.ndim - 2
     exact = np.longdouble if np.result_type(x, weight) == np.float64 else np.float64
     x, weight = x.astype(exact), weight.astype(exact)
     if layout == "NHWC":
         x = np.moveaxis(x, -1, 1)
-    patches = windows(x, weight.shape[2:], stride, padding, dilation)
+    patches = windows(x, weight.shape[2:], stride, padding, dilation, padding_mode)
     patches = np.moveaxis(patches, 1, 1 + spatial)
     patches = patches.reshape(*patches.shape[: 1 + spatial], groups, weight[0].size)
     if normalize is not None:
@@ -60,10 +73,12 @@ def layer(
             + (0 if bias is None else bias[k])
         )
     z = np.stack(maps, 1)
+    if residual is not None:
+        z = z + (np.moveaxis(residual, -1, 1) if layout == "NHWC" else residual)
     z = (
         np.maximum(np.concatenate([z, -z], 1) - threshold, 0)
         if activation == "split_relu"
-        else ACTIVATIONS[activation](z)
+        else ACTIVATIONS[activation](z, *[negative_slope] * (activation == "leaky_relu"))
     )
     if pool:
         settings = zip(
@@ -85,15 +100,16 @@ def backward(dy, x, weight, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1
     dy, x, weight = (np.asarray(array, float) for array in (dy, x, weight))
     padded = np.pad(x, ((0, 0), (0, 0), *padding))
     dx, dweight = np.zeros_like(padded), np.zeros_like(weight)
+    others = (0, *range(2, x.ndim))
     filters, channels = len(weight) // groups, weight.shape[1]
     for group, *tap in np.ndindex(groups, *weight.shape[2:]):
         k, c = (slice(group * n, (group + 1) * n) for n in (filters, channels))
         axes = zip(tap, dilation, stride, dy.shape[2:], strict=True)
         under = (slice(None), c, *(slice(i * d, i * d + n * s, s) for i, d, s, n in axes))
-        dweight[k, :, *tap] = np.einsum("nkyx,ncyx->kc", dy[:, k], padded[under])
-        dx[under] += np.einsum("nkyx,kc->ncyx", dy[:, k], weight[k, :, *tap])
-    (top, _), (left, _) = padding
-    return dx[..., top : top + x.shape[2], left : left + x.shape[3]], dweight, dy.sum(axis=(0, 2, 3))
+        dweight[k, :, *tap] = np.tensordot(dy[:, k], padded[under], [others, others])
+        dx[under] += np.einsum("nk...,kc->nc...", dy[:, k], weight[k, :, *tap])
+    inside = (slice(before, before + n) for (before, _), n in zip(padding, x.shape[2:], strict=True))
+    return dx[:, :, *inside], dweight, dy.sum(axis=others)
 
 
 def window_peaks(x, weight_shape, groups=1, layout="NCHW", **geometry):

@@ -1,1 +1,1 @@
-"""Plans for a convolution's gradients: at its `filters` and bias, and at its `inputs`."""
+"""A convolution's gradients: at its `filters` and bias, and at its input, which is the `transposed` layer."""

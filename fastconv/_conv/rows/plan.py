@@ -10,7 +10,7 @@ import numpy as np
 
 from fastconv._conv.job import Job
 from fastconv._conv.layer.costs import memory_counts, share
-from fastconv._conv.plan import Candidate, Filters, Method, Plan
+from fastconv._conv.plan import Candidate, Filters, Method, Plan, Term
 from fastconv._conv.rows.direct import plan_direct
 from fastconv._conv.rows.problem import PricedKernel, Problem
 from fastconv._conv.rows.spectral import least_spectral_cycles, plan_spectral
@@ -28,9 +28,18 @@ class RowPlan(Plan):
         return filters
 
     def run(
-        self, x: np.ndarray, out: np.ndarray, prepared: Any, threads: int, factors: np.ndarray | None = None
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        prepared: Any,
+        threads: int,
+        factors: Term = None,
+        residual: Term = None,
     ) -> None:
         self._correlate(x, prepared[0], out, threads, None, prepared[1])
+        if residual is not None:
+            with np.errstate(all="ignore"):
+                out += residual
 
 
 def _counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
@@ -56,6 +65,8 @@ def candidates(job: Job, algorithm: str, cycles_to_beat: float) -> Iterator[Cand
         or not job.images
     ):
         return
+    if options.residual and options.activation:  # these kernels activate before a residual can be added
+        return
     problem = Problem(
         job.machine,
         job.dtype,
@@ -66,7 +77,9 @@ def candidates(job: Job, algorithm: str, cycles_to_beat: float) -> Iterator[Cand
         channels=job.channels * job.groups,
         filters=options.filters,
         groups=job.groups,
+        boundary=options.boundary,
         activation=options.activation,
+        negative_slope=options.negative_slope,
         channels_last=options.channels_last,
     )
     if algorithm == "fft" and cycles_to_beat < least_spectral_cycles(problem):

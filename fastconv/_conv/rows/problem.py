@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     groups: int = 1
     boundary: str = "constant"
     activation: str | None = None
+    negative_slope: float = 0.0
     channels_last: bool = False
     pixel: int = 1  # how many elements along the width stay together when the boundary wraps or reflects
 

@@ -36,6 +36,7 @@ struct LayerPlan {
   Lanes lanes;
   Boundary boundary;
   Activation activation;
+  double activation_parameter;
   Reduction reduction;
   bool split;           // also write activation(bias - z), after all the filters' activation(bias + z)
   bool compensated;     // regions are large enough for a plain sum to drift
@@ -55,6 +56,7 @@ struct LayerCall {
   const LayerPlan* plan;
   Array x, out;    // (image, channel, depth, height, width)
   Array scale;     // optional factor for each sum, (image, group, depth, height, width), of the plan's type
+  Array residual;  // optional term for each sum, (image, filter, depth, height, width), of any type
   Array weight;    // contiguous, of the plan's type
   Array bias;      // contiguous, of the plan's type, one for each output channel
   char* prepared;  // packed filters, aligned to a vector; prepare_and_run keeps its own

@@ -1,10 +1,10 @@
-// The way from a layer's sums to its result: scale, the epilogue, pooling and the store.
+// The way from a layer's sums to its result: scale, residual, the epilogue, pooling and the store.
 #pragma once
 
 #include "kernels/arena.hpp"
+#include "kernels/io/pack_lanes.hpp"
 #include "kernels/layer/work.hpp"
 #include "kernels/math/reducers.hpp"
-#include "kernels/simd/interleave.hpp"
 #include "kernels/simd/tile.hpp"
 
 namespace fastconv {
@@ -49,10 +49,10 @@ class RegionTable {
 template <class A, class Op, class T>
 FC_NOINLINE void reduce_rows(const Sums<T>& sums, Index x, Index width, const Affine<T>& affine,
                              const Range* ranges, Index count, Vec<T>* totals) {
-  const auto [gain, bias] = affine;
+  const auto [gain, bias, parameter] = affine;
   const Index rows = sums.rows, pitch = sums.pitch;
-  const auto at = [gain = gain, bias = bias](const Vec<T>* sum)
-                      FC_LAMBDA_INLINE { return A::apply(*sum * gain + bias); };
+  const auto at = [gain = gain, bias = bias, parameter = parameter](const Vec<T>* sum)
+                      FC_LAMBDA_INLINE { return A::apply(*sum * gain + bias, parameter); };
   for (Index i = 0; i < count; ++i) {
     const Index start = max(ranges[i].start, x), length = min(ranges[i].stop, x + width) - start;
     const Vec<T>* row = sums.values + (start - x);
@@ -90,7 +90,7 @@ class Output {
   Output(const LayerCall& call, Index most_sums, Arena& arena)
       : call_(call),
         plan_(*call.plan),
-        epilogue_(plan_.activation),
+        epilogue_(plan_.activation, plan_.activation_parameter),
         halves_(plan_.split ? 2 : 1),
         pooled_(plan_.reduction != Reduction::none),
         is_max_(plan_.reduction == Reduction::max),
@@ -98,7 +98,9 @@ class Output {
         cells_(pooled_ ? plan_.regions[0].span * plan_.regions[1].span * plan_.regions[2].span : 0),
         tables_{{plan_.regions[0], arena}, {plan_.regions[1], arena}, {plan_.regions[2], arena}},
         affines_(arena.take<Affine<T>>(plan_.columns * halves_)),
+        residual_(call.residual),
         activated_(arena.take<V>(most_sums)),
+        staging_(arena.take<V>(call.residual.data ? most_sums : 0)),
         partial_(arena.take<V>(pooled_ ? plan_.regions[2].span : 0)),
         totals_(arena.take<V>(plan_.columns * halves_ * cells_ * (plan_.compensated ? 2 : 1))) {
     overlapping_ = !deferred_ && plan_.regions[2].size > plan_.regions[2].stride;
@@ -128,7 +130,8 @@ class Output {
           values[lane] = bias[channel(column, half) + lane * filters.step];
         // The sigmoid's prescale is negative: before a maximum, it would pick the minimum.
         const T gain = deferred_ ? 1 : epilogue_.prescale * shrink_;
-        affines_[column * halves_ + half] = {broadcast(half ? -gain : gain), values * gain};
+        affines_[column * halves_ + half] = {broadcast(half ? -gain : gain), values * gain,
+                                             broadcast(epilogue_.parameter)};
       }
     }
   }
@@ -145,6 +148,7 @@ class Output {
     const Unit& unit = *strip.unit;
     const Index at[3] = {unit.start[0] + strip.z, unit.start[1] + strip.y + y, unit.start[2] + strip.x};
     if (call_.scale.data) scale(unit.image, at, strip.width, sums);
+    if (call_.residual.data) add_residual(unit, column, at, strip.width, sums);
     for (Index half = 0; half < halves_; ++half) {
       const Affine<T>& affine = affines_[column * halves_ + half];
       if (!pooled_ || overlapping_) epilogue_.apply(sums, strip.width, affine, activated_, strip.width);
@@ -198,6 +202,27 @@ class Output {
       const T* row = reinterpret_cast<const T*>(factors + (at[1] + y) * strides[3]) + at[2];
       V* values = sums.values + y * sums.pitch;
       for (Index x = 0; x < width; ++x) values[x] *= row[x];
+    }
+  }
+
+  // A vector's lanes, as an array with images and channels holds them.
+  struct LanePlaces {
+    Index count, stride;
+  };
+  LanePlaces lanes_in(const Array& array, const Unit& unit, Index column) const {
+    if (plan_.lanes == Lanes::images) return {unit.images, array.strides[0]};
+    return {filters_[column].count, filters_[column].step * array.strides[1]};
+  }
+
+  void add_residual(const Unit& unit, Index column, const Index* at, Index width, const Sums<T>& sums) const {
+    const auto [lanes, lane_stride] = lanes_in(call_.residual, unit, column);
+    const Box box(residual_, at[0], {at[1], 1, sums.rows}, {at[2], 1, width});
+    pack_planes(residual_, residual_.volume(unit.image, channel(column, 0)), lane_stride, lanes, box,
+                activated_, width, reinterpret_cast<T*>(staging_));
+    for (Index y = 0; y < sums.rows; ++y) {
+      V* __restrict values = sums.values + y * sums.pitch;
+      const V* __restrict terms = activated_ + y * width;
+      for (Index x = 0; x < width; ++x) values[x] += terms[x];
     }
   }
 
@@ -260,9 +285,7 @@ class Output {
     const Index* strides = call_.out.strides;
     char* target = call_.out.data + unit.image * strides[0] + channel(column, half) * strides[1] +
                    at[0] * strides[2] + at[1] * strides[3] + at[2] * strides[4];
-    const bool by_image = plan_.lanes == Lanes::images;
-    const Index lanes = by_image ? unit.images : filters_[column].count;
-    const Index lane_stride = by_image ? strides[0] : filters_[column].step * strides[1];
+    const auto [lanes, lane_stride] = lanes_in(call_.out, unit, column);
     const Index ahead = call_.out.shape[3] > 1 ? rows * strides[3] : width * strides[4];
     if (strides[3] == width * strides[4]) width *= rows, rows = 1;
     for (Index y = 0; y < rows; ++y) {
@@ -280,7 +303,8 @@ class Output {
   const Index cells_;
   RegionTable tables_[3];
   Affine<T>* const affines_;
-  V *const activated_, *const partial_, *const totals_;
+  const Source<T> residual_;
+  V *const activated_, *const staging_, *const partial_, *const totals_;
   bool overlapping_;  // regions share sums, so the activation is applied once, beforehand
   decltype(&reduce_rows<Identity, Sum<T>, T>) reduce_;
   T shrink_;

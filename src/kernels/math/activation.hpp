@@ -49,10 +49,35 @@ FC_INLINE V hyperbolic_tangent(V z) {
   }
 }
 
+// The normal distribution's tail beyond a, which is not negative: exp(-a^2 / 2) times a Chebyshev fit in
+// (4 - a) / (4 + a), good to 2e-7 up to 15 in float and to the last bits up to 39 in double.
+template <class V>
+FC_INLINE V normal_tail(V a) {
+  using T = Element<V>;
+  constexpr float kSingle[] = {0.000108732505, -0.000401078204, -0.000920661747, 0.00189608321, 0.0151101291,
+                               0.0466276544,   0.0967835371,    0.151974301,     0.188821293};
+  constexpr double kDouble[] = {1.9209915568664053e-09, -3.293308225130058e-09, -1.5374501130872176e-08,
+                                3.7316953254488135e-08, 6.124993669819732e-08,  -2.5319778530329685e-07,
+                                -1.527703105200234e-07, 1.4783979460470218e-06, 1.7708295806143949e-07,
+                                -8.785454710231863e-06, -4.764604315643522e-07, 5.777354654622549e-05,
+                                3.333596752023297e-05,  -0.000407704585817509,  -0.0008699230798584109,
+                                0.0018850472393354206,  0.015099143722055777,   0.046630464490000904,
+                                0.09678435018556888,    0.1519741604929721,     0.18882128260393782};
+  const V inverse = 4 / (4 + a), u = (inverse + inverse) - 1;
+  V fit = {};
+  FC_UNROLL
+  for (int i = 0; i < (sizeof(T) == 4 ? 9 : 21); ++i)
+    fit = fit * u + T(sizeof(T) == 4 ? kSingle[i % 9] : kDouble[i]);
+  const auto split = split_power_of_two(a * a * T(-0.7213475204444817));
+  const auto [even, odd] = power_parts(split.fraction);
+  return split.times_power((even + odd) / (even - odd) * (fit * inverse));
+}
+
 // The table. To add an activation, write its entry and list it in Activations.
 //
-// apply() takes its argument times kPrescale, which callers fold into the addition of the bias. If the entry
-// is differentiable, derivative(y, gain) is that of gain * f(z) where that equals y.
+// apply() takes its argument times kPrescale, which callers fold into the addition of the bias, and the
+// caller's one parameter. If the entry is differentiable, derivative(y, gain) is that of gain * f(z) where
+// that equals y.
 struct Unscaled {
   static constexpr double kPrescale = 1;
 };
@@ -60,7 +85,7 @@ struct Unscaled {
 struct Identity : Unscaled {
   static constexpr ActivationTraits kTraits = {.name = "", .monotone = true, .homogeneous = true};
   template <class V>
-  static FC_INLINE V apply(V z) {
+  static FC_INLINE V apply(V z, V) {
     return z;
   }
 };
@@ -69,7 +94,7 @@ struct Relu : Unscaled {
   static constexpr ActivationTraits kTraits = {
       .name = "relu", .monotone = true, .homogeneous = true, .differentiable = true};
   template <class V>
-  static FC_INLINE V apply(V z) {
+  static FC_INLINE V apply(V z, V) {
     return max(V{}, z);
   }
   template <class T>
@@ -81,7 +106,7 @@ struct Relu : Unscaled {
 struct Abs : Unscaled {
   static constexpr ActivationTraits kTraits = {.name = "abs", .homogeneous = true};
   template <class V>
-  static FC_INLINE V apply(V z) {
+  static FC_INLINE V apply(V z, V) {
     return absolute(z);
   }
 };
@@ -91,7 +116,7 @@ struct Sigmoid {
       .name = "sigmoid", .monotone = true, .differentiable = true, .costly = true};
   static constexpr double kPrescale = -1.4426950408889634;
   template <class V>
-  static FC_INLINE V apply(V t) {
+  static FC_INLINE V apply(V t, V) {
     const auto split = split_power_of_two(t);
     const auto [even, odd] = power_parts(split.fraction);
     const V below = even - odd;
@@ -107,12 +132,46 @@ struct Tanh : Unscaled {
   static constexpr ActivationTraits kTraits = {
       .name = "tanh", .monotone = true, .differentiable = true, .costly = true};
   template <class V>
-  static FC_INLINE V apply(V z) {
+  static FC_INLINE V apply(V z, V) {
     return hyperbolic_tangent(z);
   }
   template <class T>
   static FC_INLINE T derivative(T y, T gain) {
     return (1 / gain) * (gain - y) * (gain + y);
+  }
+};
+
+struct LeakyRelu : Unscaled {  // a negative slope is allowed, so it is not always monotone
+  static constexpr ActivationTraits kTraits = {.name = "leaky_relu", .homogeneous = true};
+  template <class V>
+  static FC_INLINE V apply(V z, V slope) {
+    return z > 0 ? z : z * slope;
+  }
+};
+
+struct Relu6 : Unscaled {
+  static constexpr ActivationTraits kTraits = {.name = "relu6", .monotone = true};
+  template <class V>
+  static FC_INLINE V apply(V z, V) {
+    return min(broadcast(Element<V>(6)), max(V{}, z));
+  }
+};
+
+struct Silu : Unscaled {
+  static constexpr ActivationTraits kTraits = {.name = "silu", .costly = true};
+  template <class V>
+  static FC_INLINE V apply(V z, V) {
+    z = max(broadcast(Element<V>(-1000)), z);  // minus infinity would give a NaN
+    return z * Sigmoid::apply(z * Element<V>(Sigmoid::kPrescale), z);
+  }
+};
+
+struct Gelu : Unscaled {
+  static constexpr ActivationTraits kTraits = {.name = "gelu", .costly = true};
+  template <class V>
+  static FC_INLINE V apply(V z, V) {
+    const V limit = broadcast(Element<V>(sizeof(Element<V>) == 4 ? 13 : 37)), a = absolute(z);
+    return max(V{}, z) - (a < limit ? a * normal_tail(min(limit, a)) : V{});
   }
 };
 
@@ -133,7 +192,7 @@ struct ActivationTable {
   }
 };
 
-using Activations = ActivationTable<Identity, Relu, Abs, Sigmoid, Tanh>;
+using Activations = ActivationTable<Identity, Relu, Abs, Sigmoid, Tanh, LeakyRelu, Relu6, Silu, Gelu>;
 
 template <class Entry>
 constexpr Activation kActivation = Activations::code<Entry>();

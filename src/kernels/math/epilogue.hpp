@@ -18,21 +18,22 @@ struct VectorRows {
 template <class T>
 struct Affine {
   Vec<T> gain, bias;
+  Vec<T> parameter = {};  // the activation's own
 };
 
 template <class A, class T>
 FC_NOINLINE void activate_rows(const VectorRows<T>& sums, Index width, const Affine<T>& affine,
                                Vec<T>* target, Index target_pitch) {
-  const auto [gain, bias] = affine;
+  const auto [gain, bias, parameter] = affine;
   const Vec<T>* row = sums.values;
   for (Index y = sums.rows, pitch = sums.pitch; y > 0; --y, row += pitch, target += target_pitch) {
-    for (Index x = 0; x < width; ++x) target[x] = A::apply(row[x] * gain + bias);
+    for (Index x = 0; x < width; ++x) target[x] = A::apply(row[x] * gain + bias, parameter);
   }
 }
 
 template <class T>
 struct Epilogue {
-  explicit Epilogue(Activation activation) {
+  explicit Epilogue(Activation activation, double parameter = 0) : parameter(T(parameter)) {
     Activations::visit(activation, [&](auto entry) {
       using A = decltype(entry);
       traits = A::kTraits, prescale = T(A::kPrescale), apply = activate_rows<A, T>;
@@ -40,10 +41,11 @@ struct Epilogue {
   }
 
   void in_place(const VectorRows<T>& sums, Index width, Vec<T> bias = Vec<T>{}) const {
-    apply(sums, width, {broadcast(prescale), bias * prescale}, sums.values, sums.pitch);
+    apply(sums, width, {broadcast(prescale), bias * prescale, broadcast(parameter)}, sums.values, sums.pitch);
   }
 
   ActivationTraits traits;
+  T parameter;
   T prescale;  // what apply() needs its Affine multiplied by
   decltype(&activate_rows<Identity, T>) apply;
 };

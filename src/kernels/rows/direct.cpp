@@ -196,7 +196,8 @@ class Direct {
                       own.slots,
                       slot_count(block.size),
                       spare,
-                      problem_.activation};
+                      problem_.activation,
+                      problem_.activation_parameter};
     for (Index row = 0; row < program_.rows; ++row) {
       for (Index f = 0; f < count; ++f, ++sweep.columns) {
         sweep.targets[sweep.columns] = (staged_ ? own.staging : corner) + f * target_strides_[1] +

@@ -13,6 +13,7 @@ struct RowProblem {
   Index groups;
   Boundary boundary;
   Activation activation;
+  double activation_parameter;
   DType arithmetic;    // f32 or f64; for direct sums also u32 or u64, which wrap
   Index cached_bytes;  // a larger array is fetched ahead
   int threads;

@@ -222,7 +222,7 @@ class TileWorker {
         char* target = target_of(output, f, at);
         if (prefetches) prefetch_row(target, out, count);
         unpack(floor, bias, in_place ? target : reinterpret_cast<char*>(line));
-        if (!in_place) finish_row(problem_.activation, line, count, out, target);
+        if (!in_place) finish_row(problem_, line, count, target);
       };
     });
   }
@@ -276,7 +276,7 @@ class TileWorker {
       const T bias = element_or_zero<T>(problem_.bias, output.channel + f);
       stage(ceil_div(repair.rows(), L), [&](Index first, Index last, const Lines<T>&) {
         for (Index row = first * L; row < min(last * L, repair.rows()); ++row) {
-          finish_row(problem_.activation, repair.finished(f, row, bias), box.count[2], problem_.out,
+          finish_row(problem_, repair.finished(f, row, bias), box.count[2],
                      target_of(output, f, {row / box.count[1], row % box.count[1], 0}));
         }
       });

@@ -35,6 +35,7 @@ struct Sweep {
   Index slot_count;
   Sums<T>* spare;  // room for two
   Activation activation;
+  double activation_parameter;
   int columns;
   char* targets[kMaxColumns];
   T bias[kMaxColumns];
@@ -174,11 +175,12 @@ FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
       chunks.add_to(sums);
       for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += sweep.bias[c]; });
       if (sweep.activation == kActivation<Relu>) {
-        for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = Relu::apply(sums[r][c]); });
+        for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = Relu::apply(sums[r][c], Vec<T>{}); });
       } else if (sweep.activation != kActivation<Identity>) {
         Vec<T> spilled[kMaxColumns * kTileVectors];
         for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { spilled[c * kTileVectors + r] = sums[r][c]; });
-        Epilogue<T>(sweep.activation).in_place({spilled, 1, 0}, sweep.columns * kTileVectors);
+        Epilogue<T>(sweep.activation, sweep.activation_parameter)
+            .in_place({spilled, 1, 0}, sweep.columns * kTileVectors);
         for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = spilled[c * kTileVectors + r]; });
       }
     }

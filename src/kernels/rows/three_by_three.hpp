@@ -43,7 +43,7 @@ FC_NOINLINE bool sweep_three_by_three(const Sweep<T>& sweep, const T* taps, Inde
       FC_UNROLL
       for (int i = 0; i < kSlots * kRows; ++i) body(sums[i / kRows][i % kRows]);
     };
-    if (rectifies) for_each([](Vec<T>& sum) FC_LAMBDA_INLINE { sum = Relu::apply(sum); });
+    if (rectifies) for_each([](Vec<T>& sum) FC_LAMBDA_INLINE { sum = Relu::apply(sum, Vec<T>{}); });
     if (!Fused && watch_for_nans) for_each([&](Vec<T>& sum) FC_LAMBDA_INLINE { total += sum; });
     FC_UNROLL
     for (int s = 0; s < kSlots; ++s) {

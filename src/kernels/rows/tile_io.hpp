@@ -98,9 +98,11 @@ void round_to_integers(T* values, Index count) {
 
 // Activates sums that have their bias, and writes them to a run of `out`.
 template <class T>
-FC_NOINLINE void finish_row(Activation activation, T* values, Index count, const Array& out, char* target) {
-  if (activation != kActivation<Identity>)
-    Epilogue<T>(activation).in_place({reinterpret_cast<Vec<T>*>(values), 1, 0}, ceil_div(count, kLanes<T>));
+FC_NOINLINE void finish_row(const RowProblem& problem, T* values, Index count, char* target) {
+  const Array& out = problem.out;
+  if (problem.activation != kActivation<Identity>)
+    Epilogue<T>(problem.activation, problem.activation_parameter)
+        .in_place({reinterpret_cast<Vec<T>*>(values), 1, 0}, ceil_div(count, kLanes<T>));
   if (out.dtype >= DType::f32) return run_writer<T>(out)(values, count, target, out.strides[4]);
   round_to_integers(values, count);
   run_writer<Bits<T>>(out)(reinterpret_cast<Bits<T>*>(values), count, target, out.strides[4]);

@@ -1,16 +1,13 @@
-"""The gradient of a convolution with respect to its input.
+"""Two kernels that run a 2-D transposed convolution by scattering each input's shares.
 
-It is a forward convolution of dy with flipped filters whose channel axes are swapped, so it gets the forward
-engine's algorithms. Two kernels that scatter dy's shares instead take over where they are cheaper: on batches
-of small maps, where most of the forward work would be padding, and with few channels.
+They take over from the forward engine where they are cheaper: on batches of small maps, where most of its
+work would be padding, and with few channels. The names are the input gradient's: dy in, dx out.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,67 +16,8 @@ from fastconv._core.arrays import Shape, dense
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
 from fastconv._core.window import Window, ceil_div, even_part
-from fastconv.conv import conv2d
 
 _SUM_TERMS = 128  # the kernels add this many filters in registers, and may add this many such sums in memory
-
-
-class _Phase(NamedTuple):
-    """Inputs that lie a stride apart along one axis. Their gradient is a unit-stride convolution of dy."""
-
-    dx: slice
-    dy: slice
-    taps: slice
-    padding: tuple[int, int]
-    dilation: int
-
-
-def _phases(window: Window, size: int, outputs: int) -> Iterator[_Phase]:
-    (kernel, stride, dilation, before, _), period, spacing = window, window.phases, window.phase_dilation
-    for tap in range(period):
-        # The phase's first tap takes output o to input (o + lead) * stride + remainder.
-        lead, remainder = divmod(tap * dilation - before, stride)
-        others = (kernel - 1 - tap) // period
-        reach = others * spacing
-        first, stop = max(0, lead), min(ceil_div(size - remainder, stride), lead + outputs + reach)
-        low, high = first - lead - reach, stop - lead  # the outputs that those inputs would read
-        if first < stop:
-            yield _Phase(
-                slice(first * stride + remainder, stop * stride + remainder, stride),
-                slice(max(low, 0), min(high, outputs)),
-                slice(tap + others * period, None, -period),
-                (max(-low, 0), max(high - outputs, 0)),
-                spacing,
-            )
-
-
-def _convolve_phases(
-    dy: np.ndarray,
-    weight: np.ndarray,
-    dx: np.ndarray,
-    windows: tuple[Window, ...],
-    groups: int,
-    connections: np.ndarray | None,
-    threads: int,
-) -> None:
-    filters, channels, *kernel = weight.shape
-    swapped = weight.reshape(groups, filters // groups, channels, *kernel).swapaxes(1, 2)
-    swapped = swapped.reshape(groups * channels, filters // groups, *kernel)
-    phases = list(itertools.product(*map(_phases, windows, dx.shape[2:], dy.shape[2:])))
-    targets = [dx[:, :, down.dx, across.dx] for down, across in phases]
-    if sum(target.size for target in targets) < dx.size:
-        dx[...] = 0
-    for (down, across), target in zip(phases, targets, strict=True):
-        conv2d(
-            dy[:, :, down.dy, across.dy],
-            swapped[:, :, down.taps, across.taps],
-            padding=(down.padding, across.padding),
-            dilation=(down.dilation, across.dilation),
-            groups=groups,
-            connections=connections,
-            out=target,
-            workers=threads,
-        )
 
 
 class _Scatter(NamedTuple):
@@ -212,7 +150,7 @@ def _plan_scatter(
     return best if best and best.cost < _forward_cost(sizes) else None
 
 
-def input_gradient(
+def scatter(
     dy: np.ndarray,
     weight: np.ndarray,
     dx: np.ndarray,
@@ -221,44 +159,27 @@ def input_gradient(
     connections: np.ndarray | None,
     machine: Machine,
     threads: int,
-) -> None:
-    """Fill dx. The arrays are (N, C, H, W), checked, not empty, and of one float type."""
-    plan = _plan_scatter(dy.shape, dx.shape, windows, groups, dy.itemsize, machine)
-    if plan:
-        masked = weight if connections is None else np.where(connections[:, :, None, None], weight, 0)
-        result = dx if plan.by_rows or dx.flags.c_contiguous else np.empty(dx.shape, dx.dtype)
-        kernels.input_gradient(
-            dense(dy, dy.dtype),
-            dense(masked, dy.dtype),
-            result,
-            isa=machine.isa,
-            windows=windows,
-            groups=groups,
-            by_rows=plan.by_rows,
-            task_size=plan.task_size,
-            threads=min(threads, plan.useful_threads),
-        )
-        if result is not dx:
-            dx[...] = result
-        # A zero weight stands for a missing connection, unless it has carried a NaN across.
-        if connections is None or np.isfinite(result).all():
-            return
-    if connections is None and dy.shape[2:] == (1, 1) and _is_dense(weight, dx, windows, groups):
-        # A matrix product: the images are the pixels of a 1x1 convolution.
-        rows, matrix = dy.reshape(1, len(dy), -1), weight.reshape(len(weight), -1).T[:, :, None, None]
-        conv2d(rows, matrix, layout="NHWC", out=dx.reshape(1, len(dx), -1), workers=threads)
-        return
-    if connections is None:
-        return _convolve_phases(dy, weight, dx, windows, groups, None, threads)
-    filters, channels = connections.shape
-    table = connections.reshape(groups, -1, channels).swapaxes(1, 2).reshape(-1, filters // groups).copy()
-    # The forward operation refuses a filter that reads nothing, which is what an unread map becomes here.
-    unread = ~table.any(axis=1)
-    table[unread, 0] = True
-    _convolve_phases(dy, weight, dx, windows, groups, table, threads)
-    dx[:, unread] = 0
-
-
-def _is_dense(weight: np.ndarray, dx: np.ndarray, windows: tuple[Window, ...], groups: int) -> bool:
-    aligned = all(window.dilation == 1 and window.before == 0 for window in windows)
-    return aligned and groups == 1 and weight.shape[1:] == dx.shape[1:] and dx.flags.c_contiguous
+) -> bool:
+    """Fill dx, or return False. The arrays are (N, C, H, W), checked and not empty."""
+    plan = _plan_scatter(dy.shape, dx.shape, windows, groups, dx.itemsize, machine)
+    if not plan:
+        return False
+    masked = weight if connections is None else np.where(connections[:, :, None, None], weight, 0)
+    result = (
+        dx if dx.flags.aligned and (plan.by_rows or dx.flags.c_contiguous) else np.empty(dx.shape, dx.dtype)
+    )
+    kernels.input_gradient(
+        dense(dy, dx.dtype),
+        dense(masked, dx.dtype),
+        result,
+        isa=machine.isa,
+        windows=windows,
+        groups=groups,
+        by_rows=plan.by_rows,
+        task_size=plan.task_size,
+        threads=min(threads, plan.useful_threads),
+    )
+    if result is not dx:
+        dx[...] = result
+    # A zero weight stands for a missing connection, unless it has carried a NaN across.
+    return connections is None or bool(np.isfinite(result).all())
