@@ -115,6 +115,8 @@ class SelectKernel:
 
 MOST_EXTREME_TAPS: int
 NETWORK_GROUP: int
+STRIP_ROWS: int
+MOST_PACKED_ROWS: int
 
 class OrderMethod(enum.IntEnum):
     minimum = ...

@@ -67,9 +67,13 @@ def _line_passes(runs: dict[int, list[Shape]]) -> list[_Pass]:
 
 
 @functools.lru_cache(maxsize=128)
-def extreme_program(footprint: Footprint, greatest: bool, pixel: int) -> Program:
-    """Neighbours along the last axis lie `pixel` elements apart."""
+def extreme_program(footprint: Footprint, greatest: bool, pixel: int, dense_rows: bool) -> Program:
+    """Neighbours along the last axis lie `pixel` elements apart. Dense rows can be combined in place."""
     *outer, width = footprint.shape
+    if dense_rows and footprint.flags is None and 1 < outer[-1] <= kernels.MOST_PACKED_ROWS:
+        rest = extreme_program(Footprint((*outer[:-1], 1, width)), greatest, pixel, False)
+        cycles = rest.cycles + outer[-1] / kernels.STRIP_ROWS
+        return rest._replace(cycles=cycles, tile_rows=kernels.STRIP_ROWS, packed_rows=outer[-1])
 
     def along(axis: int, shifts: list[int]) -> list[Shape]:
         return [tuple(shift * (a == axis) for a in range(len(outer) + 1)) for shift in shifts]

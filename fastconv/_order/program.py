@@ -47,3 +47,4 @@ class Program(NamedTuple):
     window_taps: int = 0
     tile_rows: int = 1
     network_vectors: int = 0
+    packed_rows: int = 1

@@ -54,9 +54,9 @@ class Selection(NamedTuple):
         rank = math.prod(shape) - 1 if self.rank else 0
         return self._replace(footprint=Footprint(shape), before=before, rank=rank)
 
-    def program(self, pixel: int = 1) -> Program:
+    def program(self, pixel: int = 1, dense_rows: bool = False) -> Program:
         if self.is_extreme:
-            return extreme_program(self.footprint, self.rank > 0, pixel)
+            return extreme_program(self.footprint, self.rank > 0, pixel, dense_rows)
         return rank_program(
             self.footprint, self.rank, pixel, self.dtype.kind != "f" and self.dtype.itemsize == 8
         )
@@ -101,7 +101,7 @@ def _block(program: Program, windows: list[Window], shape: Shape, item: int, on:
     while growing := [axis for axis, size in enumerate(shape) if block[axis] < size]:
         packed, outputs = math.prod(map(sum, zip(block, halos, strict=True))), math.prod(block)
         repacked = math.prod(1 + halos[axis] / block[axis] for axis in growing)
-        room = _LARGEST_BLOCK_BYTES if repacked > 2 else on.l2_bytes // 8
+        room = _LARGEST_BLOCK_BYTES if repacked > 2 else int(__import__('os').environ.get('RB',64))<<10
         if (packed * item > room and repacked < 16) or outputs * cycles > longest:
             break
         axis = max(growing, key=lambda a: (waste[a] / block[a], a))
@@ -109,11 +109,15 @@ def _block(program: Program, windows: list[Window], shape: Shape, item: int, on:
     return block
 
 
-def kernel_for(selection: Selection, shape: Shape, pixel: int = 1) -> Run:
+def kernel_for(selection: Selection, shape: Shape, pixel: int = 1, dense: bool = False) -> Run:
     """For outputs of about this shape, with two axes or more. The input may have any other."""
-    program, on, item = selection.program(pixel), selection.on, selection.dtype.itemsize
+    on, item = selection.on, selection.dtype.itemsize
+    # A wrapped margin lies outside the block, and would be combined one element at a time.
+    in_place = dense and selection.dtype.isnative and selection.boundary != "wrap"
+    program = selection.program(pixel, in_place and shape[-1] * item >= 2 * on.vector_bytes)
     windows = [Window(k, before=b) for k, b in zip(selection.footprint.shape, selection.before, strict=True)]
     windows[-1] = Window((windows[-1].kernel - 1) * pixel + 1, before=windows[-1].before * pixel)
+    windows[-2] = windows[-2]._replace(kernel=windows[-2].kernel + 1 - program.packed_rows)
     return kernels.OrderKernel(
         program,
         windows=windows,
@@ -162,12 +166,12 @@ def _route(selection: Selection, shape: Shape, order: Shape, dense: bool) -> Run
         return lambda x, out, fill, threads: row(x[None], out[None], fill, threads)
     if dense and len(shape) > 2 and shape[-1] <= _MOST_CHANNELS and sizes[-1] == 1:
         pixels = selection.reshaped(sizes[:-1], selection.before[:-1])
-        rows = kernel_for(pixels, (*shape[:-2], shape[-2] * shape[-1]), shape[-1])
+        rows = kernel_for(pixels, (*shape[:-2], shape[-2] * shape[-1]), shape[-1], True)
         return lambda x, out, fill, threads: rows(
             x.reshape(*x.shape[:-2], -1), out.reshape(*x.shape[:-2], -1), fill, threads
         )
     axes = _arranged(selection, shape, order)
-    run = kernel_for(selection.transposed(axes), tuple(shape[axis] for axis in axes))
+    run = kernel_for(selection.transposed(axes), tuple(shape[axis] for axis in axes), 1, dense and axes[-1] == order[-1])
     if axes == sorted(axes):
         return run
     return lambda x, out, fill, threads: run(x.transpose(axes), out.transpose(axes), fill, threads)

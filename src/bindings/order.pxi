@@ -12,7 +12,7 @@ cdef extern from "kernels/filter/order_interface.hpp" namespace "fastconv" nogil
     cpdef enum class NetworkStep:
         sort, merge, merge_low, merge_high, select
 
-    const int kMostExtremeTaps, kNetworkGroup
+    const int kMostExtremeTaps, kStripRows, kMostPackedRows, kNetworkGroup
 
     cdef struct OrderFilter:
         Array x, out, fill
@@ -23,13 +23,14 @@ cdef extern from "kernels/filter/order_interface.hpp" namespace "fastconv" nogil
         OrderMethod method
         const int32_t* steps
         const int32_t* taps
-        Index tap_count, window_taps, tile_rows, network_vectors
+        Index tap_count, window_taps, tile_rows, network_vectors, packed_rows
         int threads
 
     Status filter_by_order(Isa isa, const OrderFilter& job)
 
 
 MOST_EXTREME_TAPS, NETWORK_GROUP = kMostExtremeTaps, kNetworkGroup
+STRIP_ROWS, MOST_PACKED_ROWS = kStripRows, kMostPackedRows
 
 
 cdef class OrderKernel:
@@ -47,7 +48,7 @@ cdef class OrderKernel:
         self.job.steps, self.job.taps = <const int32_t*><char*>self.steps, <const int32_t*><char*>self.taps
         self.job.method, self.job.tap_count = program.method, len(program.taps)
         self.job.window_taps, self.job.tile_rows = program.window_taps, program.tile_rows
-        self.job.network_vectors = program.network_vectors
+        self.job.network_vectors, self.job.packed_rows = program.network_vectors, program.packed_rows
         self.job.boundary, self.job.pixel = <Boundary>boundary, pixel
         self.isa, self.outputs_per_thread = isa, outputs_per_thread
 

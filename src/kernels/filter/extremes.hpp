@@ -1,89 +1,112 @@
 // Maxima and minima over any footprint, as a few passes that each combine a few shifted runs.
 #pragma once
 
+#include "kernels/filter/extreme_runs.hpp"
 #include "kernels/filter/order_blocks.hpp"
-#include "kernels/math/reducers.hpp"
 
 namespace fastconv {
 namespace {
-
-// The target may be a source, as long as no source lies before it and `bytes` is whole vectors.
-using CombineRuns = void (*)(const char* const* sources, char* target, Index bytes);
-
-template <class Stored, bool Greatest, int Count>
-void combine_runs(const char* const* sources, char* target, Index bytes) {
-  constexpr bool kBoolean = std::is_same_v<Stored, bool>, kFloat = std::is_floating_point_v<Stored>;
-  using T = std::conditional_t<kBoolean, std::uint8_t, Stored>;
-  const char* runs[Count];
-  FC_UNROLL
-  for (int i = 0; i < Count; ++i) runs[i] = sources[i];
-  const auto combine = [&](Index x) FC_LAMBDA_INLINE {
-    Vec<T> value = load<T>(runs[0] + x);
-    FC_UNROLL
-    for (int i = 1; i < Count; ++i) {
-      const Vec<T> next = load<T>(runs[i] + x);
-      if constexpr (kFloat) {
-        value = Greatest ? Max<T>::combine(value, next) : -Max<T>::combine(-value, -next);
-      } else {
-        value = Greatest ? max(value, next) : min(value, next);
-      }
-    }
-    if constexpr (kBoolean) value = min(value, broadcast(T(1)));  // NumPy's booleans can hold any byte
-    store(target + x, value);
-  };
-  const Index last = bytes - kVectorBytes;
-  for (Index x = 0; x < last; x += kVectorBytes) combine(x);
-  combine(last);
-}
-
-// By the count of sources, from two on.
-template <class Stored, bool Greatest>
-constexpr CombineRuns kCombiners[kMostExtremeTaps - 1] = {
-    combine_runs<Stored, Greatest, 2>, combine_runs<Stored, Greatest, 3>, combine_runs<Stored, Greatest, 4>,
-    combine_runs<Stored, Greatest, 5>, combine_runs<Stored, Greatest, 6>};
-
-const CombineRuns* combiners(const OrderFilter& job) {
-  return visit_dtype(job.x.dtype, [&](auto type) -> const CombineRuns* {
-    using Stored = typename decltype(type)::type;
-    return job.method == OrderMethod::maximum ? kCombiners<Stored, true> : kCombiners<Stored, false>;
-  });
-}
 
 struct Pass {
   ExtremeStep kind;
   std::int32_t line_taps, block_taps, extra_columns;
 };
 
-void combine_in_block(const OrderFilter& job, char* block, Index bytes, const Index* offsets) {
-  const CombineRuns* combine = combiners(job);
+const Combiners& combiners(const OrderFilter& job, bool has_nan) {
+  return *visit_dtype(job.x.dtype, [&](auto type) -> const Combiners* {
+    using T = typename decltype(type)::type;
+    constexpr bool kFloat = std::is_floating_point_v<T>;
+    if (job.method == OrderMethod::maximum)
+      return has_nan ? &kCombiners<Extreme<T, true, kFloat>> : &kCombiners<Extreme<T, true, false>>;
+    return has_nan ? &kCombiners<Extreme<T, false, kFloat>> : &kCombiners<Extreme<T, false, false>>;
+  });
+}
+
+// Packs a plane whose every row is already the extreme of `packed_rows` rows of the input. The boundary
+// along the row can be applied to these just as well.
+template <class Word>
+bool pack_columns(const OrderFilter& job, const Array& plane, Samples y, Samples x, char* target, Index pitch,
+                  char* spare_row) {
+  constexpr Index kMostSources = kMostPackedRows + kStripRows - 1;
+  const Index height = job.packed_rows, sources = height + kStripRows - 1;
+  const Word fill = fill_word<Word>(job);
+  Array strip = plane;
+  strip.shape[3] = kStripRows, strip.strides[3] = 0;
+  const Source<Word> source(strip, job.boundary, fill, job.pixel);
+  const Box box(source, plane.data ? 0 : -1, {0, 1, kStripRows}, x);
+  const Vec<Word> fills = broadcast(fill);
+  bool has_nan = holds_nan(job, reinterpret_cast<const char*>(&fills), kVectorBytes), spare_is_filled = false;
+
+  const auto combine = [&](const char* const* rows, char* to, Index to_pitch, Index bytes) {
+    if (!has_nan) has_nan = combiners(job, false).strip(rows, height, to, to_pitch, bytes);
+    if (has_nan) combiners(job, true).strip(rows, height, to, to_pitch, bytes);
+  };
+  for (Index top = 0; top < y.count; top += kStripRows) {
+    const Target<Word> lines{reinterpret_cast<Word*>(target + top * pitch), pitch / Index(sizeof(Word))};
+    pack(source, box, lines, [&](Index offset, Index count_of_rows, Index count, Word* to) {
+      const Index first = (to - lines.values) / lines.pitch;
+      const char* rows[kMostSources];
+      for (Index i = 0; i < sources; ++i) {
+        const Index row = fold(y.start + top + first + i, plane.shape[3], job.boundary);
+        rows[i] = row < 0 ? spare_row : plane.data + row * plane.strides[3] + offset;
+        if (row < 0 && !spare_is_filled) fill_run(reinterpret_cast<Word*>(spare_row), x.count, fill);
+        spare_is_filled |= row < 0;
+      }
+      if (count >= kLanes<Word>)
+        return combine(rows, reinterpret_cast<char*>(to), pitch, count * sizeof(Word));
+      Vec<Word> copies[kMostSources], results[kStripRows];
+      for (Index i = 0; i < sources; ++i)
+        copies[i] = load_first<Word>(rows[i], count), rows[i] = reinterpret_cast<const char*>(copies + i);
+      combine(rows, reinterpret_cast<char*>(results), kVectorBytes, kVectorBytes);
+      for (Index i = 0; i < count_of_rows; ++i) store_first(to + i * lines.pitch, results[i], count);
+    });
+  }
+  return has_nan;
+}
+
+void combine_in_block(const OrderFilter& job, char* block, Index bytes, const Index* offsets, bool has_nan) {
+  const CombineRuns* combine = combiners(job, has_nan).runs;
   for (auto pass = reinterpret_cast<const Pass*>(job.steps); pass->kind == ExtremeStep::in_block; ++pass) {
     const char* sources[kMostExtremeTaps];
     for (int i = 0; i < pass->block_taps; ++i) sources[i] = block + *offsets++;
     bytes -= offsets[-1];
-    combine[pass->block_taps - 2](sources, block, bytes);
+    combine[pass->block_taps - 2](sources, block, bytes, block);
   }
 }
 
 void combine_in_rows(const OrderFilter& job, const Plane& plane) {
-  const CombineRuns* combine = combiners(job);
+  const CombineRuns* combine = combiners(job, plane.has_nan).runs;
   const Pass* first = reinterpret_cast<const Pass*>(job.steps);
   const Index* first_offset = plane.offsets;
   for (; first->kind == ExtremeStep::in_block; ++first) first_offset += first->block_taps;
   for (Index y = 0; y < plane.rows; ++y) {
     const Index* offset = first_offset;
+    char* out = plane.out + y * plane.out_pitch;
     for (const Pass* pass = first;; ++pass) {
       const char* sources[kMostExtremeTaps];
       const int count = pass->line_taps + pass->block_taps;
       for (int i = 0; i < count; ++i)
         sources[i] = (i < pass->line_taps ? plane.work : plane.in + y * plane.pitch) + *offset++;
       if (pass->kind == ExtremeStep::result) {
-        combine[count - 2](sources, plane.out + y * plane.out_pitch, plane.width);
+        combine[count - 2](sources, out, plane.width, plane.upcoming + y * plane.upcoming_pitch);
         break;
       }
       const Index bytes = plane.width + pass->extra_columns * job.x.itemsize;
-      combine[count - 2](sources, plane.work, round_up(bytes, kVectorBytes));
+      combine[count - 2](sources, plane.work, round_up(bytes, kVectorBytes), out);
     }
   }
+}
+
+BlockMethod extreme_method(const OrderFilter& job) {
+  BlockMethod method{combine_in_rows, nullptr, combine_in_block};
+  if (job.packed_rows > 1) {
+    method.pack = visit_word(job.x, [](auto word) -> PackPlane { return pack_columns<decltype(word)>; });
+  } else if (job.x.dtype == DType::f32 || job.x.dtype == DType::f64) {
+    method.prepare_row = [](const OrderFilter& job, char* row, Index bytes) {
+      return holds_nan(job, row, bytes);
+    };
+  }
+  return method;
 }
 
 }  // namespace

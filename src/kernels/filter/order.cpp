@@ -6,8 +6,7 @@ namespace fastconv {
 namespace {
 
 BlockMethod method_of(const OrderFilter& job) {
-  if (job.method == OrderMethod::minimum || job.method == OrderMethod::maximum)
-    return {combine_in_rows, nullptr, combine_in_block};
+  if (job.method == OrderMethod::minimum || job.method == OrderMethod::maximum) return extreme_method(job);
   if (job.x.itemsize == 1) return rank_method<std::uint8_t>(job);
   if (job.x.itemsize == 2) return rank_method<std::uint16_t>(job);
   if (job.x.itemsize == 4) return rank_method<std::int32_t>(job);

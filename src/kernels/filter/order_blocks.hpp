@@ -19,6 +19,8 @@ struct Plane {
   const Index* offsets;  // of the taps
   char* work;
   bool has_nan;
+  const char* upcoming;  // rows that the next task will read, to be fetched meanwhile
+  Index upcoming_pitch;
 
   // The last vector of a row overlaps the one before it.
   template <class Visitor>
@@ -27,11 +29,17 @@ struct Plane {
   }
 };
 
+// A plane with no data is all the fill value. Returns whether it came across a NaN.
+using PackPlane = bool (*)(const OrderFilter&, const Array& plane, Samples y, Samples x, char* target,
+                           Index pitch, char* spare_row);
+
 struct BlockMethod {
   void (*filter_plane)(const OrderFilter&, const Plane&) = nullptr;
-  // These two may be null. The first gets each packed row, and says whether it holds a NaN.
+  // The rest may be null. The first gets each packed row, and says whether it holds a NaN.
   bool (*prepare_row)(const OrderFilter&, char* row, Index bytes) = nullptr;
-  void (*prepare_block)(const OrderFilter&, char* block, Index bytes, const Index* offsets) = nullptr;
+  void (*prepare_block)(const OrderFilter&, char* block, Index bytes, const Index* offsets,
+                        bool has_nan) = nullptr;
+  PackPlane pack = nullptr;
 };
 
 // Elements are only moved, so one unsigned type serves for each size, and nothing is converted.
@@ -50,14 +58,25 @@ FC_READ_AS_WORDS(std::uint32_t)
 FC_READ_AS_WORDS(std::uint64_t)
 #undef FC_READ_AS_WORDS
 
-// `planes` describes one plane, which starts at `plane`; null is a plane of the fill value.
+template <class Visitor>
+FC_INLINE auto visit_word(const Array& array, Visitor visit) {
+  if (array.itemsize == 1) return visit(std::uint8_t());
+  if (array.itemsize == 2) return visit(std::uint16_t());
+  return array.itemsize == 4 ? visit(std::uint32_t()) : visit(std::uint64_t());
+}
+
 template <class Word>
-void pack_plane(const OrderFilter& job, const Array& planes, const char* plane, Samples y, Samples x,
-                char* target, Index pitch) {
-  const Word fill = job.fill.data ? read_element<Word>(job.fill.data) : 0;
-  const Source<Word> source(planes, job.boundary, fill, job.pixel);
-  pack_values(source, plane, Box(source, plane ? 0 : -1, y, x),
+Word fill_word(const OrderFilter& job) {
+  return job.fill.data ? read_element<Word>(job.fill.data) : 0;
+}
+
+template <class Word>
+bool pack_plainly(const OrderFilter& job, const Array& plane, Samples y, Samples x, char* target, Index pitch,
+                  char*) {
+  const Source<Word> source(plane, job.boundary, fill_word<Word>(job), job.pixel);
+  pack_values(source, plane.data, Box(source, plane.data ? 0 : -1, y, x),
               Target<Word>{reinterpret_cast<Word*>(target), pitch / Index(sizeof(Word))});
+  return false;
 }
 
 template <class Word>
@@ -85,7 +104,7 @@ class Blocks {
       size_[a] = even_part(job.out.shape[a], job.block[a], unit);
       tasks_ *= counts_[a] = ceil_div(job.out.shape[a], size_[a]);
       steps_[a] = bytes;
-      bytes *= reach(job.windows[a], size_[a]);
+      bytes *= reach(job.windows[a], a == y_ && method.pack ? round_up(size_[a], kStripRows) : size_[a]);
       // An odd number of cache lines spreads the rows over the sets of the cache.
       if (a == x_) bytes = bytes < 512 ? round_up(bytes, kVectorBytes) : round_up(bytes, 64) | 64;
     }
@@ -93,10 +112,10 @@ class Blocks {
     planes_.swapped = job.x.swapped, planes_.shape[2] = 1;
     planes_.shape[3] = job.x.shape[y_], planes_.strides[3] = job.x.strides[y_];
     planes_.shape[4] = job.x.shape[x_], planes_.strides[4] = job.x.strides[x_];
-    if (item_ == 1) move_as<std::uint8_t>(DType::u8);
-    if (item_ == 2) move_as<std::uint16_t>(DType::u16);
-    if (item_ == 4) move_as<std::uint32_t>(DType::u32);
-    if (item_ == 8) move_as<std::uint64_t>(DType::u64);
+    planes_.dtype = item_ == 1 ? DType::u8 : item_ == 2 ? DType::u16 : item_ == 4 ? DType::u32 : DType::u64;
+    visit_word(job.x, [&](auto word) {
+      pack_ = method.pack ? method.pack : pack_plainly<decltype(word)>, write_ = write_words<decltype(word)>;
+    });
   }
 
   Status run() const {
@@ -122,9 +141,8 @@ class Blocks {
     char *packed, *work, *staged;
   };
 
-  template <class Word>
-  void move_as(DType dtype) {
-    planes_.dtype = dtype, pack_ = pack_plane<Word>, write_ = write_words<Word>;
+  void locate(Index task, Index* first) const {
+    for (int a = x_; a >= 0; task /= counts_[a--]) first[a] = task % counts_[a] * size_[a];
   }
 
   // Whole vectors are read and written past the end of a row.
@@ -135,7 +153,8 @@ class Blocks {
   }
 
   // Returns whether the block holds a NaN.
-  bool pack_block(const Index* first, const Index* outputs, char* packed, const Index* offsets) const {
+  bool pack_block(const Index* first, const Index* outputs, Buffers buffers, const Index* offsets) const {
+    char* const packed = buffers.packed;
     Index extents[kMaxRank];
     for (int a = 0; a <= x_; ++a) extents[a] = reach(job_.windows[a], outputs[a]);
     const auto samples = [&](int a) {
@@ -144,44 +163,50 @@ class Blocks {
     const Index pitch = steps_[y_], row_bytes = round_up(extents[x_] * item_, kVectorBytes);
     bool has_nan = false;
     char* target = packed;
+    Array plane = planes_;
     for_each_index(extents, y_, [&](const Index* index) {
-      const char* plane = job_.x.data;
+      plane.data = job_.x.data;
       target = packed;
       for (int a = 0; a < y_; ++a) {
         const Index position = fold(samples(a).start + index[a], job_.x.shape[a], job_.boundary);
-        plane = plane && position >= 0 ? plane + position * job_.x.strides[a] : nullptr;
+        plane.data = plane.data && position >= 0 ? plane.data + position * job_.x.strides[a] : nullptr;
         target += index[a] * steps_[a];
       }
       // Stale bytes at the end of a row could look like a NaN.
       for (Index y = 0; y < extents[y_] && method_.prepare_row; ++y)
         store(target + y * pitch + row_bytes - kVectorBytes, Vec<int>{});
-      pack_(job_, planes_, plane, samples(y_), samples(x_), target, pitch);
+      has_nan |= pack_(job_, plane, samples(y_), samples(x_), target, pitch, buffers.work);
       for (Index y = 0; y < extents[y_] && method_.prepare_row; ++y)
         has_nan |= method_.prepare_row(job_, target + y * pitch, row_bytes);
     });
     if (method_.prepare_block)
-      method_.prepare_block(job_, packed, target - packed + extents[y_] * pitch, offsets);
+      method_.prepare_block(job_, packed, target - packed + extents[y_] * pitch, offsets, has_nan);
     return has_nan;
   }
 
   void filter_block(Index task, Buffers buffers, const Index* offsets) const {
     const Array& out = job_.out;
-    Index first[kMaxRank], outputs[kMaxRank];
-    for (int a = x_; a >= 0; task /= counts_[a--]) {
-      first[a] = task % counts_[a] * size_[a];
+    Index first[kMaxRank], outputs[kMaxRank], next[kMaxRank];
+    locate(task, first), locate(task + 1, next);
+    for (int a = 0; a <= x_; ++a) {
       outputs[a] = min(size_[a], out.shape[a] - first[a]);
+      // The rows before these are in the cache already.
+      if (a < x_)
+        next[a] += job_.windows[a].kernel - 1 - job_.windows[a].before + (a == y_) * (job_.packed_rows - 1);
     }
-    const bool has_nan = pack_block(first, outputs, buffers.packed, offsets);
+    const bool has_nan = pack_block(first, outputs, buffers, offsets);
     const Index pitch = steps_[y_], rows = outputs[y_], width = outputs[x_] * item_;
     const bool direct = out.strides[x_] == item_ && width >= kVectorBytes;
     for_each_index(outputs, y_, [&](const Index* index) {
-      const char* in = buffers.packed;
+      const char *in = buffers.packed, *upcoming = job_.x.data;
       char* target = out.data;
-      for (int a = 0; a <= x_; ++a)
+      for (int a = 0; a <= x_; ++a) {
         in += index[a] * steps_[a], target += (first[a] + index[a]) * out.strides[a];
-      method_.filter_plane(
-          job_, {in, pitch, direct ? target : buffers.staged, direct ? out.strides[y_] : pitch, rows,
-                 max<Index>(width, kVectorBytes), offsets, buffers.work, has_nan});
+        upcoming += (next[a] + index[a]) * job_.x.strides[a];
+      }
+      method_.filter_plane(job_, {in, pitch, direct ? target : buffers.staged,
+                                  direct ? out.strides[y_] : pitch, rows, max<Index>(width, kVectorBytes),
+                                  offsets, buffers.work, has_nan, upcoming, job_.x.strides[y_]});
       for (Index y = 0; y < rows && !direct; ++y)
         write_(buffers.staged + y * pitch, outputs[x_], target + y * out.strides[y_], out.strides[x_]);
     });
@@ -193,7 +218,7 @@ class Blocks {
   const Index item_;
   Index size_[kMaxRank], counts_[kMaxRank], steps_[kMaxRank], tasks_ = 1, packed_bytes_;
   Array planes_{};
-  decltype(&pack_plane<std::uint8_t>) pack_ = nullptr;
+  PackPlane pack_ = nullptr;
   decltype(&write_words<std::uint8_t>) write_ = nullptr;
 };
 

@@ -23,6 +23,9 @@ enum class ExtremeStep {
 
 constexpr int kMostExtremeTaps = 6;
 
+// The rows of a box can be combined while they are packed, a strip of results at a time.
+constexpr int kStripRows = 8, kMostPackedRows = 128;
+
 // A network works on groups of sorted vectors, which it names by their first vector's place in the scratch.
 enum class NetworkStep {
   sort,        // target, count of taps; the greatest value fills the group up
@@ -48,6 +51,7 @@ struct OrderFilter {
   Index window_taps;      // a rank's list ends with so many that make up one window
   Index tile_rows;        // the results of one run through a network
   Index network_vectors;  // its scratch
+  Index packed_rows;      // if above one, the window's height; `windows` then gives one, and x has dense rows
   int threads;
 };
 

@@ -140,7 +140,8 @@ void rank_by_network(const OrderFilter& job, const Plane& plane) {
 // windows share the merge of the H - 1 rows that they both hold.
 template <class T, int W, int H>
 FC_INLINE void median_column(const Index* offsets, const Keys<T>& keys, const char* in, Index pitch,
-                             char* out, Index out_pitch, Index rows) {
+                             char* out, Index out_pitch, Index rows, const char* upcoming,
+                             Index upcoming_pitch) {
   struct Row {
     Vec<T> values[W];
   };
@@ -166,8 +167,8 @@ FC_INLINE void median_column(const Index* offsets, const Keys<T>& keys, const ch
     merge_sorted<2 * W, (H - 3) * W>(pair, earlier, shared);
     const auto finish = [&](const Row& own) FC_LAMBDA_INLINE {
       store(out, keys(median_of_sorted<W>(shared + H * W / 2 - W, own.values)));
-      __builtin_prefetch(out + 128);
-      out += out_pitch;
+      __builtin_prefetch(out + 128), __builtin_prefetch(upcoming, 0, 2);
+      out += out_pitch, upcoming += upcoming_pitch;
     };
     finish(top);
     if (rows == 1) return;
@@ -188,7 +189,8 @@ void small_median(const OrderFilter& job, const Plane& given) {
     plane.for_each_vector([&](Index x) FC_LAMBDA_INLINE {
       median_column<T, W, H>(plane.offsets, keys, plane.in + y * plane.pitch + x, plane.pitch,
                              plane.out + y * plane.out_pitch + x, plane.out_pitch,
-                             min(tile_rows, plane.rows - y));
+                             min(tile_rows, plane.rows - y), plane.upcoming + y * plane.upcoming_pitch + x,
+                             plane.upcoming_pitch);
     });
   }
   if (plane.has_nan) restore_nan<T>(job, given);
