@@ -12,7 +12,7 @@ from fastconv._core.arrays import Shape
 from fastconv._core.machine import Machine
 from fastconv._core.size_classes import broad_class
 from fastconv._order.program import Footprint
-from fastconv._order.routes import MAX_RANK, Run, Selection, kernel_for
+from fastconv._order.selection import MAX_RANK, Run, Selection, kernel_for
 
 # Past these, NumPy's selection within each block is quicker than a network and its planning.
 _LARGEST_BLOCK, _FEWEST_BLOCKS = 1024, 16

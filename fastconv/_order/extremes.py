@@ -70,7 +70,7 @@ def _line_passes(runs: dict[int, list[Shape]]) -> list[_Pass]:
 def extreme_program(footprint: Footprint, greatest: bool, pixel: int, dense_rows: bool) -> Program:
     """Neighbours along the last axis lie `pixel` elements apart. Dense rows can be combined in place."""
     *outer, width = footprint.shape
-    if dense_rows and footprint.flags is None and 1 < outer[-1] <= kernels.MOST_PACKED_ROWS:
+    if dense_rows and footprint.flags is None and 3 <= outer[-1] <= kernels.MOST_PACKED_ROWS:
         rest = extreme_program(Footprint((*outer[:-1], 1, width)), greatest, pixel, False)
         cycles = rest.cycles + outer[-1] / kernels.STRIP_ROWS
         return rest._replace(cycles=cycles, tile_rows=kernels.STRIP_ROWS, packed_rows=outer[-1])

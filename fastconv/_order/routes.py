@@ -1,65 +1,21 @@
-"""Lays an extreme or a rank out for the kernel: which axis the lanes run along, and how large a block is."""
+"""Lays an extreme or a rank out for the kernel: which axes are joined, and which the lanes run along."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from fastconv._core.arrays import Shape
-from fastconv._core.extension import kernels
-from fastconv._core.machine import Machine
 from fastconv._core.size_classes import broad_class
-from fastconv._core.window import BOUNDARIES, Window, ceil_div
-from fastconv._order.extremes import extreme_program
-from fastconv._order.program import Footprint, Program
-from fastconv._order.ranks import rank_program
+from fastconv._core.window import ceil_div
+from fastconv._order.selection import LARGEST_BLOCK_BYTES, Run, Selection, kernel_for
 
-MAX_RANK = 8
-Run = Callable[[np.ndarray, np.ndarray, np.ndarray | None, int], None]  # x, out, fill, threads
-
-_ROW_START_BYTES = 512  # to start on a row costs about as much as to move these
-_LARGEST_BLOCK_BYTES = 2 << 20
 _MOST_CHANNELS = 4  # up to here, a size class is one length
-_LONGEST_UNSHARED = 24  # a longer rank along the row alone is turned, so that its windows share their sorting
+_LONGEST_UNSHARED = 16  # a longer rank along the row alone is turned, so that its windows share their sorting
 _SEGMENTS_AT_ONCE = 32
 _LONGEST_PADDED = 1 << 16
-
-
-class Selection(NamedTuple):
-    """The value of a certain rank in each window. Any NaN in the window makes it NaN."""
-
-    footprint: Footprint
-    before: Shape  # the taps in front of each output
-    rank: int
-    boundary: str
-    dtype: np.dtype
-    on: Machine
-
-    @property
-    def is_extreme(self) -> bool:
-        return self.rank in (0, self.footprint.size - 1)
-
-    def transposed(self, order: Sequence[int]) -> Selection:
-        before = tuple(self.before[axis] for axis in order)
-        return self._replace(footprint=self.footprint.transposed(order), before=before)
-
-    def reshaped(self, shape: Shape, before: Shape) -> Selection:
-        return self._replace(footprint=self.footprint._replace(shape=shape), before=before)
-
-    def with_box(self, shape: Shape, before: Shape) -> Selection:
-        """The same extreme of another box."""
-        rank = math.prod(shape) - 1 if self.rank else 0
-        return self._replace(footprint=Footprint(shape), before=before, rank=rank)
-
-    def program(self, pixel: int = 1, dense_rows: bool = False) -> Program:
-        if self.is_extreme:
-            return extreme_program(self.footprint, self.rank > 0, pixel, dense_rows)
-        return rank_program(
-            self.footprint, self.rank, pixel, self.dtype.kind != "f" and self.dtype.itemsize == 8
-        )
 
 
 class Filter(dict[tuple[Shape, Shape | None, bool], Run]):
@@ -85,50 +41,6 @@ class Filter(dict[tuple[Shape, Shape | None, bool], Run]):
         return run
 
 
-def _block(program: Program, windows: list[Window], shape: Shape, item: int, on: Machine) -> list[int]:
-    """Doubles the side that saves the most halo, until a block fills its share of cache or of time."""
-    halos = [window.kernel - 1 for window in windows]
-    waste = [*halos[:-1], halos[-1] + _ROW_START_BYTES // item]
-    block = [
-        *[1] * (len(shape) - 2),
-        min(program.tile_rows, shape[-2]),
-        min(on.vector_bytes // item, shape[-1]),
-    ]
-    cycles = program.cycles * item / on.vector_bytes
-    longest = min(
-        max(math.prod(shape) * cycles / 8, 4 * on.cycles_worth_a_thread), on.longest_task_cycles / 4
-    )
-    while growing := [axis for axis, size in enumerate(shape) if block[axis] < size]:
-        packed, outputs = math.prod(map(sum, zip(block, halos, strict=True))), math.prod(block)
-        repacked = math.prod(1 + halos[axis] / block[axis] for axis in growing)
-        room = _LARGEST_BLOCK_BYTES if repacked > 2 else int(__import__('os').environ.get('RB',64))<<10
-        if (packed * item > room and repacked < 16) or outputs * cycles > longest:
-            break
-        axis = max(growing, key=lambda a: (waste[a] / block[a], a))
-        block[axis] = min(2 * block[axis], shape[axis])
-    return block
-
-
-def kernel_for(selection: Selection, shape: Shape, pixel: int = 1, dense: bool = False) -> Run:
-    """For outputs of about this shape, with two axes or more. The input may have any other."""
-    on, item = selection.on, selection.dtype.itemsize
-    # A wrapped margin lies outside the block, and would be combined one element at a time.
-    in_place = dense and selection.dtype.isnative and selection.boundary != "wrap"
-    program = selection.program(pixel, in_place and shape[-1] * item >= 2 * on.vector_bytes)
-    windows = [Window(k, before=b) for k, b in zip(selection.footprint.shape, selection.before, strict=True)]
-    windows[-1] = Window((windows[-1].kernel - 1) * pixel + 1, before=windows[-1].before * pixel)
-    windows[-2] = windows[-2]._replace(kernel=windows[-2].kernel + 1 - program.packed_rows)
-    return kernels.OrderKernel(
-        program,
-        windows=windows,
-        block=_block(program, windows, shape, item, on),
-        boundary=BOUNDARIES[selection.boundary],
-        pixel=pixel,
-        isa=on.isa,
-        outputs_per_thread=on.inputs_per_thread(on.vector_bytes // item, program.cycles),
-    ).filter
-
-
 def in_turn(runs: Sequence[Run]) -> Run:
     def run(x: np.ndarray, out: np.ndarray, fill: np.ndarray | None, threads: int) -> None:
         spare = np.empty_like(out)
@@ -140,25 +52,54 @@ def in_turn(runs: Sequence[Run]) -> Run:
     return runs[0] if len(runs) == 1 else run
 
 
+def _within_reach(selection: Selection, shape: Shape) -> Selection:
+    """A box cut down to twice each axis's length to either side, past which no boundary shows more."""
+    sides = zip(selection.footprint.shape, selection.before, shape, strict=True)
+    before, after = zip(*((min(b, 2 * n), min(k - 1 - b, 2 * n)) for k, b, n in sides), strict=True)
+    return selection.with_box(tuple(b + 1 + a for b, a in zip(before, after, strict=True)), before)
+
+
+def _lines(selection: Selection, shape: Shape) -> list[Selection]:
+    """A box as one window for each axis, if the halo of all together would swamp a block or the array."""
+    box, before = selection.footprint.shape, selection.before
+    growth = math.prod((n + k - 1) / n for n, k in zip(shape, box, strict=True))
+    if growth < 16 and math.prod(box) * selection.dtype.itemsize < LARGEST_BLOCK_BYTES / 16:
+        return []
+    axes = range(len(box))
+    return [
+        selection.with_box(
+            tuple(box[a] if a == own else 1 for a in axes), tuple(before[a] * (a == own) for a in axes)
+        )
+        for own in axes
+        if box[own] > 1
+    ]
+
+
+def _joined(selection: Selection, shape: Shape, axis: int) -> Run:
+    """Makes one axis of this one and the next, which are dense and not filtered."""
+    sizes, before = (
+        (*each[:axis], *each[axis + 1 :]) for each in (selection.footprint.shape, selection.before)
+    )
+    joined = (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+    inner = _route(selection.reshaped(sizes, before), joined, tuple(range(len(joined))), True)
+
+    def run(x: np.ndarray, out: np.ndarray, fill: np.ndarray | None, threads: int) -> None:
+        shape = (*x.shape[:axis], -1, *x.shape[axis + 2 :])
+        inner(x.reshape(shape), out.reshape(shape), fill, threads)
+
+    return run
+
+
 def _route(selection: Selection, shape: Shape, order: Shape, dense: bool) -> Run:
     """`order` lists the axes as they lie in the result, and `dense` is whether both arrays are in C order."""
     if selection.is_extreme and selection.footprint.flags is None:
-        # Twice an axis's length to either side, every boundary has shown all that it has.
-        sides = zip(selection.footprint.shape, selection.before, shape, strict=True)
-        before, after = zip(*((min(b, 2 * n), min(k - 1 - b, 2 * n)) for k, b, n in sides), strict=True)
-        box = tuple(b + 1 + a for b, a in zip(before, after, strict=True))
-        selection = selection.with_box(box, before)
-        if (
-            math.prod(box) > max(box)
-            and math.prod(box) * selection.dtype.itemsize > _LARGEST_BLOCK_BYTES / 16
-        ):
-            alone = np.eye(len(box), dtype=int)[np.array(box) > 1]  # the halo of all axes would swamp a block
-            lines = [
-                selection.with_box(tuple((a * box | 1 - a).tolist()), tuple((a * before).tolist()))
-                for a in alone
-            ]
+        selection = _within_reach(selection, shape)
+        if len(lines := _lines(selection, shape)) > 1:
             return in_turn([_route(line, shape, order, dense) for line in lines])
     sizes = selection.footprint.shape
+    for axis in range(len(shape) - 1):
+        if dense and sizes[axis] == sizes[axis + 1] == 1:
+            return _joined(selection, shape, axis)
     if len(shape) == 1:
         if not selection.is_extreme and selection.footprint.size > _LONGEST_UNSHARED:
             return _in_segments(selection, shape[0])
@@ -171,7 +112,9 @@ def _route(selection: Selection, shape: Shape, order: Shape, dense: bool) -> Run
             x.reshape(*x.shape[:-2], -1), out.reshape(*x.shape[:-2], -1), fill, threads
         )
     axes = _arranged(selection, shape, order)
-    run = kernel_for(selection.transposed(axes), tuple(shape[axis] for axis in axes), 1, dense and axes[-1] == order[-1])
+    run = kernel_for(
+        selection.transposed(axes), tuple(shape[axis] for axis in axes), 1, dense and axes[-1] == order[-1]
+    )
     if axes == sorted(axes):
         return run
     return lambda x, out, fill, threads: run(x.transpose(axes), out.transpose(axes), fill, threads)

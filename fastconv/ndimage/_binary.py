@@ -14,7 +14,8 @@ from fastconv._core.machine import Machine
 from fastconv._dropin.correlation import operand
 from fastconv._dropin.originals import hand_back
 from fastconv._order.program import Footprint
-from fastconv._order.routes import Filter, Selection
+from fastconv._order.routes import Filter
+from fastconv._order.selection import Selection
 from fastconv.ndimage._arguments import (
     cacheable,
     listed_axes,
@@ -27,7 +28,7 @@ from fastconv.runtime import thread_count
 
 _TRUE = np.ones(1, bool)
 # SciPy's later iterations visit only the elements that changed, while each of ours is a whole pass.
-_MOST_ITERATIONS, _ELEMENTS_AN_ITERATION = 48, 128
+_MOST_ITERATIONS, _ELEMENTS_AN_ITERATION = 24, 1024
 
 
 @functools.lru_cache(maxsize=128, typed=True)
@@ -73,7 +74,7 @@ def _iterate(
     if (
         own is None
         or not x.size
-        or not 0 < iterations <= min(3 + x.size // _ELEMENTS_AN_ITERATION, _MOST_ITERATIONS)
+        or not 0 < iterations <= min(4 + x.size // _ELEMENTS_AN_ITERATION, _MOST_ITERATIONS)
     ):
         return None
     if mask is not None:

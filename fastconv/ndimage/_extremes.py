@@ -15,7 +15,8 @@ from fastconv._core.machine import Machine
 from fastconv._dropin.correlation import operand
 from fastconv._dropin.originals import hand_back
 from fastconv._order.program import Footprint
-from fastconv._order.routes import Filter, Run, Selection, in_turn
+from fastconv._order.routes import Filter, in_turn
+from fastconv._order.selection import Run, Selection
 from fastconv.ndimage._arguments import (
     boundary_name,
     cacheable,

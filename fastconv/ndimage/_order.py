@@ -10,7 +10,7 @@ import numpy as np
 
 from fastconv._core.arrays import Shape
 from fastconv._order.program import Footprint
-from fastconv._order.routes import MAX_RANK, Run
+from fastconv._order.selection import MAX_RANK, Run
 from fastconv.ndimage._arguments import for_each_axis, make_output, placed_window, safe_target
 from fastconv.runtime import thread_count
 

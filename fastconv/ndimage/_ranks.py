@@ -14,7 +14,8 @@ from fastconv._core.machine import Machine
 from fastconv._dropin.correlation import operand
 from fastconv._dropin.originals import hand_back
 from fastconv._order.program import Footprint
-from fastconv._order.routes import Filter, Selection
+from fastconv._order.routes import Filter
+from fastconv._order.selection import Selection
 from fastconv.ndimage._arguments import (
     boundary_name,
     cacheable,
@@ -65,6 +66,15 @@ def _describe(
     return Filter(Selection(footprint, before, position, boundary_name(mode), dtype, on))
 
 
+def _suits_a_heap(signal: np.ndarray, selection: Selection, cval: Any) -> bool:
+    """Whether SciPy's running heap is both right and quicker than to plan and run so large a network."""
+    [width], flags = selection.footprint
+    if selection.is_extreme or width <= 128 or (width <= 2000 and len(signal) >= 100 * width):
+        return False
+    plain = flags is None and width <= len(signal) and signal.dtype.char not in "LQ"
+    return plain and cval == cval and not np.isnan(signal.max())
+
+
 def _ranked(
     operation: str,
     input: ArrayLike,
@@ -78,7 +88,7 @@ def _ranked(
     x = operand(input)
     describe, placing = cacheable(_describe, placing)
     own = describe(operation, footprint_key(footprint), x.dtype, x.ndim, machine.active, *placing)
-    if own is None or cval is None:
+    if own is None or cval is None or (x.ndim == 1 and _suits_a_heap(x, own.selection, cval)):
         return None
     ignores_size = footprint is not None and placing[1] is not None
     return apply(

@@ -102,7 +102,8 @@ def test_any_rank_of_any_footprint(isa, compiled, dtype):
         ((11, 19, 70), (3, 3, 3)),
         ((9, 150), (1, 41)),
         ((70_001,), (27,)),
-        ((900,), (301,)),
+        ((200,), (301,)),
+        ((30, 4, 5, 6), (3, 1, 1, 1)),
     ],
 )
 def test_common_medians(isa, compiled, dtype, shape, sizes):
@@ -119,6 +120,34 @@ def test_extremes_across_blocks(compiled, size, workers):
     x = values(np.random.default_rng(0), (403, 1111), "f")
     result = ndimage.maximum_filter(x, size, mode="nearest", workers=workers)
     np.testing.assert_array_equal(result, scipy_ndimage.maximum_filter(x, size, mode="nearest"))
+
+
+@pytest.mark.parametrize("dtype", "?Bhfd")
+@pytest.mark.parametrize("mode", PAD_MODES)
+def test_extremes_of_dense_boxes(isa, compiled, dtype, mode):
+    rng = np.random.default_rng(ord(dtype))
+    for shape, sizes in [
+        ((21, 131), (3, 2)),
+        ((9, 70), (5, 1)),
+        ((19, 45, 3), (11, 4, 1)),
+        ((4, 10, 67), (3, 8, 7)),
+        ((10, 16450), (4, 3)),
+    ]:
+        x, box = values(rng, shape, dtype), np.ones(sizes, bool)
+        options = {"mode": mode, "cval": values(rng, (), dtype)[()], "origin": some_origins(rng, sizes)}
+        if dtype in "fd":
+            x.flat[rng.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
+            options["cval"] = pick(rng, [0.5, np.nan])
+        for rank, function in (0, ndimage.minimum_filter), (-1, ndimage.maximum_filter):
+            np.testing.assert_array_equal(function(x, sizes, **options), by_sorting(x, rank, box, **options))
+
+
+def test_a_long_window_on_a_signal_keeps_nan_and_holes():
+    x, box = values(np.random.default_rng(8), 900, "d"), np.ones(201, bool)
+    holed = np.arange(201) % 7 > 0
+    for data, footprint in (x, box), (x, holed), (np.where(x > 2.8, np.nan, x), box):
+        expected = by_sorting(data, 50, footprint)
+        np.testing.assert_array_equal(ndimage.rank_filter(data, 50, footprint=footprint), expected)
 
 
 def assert_as_scipy(name, *arguments, **options):

@@ -3,6 +3,7 @@
 
 #include "kernels/filter/order_interface.hpp"
 #include "kernels/math/reducers.hpp"
+#include "kernels/simd/interleave.hpp"
 
 namespace fastconv {
 namespace {
@@ -51,7 +52,13 @@ void combine_runs(const char* const* sources, char* target, Index bytes, const c
     store(target + x, value);
   };
   const Index last = bytes - kVectorBytes;
-  for (Index x = 0; x < last; x += kVectorBytes) combine(x), __builtin_prefetch(upcoming + x, 0, 2);
+  Index x = 0;
+  for (; x + 128 <= last; x += 128) {
+    __builtin_prefetch(upcoming + x, 0, 2), __builtin_prefetch(upcoming + x + 64, 0, 2);
+    FC_UNROLL
+    for (int i = 0; i < 128; i += kVectorBytes) combine(x + i);
+  }
+  _Pragma("GCC unroll 1") for (; x < last; x += kVectorBytes) combine(x);
   combine(last);
 }
 
@@ -85,14 +92,39 @@ FC_INLINE bool combine_rows(const char* const* rows, Index height, char* target,
   return any_bits(nan);
 }
 
+// The same for a whole strip of windows that are three rows high.
+template <class Op>
+FC_INLINE bool combine_three_rows(const char* const* given, char* target, Index pitch, Index bytes) {
+  using T = typename Op::T;
+  const char* rows[kStripRows + 2];
+  __builtin_memcpy(rows, given, sizeof rows);
+  Vec<int> nan{};
+  for (Index start = 0; start < bytes; start += kVectorBytes) {
+    const Index x = min(start, bytes - kVectorBytes);
+    Vec<T> values[kStripRows + 2], sum{};
+    FC_UNROLL
+    for (int i = 0; i < kStripRows + 2; ++i) {
+      values[i] = load<T>(rows[i] + x);
+      if constexpr (Op::kLosesNan) sum += values[i];
+    }
+    char* to = target + x;
+    FC_UNROLL
+    for (int i = 0; i < kStripRows; ++i, to = advance(to, pitch)) {
+      const Vec<T> shared = Op::combine(values[i | 1], values[(i | 1) + 1]);
+      store(to, Op::combine(shared, values[i + i % 2 * 2]));
+    }
+    if constexpr (Op::kLosesNan) nan |= (Vec<int>)(sum != sum);
+  }
+  return any_bits(nan);
+}
+
 template <class Op>
 bool combine_strip(const char* const* rows, Index height, char* target, Index pitch, Index bytes) {
+  if (height == 3) return combine_three_rows<Op>(rows, target, pitch, bytes);
   if (height >= kStripRows) return combine_rows<Op, kStripRows>(rows, height, target, pitch, bytes);
   bool lost_nan = false;
-  for (Index top = 0; top < kStripRows; top += height < 4 ? 2 : 4) {
-    lost_nan |= height < 4 ? combine_rows<Op, 2>(rows + top, height, target + top * pitch, pitch, bytes)
-                           : combine_rows<Op, 4>(rows + top, height, target + top * pitch, pitch, bytes);
-  }
+  for (Index top = 0; top < kStripRows; top += 4)
+    lost_nan |= combine_rows<Op, 4>(rows + top, height, target + top * pitch, pitch, bytes);
   return lost_nan;
 }
 

@@ -51,7 +51,8 @@ struct OrderFilter {
   Index window_taps;      // a rank's list ends with so many that make up one window
   Index tile_rows;        // the results of one run through a network
   Index network_vectors;  // its scratch
-  Index packed_rows;      // if above one, the window's height; `windows` then gives one, and x has dense rows
+  Index packed_rows;  // one, or the window's height from three on; `windows` then gives one, and x has dense
+                      // rows
   int threads;
 };
 
