@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from dropin_strategies import LAYOUTS
+from reference import PAD_MODES, by_sorting
 
 import fastconv as fc
 from fastconv import ndimage, signal
@@ -14,13 +15,6 @@ from fastconv._dropin.originals import this_thread
 scipy_ndimage = pytest.importorskip("scipy.ndimage")
 scipy_signal = pytest.importorskip("scipy.signal")
 
-PAD_MODES = {
-    "reflect": "symmetric",
-    "mirror": "reflect",
-    "nearest": "edge",
-    "wrap": "wrap",
-    "constant": "constant",
-}
 LONGEST = {1: (700, 70), 2: (75, 12), 3: (20, 5), 4: (8, 3), 5: (5, 2)}
 MORPHOLOGY = ["erosion", "dilation", "opening", "closing"]
 EXTREMES = ["maximum_filter", "minimum_filter", *(f"grey_{name}" for name in MORPHOLOGY)]
@@ -47,14 +41,6 @@ def some_footprint(rng, sizes):
 
 def some_origins(rng, sizes):
     return [int(rng.integers(-(k // 2), (k + 1) // 2)) for k in sizes]
-
-
-def by_sorting(x, rank, footprint, mode="reflect", cval=0, origin=None):
-    before = np.array(footprint.shape) // 2 + (origin or 0)
-    fill = {"constant_values": cval} if mode == "constant" else {}
-    padded = np.pad(x, list(zip(before, footprint.shape - before - 1, strict=True)), PAD_MODES[mode], **fill)
-    windows = np.sort(np.lib.stride_tricks.sliding_window_view(padded, footprint.shape)[..., footprint])
-    return np.where(windows[..., -1] != windows[..., -1], windows[..., -1], windows[..., rank])
 
 
 @pytest.fixture

@@ -334,5 +334,30 @@ def fir_filter(draw):
     return Problem(filtered, {"x": x} | options, check, refusals)
 
 
+def order_filter(draw):
+    axes = draw.between(1, 4)
+    x = draw.array(
+        [draw.length(axes) for _ in range(axes)], "?", "u1", "i2", "u4", "i8", "f4", "f8", special=True
+    )
+    sizes = [draw.between(1, (40, 9, 4, 3)[axes - 1]) for _ in x.shape]
+    if draw.pick(False, True):
+        sizes = [draw.pick(3, 5) if axes < 3 else 3] * axes
+    footprint = draw.rng.random(sizes) < draw.pick(0.6, 1, 1)
+    footprint.flat[0] = True
+    rank = draw.pick(0, -1, int(footprint.sum()) // 2, draw.between(0, footprint.sum() - 1))
+    options = {
+        "mode": draw.pick(*reference.PAD_MODES),
+        "cval": draw.pick(0, 1),
+        "origin": [draw.between(-(k // 2), (k - 1) // 2) for k in sizes],
+    }
+    expected = reference.by_sorting(x, rank, footprint, **options)
+    arguments = {"input": x, "rank": rank, "footprint": footprint} | options
+    function = importlib.import_module("fastconv.ndimage").rank_filter
+    refusals = ValueError, TypeError, RuntimeError, OverflowError
+    return Problem(
+        function, arguments, lambda result: np.testing.assert_array_equal(result, expected), refusals
+    )
+
+
 FAMILIES = [layer, layer, layer, layer_gradient, pooling, pooling_gradient, stochastic_pooling, blocks]
-FAMILIES += [transposed_layer, signal, signal, ndimage, fir_filter]
+FAMILIES += [transposed_layer, signal, signal, ndimage, fir_filter, order_filter]

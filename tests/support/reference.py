@@ -144,3 +144,22 @@ def assert_local(result, x, weight, bias=None, **geometry):
     assert (result == offsets)[finite & (peaks == 0)].all()
     if not (x < 0).any() and not (weight < 0).any():
         assert not (result < offsets).any()
+
+
+# np.pad's name for each mode of scipy.ndimage.
+PAD_MODES = {
+    "reflect": "symmetric",
+    "mirror": "reflect",
+    "nearest": "edge",
+    "wrap": "wrap",
+    "constant": "constant",
+}
+
+
+def by_sorting(x, rank, footprint, mode="reflect", cval=0, origin=None):
+    """A rank filter. A window that holds a NaN gives NaN."""
+    before = np.array(footprint.shape) // 2 + (origin or 0)
+    fill = {"constant_values": cval} if mode == "constant" else {}
+    padded = np.pad(x, list(zip(before, footprint.shape - before - 1, strict=True)), PAD_MODES[mode], **fill)
+    windows = np.sort(np.lib.stride_tricks.sliding_window_view(padded, footprint.shape)[..., footprint])
+    return np.where(windows[..., -1] != windows[..., -1], windows[..., -1], windows[..., rank])
