@@ -10,7 +10,7 @@ import numpy as np
 from fastconv._core.arrays import empty_result
 from fastconv._core.window import ceil_div
 from fastconv._dropin.correlation import LARGE_RESULT
-from fastconv.signal._long_taps import filter_line, repays_a_transform
+from fastconv.signal._long_taps import filter_lines, repays_a_transform
 from fastconv.signal._phases import Rate, sum_directly
 
 _PARTS = {np.dtype(whole): np.dtype(whole.lower()) for whole in "fdFD"}
@@ -49,8 +49,10 @@ def _filter_real(
         and rate.up == rate.down == 1
         and repays_a_transform(len(taps), size, count, rate.start, out.dtype)
     ):
-        for i, j in np.ndindex(outer, x.shape[2]):
-            filter_line(x[i, :, j], taps, out[i, :, j], rate.start, boundary, threads)
+        if outer < x.shape[2]:
+            x, out = x.T, out.T
+        for i in range(x.shape[2]):
+            filter_lines(x[..., i], taps, out[..., i], rate.start, boundary, threads)
     else:
         sum_directly(x, taps, out, rate, boundary, threads)
 

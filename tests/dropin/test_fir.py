@@ -137,21 +137,35 @@ def test_a_long_signal_is_resampled_alike_on_any_threads(shape, axis, dtype):
 def test_long_taps_keep_a_direct_sums_error_through_the_transform(dtype, bound, monkeypatch, isa):
     rng, pieces, transform = np.random.default_rng(0), [], _long_taps._transform_piece
     monkeypatch.setattr(_long_taps, "_transform_piece", lambda *a: pieces.append(transform(*a)) or pieces[-1])
-    x, taps = rng.standard_normal(140_003).astype(dtype), scipy_signal.firwin(1501, 0.1).astype(dtype)
-    x[20_000:30_000] *= np.logspace(0, -20, 10_000)
-    x[30_000:34_000], x[32_000] = 0, 1
-    x[100_000:] += 3
-    ours = signal.lfilter(taps, taps.dtype.type(1), x)
+    x, taps = rng.standard_normal((40_003, 5)).astype(dtype), scipy_signal.firwin(1501, 0.1).astype(dtype)
+    x[20_000:30_000, 0] *= np.logspace(0, -20, 10_000)
+    x[30_000:34_000, 0], x[32_000, 0] = 0, 1
+    x[:, 1] *= 1e-12  # beside lines that are far larger
+    x[20_000:, 2] += 3
+    x[9000, 3] = np.nan
+    x[:, 4] *= 1e20
+    ours = signal.lfilter(taps, taps.dtype.type(1), x, axis=0)
     truth, sums = (
-        np.convolve(f(x, dtype=float), f(taps, dtype=float))[: len(x)] for f in (np.positive, np.abs)
+        scipy_signal.lfilter(f(taps, dtype=float), 1, f(x, dtype=float), axis=0)
+        for f in (np.positive, np.abs)
     )
-    assert (np.abs(ours - truth) <= bound * sums).all()
-    assert pieces[0] and pieces[1] == []  # the first has faint stretches, and the second is all transformed
+    assert np.array_equal(np.abs(ours - truth) <= bound * sums, ~np.isnan(truth))
+    assert np.isnan(ours).sum() == len(taps)
+    [summed_directly] = [piece.mean(axis=1).tolist() for piece in pieces]
+    assert 0 < summed_directly[0] < 1 and summed_directly[1:] == [0, 0, 1, 0]
 
 
 def test_an_empty_signal_cannot_be_extended():
     with pytest.raises(ValueError, match="empty"):
         signal.upfirdn([1, 2, 3], [], mode="wrap")
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((300_001,), 0), ((2, 20_001, 3), 1), ((9, 30_001), 1)])
+def test_long_taps_on_any_layout(shape, axis):
+    x, taps = Draw(0).array(shape, "i2"), scipy_signal.firwin(301, 0.1)
+    for padlen in None, 10:
+        ours, theirs = (module.filtfilt(taps, 1, x, axis, padlen=padlen) for module in (signal, scipy_signal))
+        np.testing.assert_allclose(ours, theirs, 0, 1e-11)
 
 
 def test_savgol_ends_stay_accurate_at_a_high_order():
