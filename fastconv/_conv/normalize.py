@@ -27,28 +27,41 @@ _MOST_FLOAT32_GAIN = 256
 # A variance that is taken from sums of squares keeps too few digits below this share of them.
 _LEAST_SHARE_OF_SQUARES = 1e-5
 
-
-def _merged(mean: np.ndarray, variance: Any, parts: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and variance of equal parts together, from their deviations, which cannot cancel."""
-    first, shift, spread = mean[parts[0]], 0.0, 0.0 if variance is None else variance[parts[0]]
-    for part in parts[1:]:
-        deviation = mean[part] - first
-        shift = shift + deviation
-        spread = spread + (
-            deviation * deviation if variance is None else deviation * deviation + variance[part]
-        )
-    shift = shift / len(parts)
-    return first + shift, np.maximum(spread / len(parts) - shift * shift, first * 0)
+_Moments = tuple[np.ndarray, np.ndarray]  # a mean and a variance
 
 
-def _careful_moments(grouped: np.ndarray, windows: tuple[Window, ...]) -> tuple[np.ndarray, np.ndarray]:
-    mean, variance = _merged(grouped, None, [np.s_[:, c] for c in range(grouped.shape[1])])
+def _merged(first: _Moments, second: _Moments, share: float) -> _Moments:
+    """The moments of two parts together, from a deviation, which cannot cancel. `share` is the second's."""
+    deviation = second[0] - first[0]
+    spread = (1 - share) * (first[1] + share * deviation * deviation) + share * second[1]
+    return first[0] + share * deviation, spread
+
+
+def _slid(moments: _Moments, axis: int, taps: int, gap: int) -> _Moments:
+    """The moments of each run of so many taps, by doubling."""
+
+    def joined(first: _Moments, count: int, second: _Moments, more: int) -> _Moments:
+        lead, length = (slice(None),) * axis, second[0].shape[axis] - count * gap
+        head, tail = (*lead, slice(length)), (*lead, slice(count * gap, None))
+        parts = (first[0][head], first[1][head]), (second[0][tail], second[1][tail])
+        return _merged(*parts, more / (count + more))
+
+    runs, count = moments, 1
+    for bit in bin(taps)[3:]:
+        runs, count = joined(runs, count, runs, count), 2 * count
+        if bit == "1":
+            runs, count = joined(runs, count, moments, 1), count + 1
+    return runs
+
+
+def _careful_moments(grouped: np.ndarray, windows: tuple[Window, ...]) -> _Moments:
+    deviations = grouped - grouped[:, :1]
+    moments = grouped[:, 0] + deviations.mean(axis=1), deviations.var(axis=1)
     for axis, window in enumerate(windows, 1):
-        length = (window.outputs(mean.shape[axis]) - 1) * window.stride + 1
-        starts = range(0, window.span, window.dilation)
-        parts = [(slice(None),) * axis + (slice(start, start + length, window.stride),) for start in starts]
-        mean, variance = _merged(mean, variance, parts)
-    return mean, variance
+        mean, variance = _slid(moments, axis, window.kernel, window.dilation)
+        kept = (slice(None),) * axis + (slice(None, None, window.stride),)
+        moments = mean[kept], variance[kept]
+    return moments
 
 
 class Normalized(Wrapper):

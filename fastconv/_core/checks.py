@@ -84,6 +84,8 @@ def choice(value: Any, choices: tuple[str | None, ...], name: str) -> Any:
 
 
 def finite(value: Any, name: str) -> float:
+    if type(value) is not float:
+        value = plain_values(value)
     if not isinstance(value, (float, numbers.Real)) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not math.isfinite(value):

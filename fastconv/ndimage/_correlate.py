@@ -107,7 +107,7 @@ def _filter(
     describe, placing = cacheable(describe, placing)
     own = describe(weight.shape, x.ndim, (x.dtype, weight.dtype), convolve, machine.active, *placing)
     is_complex, fill = own.is_complex, None
-    if cval or type(cval) is not float:
+    if type(cval) is not float or cval:
         value = complex(cval) if is_complex else float(cval)
         fill = np.array([value]) if value and own.correlation.boundary == "constant" else None
     sums = target = out = make_output(output, x, is_complex)

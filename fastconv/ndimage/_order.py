@@ -79,7 +79,7 @@ def apply(
     """The filtered array, or None for a call that is left to SciPy. `cval` is None where it plays no part."""
     out, fill = make_output(output, x), None
     same_type = output is None or out.dtype.char == x.dtype.char
-    if cval is not None and (cval or type(cval) is not float):
+    if cval is not None and (type(cval) is not float or cval):
         fill = _fill(cval, x.dtype, same_type) if isinstance(cval, _REAL_NUMBERS) else None
         if fill is None:
             return None

@@ -217,6 +217,20 @@ def _choose(shape1: Shape, shape2: Shape, mode: str, method: str) -> tuple[str, 
     return "termwise", len(shape1) == len(shape2) == 1 and 16 <= shape1[0] <= 4 * shape2[0] <= 16 * shape1[0]
 
 
+def _may_round_integers(a: np.ndarray, b: np.ndarray) -> bool:
+    """SciPy also sums directly where an operand holds integers and the sums may pass 2**52.
+
+    Two arrays of integers are left out: their result is exact on every route.
+    """
+    kinds = {a.dtype.kind, b.dtype.kind}
+    if not kinds <= set("iufc") or not kinds & {"i", "u"} or _result_type(a.dtype, b.dtype).kind in "iu":
+        return False
+    peaks = [
+        np.abs(array, dtype=float if array.dtype.kind != "c" else None).max(initial=0) for array in (a, b)
+    ]
+    return float(peaks[0]) * float(peaks[1]) * min(a.size, b.size) >= 2**52
+
+
 def _is_finite(array: np.ndarray) -> bool:
     if array.dtype.kind not in "fc":
         return True
@@ -235,6 +249,8 @@ def _convolve_nd(
         sums = sum_lines(a, b, mode, correlate, machine.active, thread_count(workers))
         if sums is not None:
             return sums
+    if a.dtype is not b.dtype and chosen == "fastest" and method == "auto" and _may_round_integers(a, b):
+        chosen = "termwise"
     plan, shape = _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, chosen, correlate, machine.active)
     out = plan.run(a, b, shape, _default_threads() if workers is None else thread_count(workers))
     if method == "fft" and not _is_finite(out):
@@ -349,7 +365,7 @@ def choose_conv_method(
     kinds = {a.dtype.kind, b.dtype.kind}
     if not kinds <= set("biufc") or kinds == {"b"} or 0 in (a.size, b.size):
         return "direct"
-    fastest = plan(_choose(a.shape, b.shape, mode, "auto")[0])
+    fastest = plan("termwise" if _may_round_integers(a, b) else _choose(a.shape, b.shape, mode, "auto")[0])
     return "fft" if fastest.route.transforms else "direct"
 
 

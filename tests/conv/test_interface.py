@@ -255,3 +255,11 @@ def test_folded_whitening_equals_whitening_each_patch():
     np.testing.assert_allclose(fc.conv2d(X, weight, bias)[1, :, 2, 3], expected, atol=1e-10)
     with pytest.raises(ValueError, match=r"\(60, 60\).*\(59, 60\)"):
         fc.fold_whitening(W, B, whitening[1:], mean)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("name", ["normalize", "threshold"])
+def test_numbers_may_be_arrays_as_an_npz_file_gives_them(conv, name):
+    x, weight = np.arange(81.0).reshape(1, 9, 9) % 7, np.eye(3)[None, None]
+    given, plain = (conv(x, weight, activation="split_relu", **{name: n}) for n in (np.array(0.1), 0.1))
+    np.testing.assert_array_equal(given, plain)

@@ -73,6 +73,28 @@ def test_and_so_have_a_direct_sums_error(isa, name, dtype, mode, lengths):
     assert (error <= (1e-5 if dtype == "f" else 1e-13) * exact(abs(a), abs(b))).all()
 
 
+@pytest.mark.parametrize(("height", "gain"), [(10**14, 1), (1, 1e14)])
+def test_scipy_sums_large_integers_directly_too(height, gain):
+    x = np.zeros(20_000, np.int64)
+    x[::3000] = height
+    w = gain * np.exp(-(np.linspace(-8, 8, 2001) ** 2))
+    assert signal.choose_conv_method(x, w) == scipy.signal.choose_conv_method(x, w) == "direct"
+    np.testing.assert_allclose(signal.convolve(x, w), np.convolve(x, w), rtol=1e-13)
+    np.testing.assert_allclose(signal.correlate(w, x), np.correlate(w, x, "full"), rtol=1e-13)
+
+
+@pytest.mark.parametrize("share", [0.002, 0.3])
+@pytest.mark.parametrize("infinities", [[-np.inf], [np.inf], [np.inf, -np.inf]])
+@pytest.mark.parametrize("weights", [[1, 2], [-1, -2], [1] * 200 + [0], [1, -1]])
+@pytest.mark.parametrize("shapes", [((90, 110), (21, 25)), ((6000,), (700,))])
+def test_many_infinities(isa, shapes, weights, infinities, share):
+    rng = np.random.default_rng(0)
+    x, w = rng.random(shapes[0]), rng.choice(weights, shapes[1]).astype(float)
+    x = np.where(rng.random(x.shape) < share, rng.choice(infinities, x.shape), x)
+    expected = scipy.signal.convolve(x, w, "valid", "direct")
+    np.testing.assert_allclose(signal.fftconvolve(x, w, "valid"), expected, atol=1e-10)
+
+
 @pytest.mark.parametrize(("x_bits", "weight_bits"), [(16, 16), (24, 24), (45, 3), (3, 45), (63, 63)])
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.int32])
 def test_large_integers_are_exact_through_a_transform(x_bits, weight_bits, dtype):

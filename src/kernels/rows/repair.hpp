@@ -30,8 +30,8 @@ class TileRepair {
         patch_(axes_, box.channels, arena),
         sums_(arena.take<T>(filters * rows() * pitch_)),
         weights_(arena.take<T>(patch_.taps)),
-        running_(arena.take<RunningSums>(patch_.taps / box.windows[2].kernel * (box.windows[2].kernel + 1))) {
-  }
+        running_(arena.take<RunningSums>(patch_.taps / box.windows[2].kernel * (box.windows[2].kernel + 1))),
+        settled_(arena.take<Index>(rows())) {}
 
   // Rows count through the box's planes.
   Index rows() const { return box_.count[0] * box_.count[1]; }
@@ -93,9 +93,13 @@ class TileRepair {
   // ends.
   FC_NOINLINE void add_terms(Index filter, const Array& weight, Index index, Level limit) {
     read_filters(weight, index, 1, weights_);
+    const bool only_infinities = limit == Levels<T>::kInfinite - 1;
+    const T common = only_infinities ? common_term(limit) : 0;
     for (Index i = 0; i < rows() * pitch_; ++i) {
-      if (survey.remedies(0, 0)[i] == kInfinity) sums(filter, 0)[i] = 0;
+      if (survey.remedies(0, 0)[i] == kInfinity) sums(filter, 0)[i] = common;
     }
+    if (common != 0) return;
+    fill_run(settled_, rows(), Index(0));
     const Index depth = box_.windows[0].kernel, height = box_.windows[1].kernel,
                 width = box_.windows[2].kernel;
     RunningSums* running = running_;
@@ -106,9 +110,11 @@ class TileRepair {
     }
     for_each_run(limit, [&](Index channel, Index z, Index y, Index first, Index last, T value) {
       for (Index dz = max<Index>(z - box_.count[0] + 1, 0); dz <= min(z, depth - 1); ++dz) {
-        for (Index dy = max<Index>(y - box_.count[1] + 1, 0); dy <= min(y, height - 1); ++dy)
-          add_run((channel * depth + dz) * height + dy, first, last, value,
-                  sums(filter, (z - dz) * box_.count[1] + y - dy));
+        for (Index dy = max<Index>(y - box_.count[1] + 1, 0); dy <= min(y, height - 1); ++dy) {
+          const Index row = (z - dz) * box_.count[1] + y - dy;
+          if (only_infinities && is_settled(filter, row, last)) continue;
+          add_run((channel * depth + dz) * height + dy, first, last, value, sums(filter, row));
+        }
       }
     });
   }
@@ -148,6 +154,26 @@ class TileRepair {
           sums(filter, 0)[places[i] + lane] = totals[i][lane];
       }
     }
+  }
+
+  // The infinity that every term of an infinite value equals, or zero if their signs may differ.
+  T common_term(Level limit) const {
+    Index signs = 0;
+    for (Index i = 0; i < taps(); ++i) signs += (weights_[i] > 0) - (weights_[i] < 0);
+    if (max(signs, -signs) < taps()) return 0;
+    T total = 0;
+    for_each_run(limit, [&](Index, Index, Index, Index, Index, T value) { total += value; });
+    return total == total ? total * T(signs) : 0;
+  }
+
+  // Whether no infinity can change a row's outputs up to `end`. Among many, they soon are all NaN.
+  FC_INLINE bool is_settled(Index filter, Index row, Index end) const {
+    const T* sum = sums(filter, row);
+    Index& x = settled_[row];
+    for (end = min(end, box_.count[2]); x < end; ++x) {
+      if (survey.remedies(0, row)[x] == kInfinity && sum[x] == sum[x]) return false;
+    }
+    return true;
   }
 
   // Calls visit(channel, z, y, first, last, value) for each run of one value above a level.
@@ -210,6 +236,7 @@ class TileRepair {
   PlainPatch<T> patch_;
   T *const sums_, *const weights_;
   RunningSums* const running_;  // along each row of weights
+  Index* const settled_;        // how many outputs at the start of each row
 };
 
 }  // namespace
