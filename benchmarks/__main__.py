@@ -34,7 +34,7 @@ def parse(suites: list[Suite]) -> argparse.Namespace:
     option("--reuse", type=Path, metavar="JSON", help="take peers' figures from this file where it has them")
     option("--no-peers", action="store_true", help="measure no peer")
     option("--load", type=Path, metavar="JSON", help="report a saved run, and measure nothing")
-    option("--publish", action="store_true", help="rewrite docs/performance.md and the README's chart")
+    option("--publish", action="store_true", help="rewrite the manual's figures from this run")
     options = parser.parse_args()
     if unknown := set(options.suites) - {suite.name for suite in suites}:
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")

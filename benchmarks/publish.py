@@ -1,4 +1,4 @@
-"""Writes a run into the manual: the tables of docs/performance.md and the README's chart."""
+"""Writes a run into the manual: the tables of its two pages on speed, and the README's chart."""
 
 import re
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from benchmarks.record import Record
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLOCK = re.compile(r"(<!-- measured: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+LISTED = re.compile(r"<!-- suites: (.*?) -->", re.DOTALL)
 
 
 def draw_chart(results: Sequence[Result], path: Path) -> None:
@@ -40,26 +41,36 @@ def draw_chart(results: Sequence[Result], path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def publish(suites: Sequence[Suite], record: Record, docs: Path = DOCS) -> None:
-    """Fill each marked block of the page from the record."""
-    if any(result.reused for result in record.results):
-        raise ValueError("only ratios taken in one run are published, and these use saved peers")
+def fill_page(page: Path, suites: Sequence[Suite], record: Record) -> None:
+    """Fill each marked block. A page shows one whole run of its suites, so that its figures compare."""
     by_suite = {suite.name: [one for one in record.results if one.suite == suite.name] for suite in suites}
-    if missing := [name for name, results in by_suite.items() if not results]:
-        raise ValueError(f"the manual shows a whole run, and this one lacks {', '.join(missing)}")
-    if not any(result.ratio for result in by_suite["layers"]):
+    if not (results := [result for own in by_suite.values() for result in own]):
+        return
+    if missing := [name for name, own in by_suite.items() if not own]:
+        raise ValueError(f"{page.name} shows a whole run, and this one lacks {', '.join(missing)}")
+    if not any(result.ratio for result in by_suite.get("layers", results)):
         raise ValueError('there is no ratio to publish: install the "peers" extra, and measure them')
     blocks = {
         "machine": f"{record.machine}. One core's peak is {record.peak / 1e9:.0f} GFLOP/s in float32.",
-        "summary": report.summary(suites, record.results),
-        "shortfalls": report.shortfalls(record.results),
-        **{name: report.table(results, record.peak) for name, results in by_suite.items()},
+        "summary": report.summary(suites, results),
+        "shortfalls": report.shortfalls(results),
+        **{name: report.table(own, record.peak) for name, own in by_suite.items()},
     }
 
     def fill(match: re.Match[str]) -> str:
         text = re.sub("-{4,}", "---", re.sub(" {2,}", " ", blocks[match[2]]))  # padding helps only terminals
         return f"{match[1]}\n{text}\n\n{match[3]}"
 
-    page = docs / "performance.md"
     page.write_text(BLOCK.sub(fill, page.read_text()))
-    draw_chart(by_suite["layers"], docs / "images" / "speed.png")
+    if "layers" in by_suite:
+        draw_chart(by_suite["layers"], page.parent / "images" / "speed.png")
+
+
+def publish(suites: Sequence[Suite], record: Record, docs: Path = DOCS) -> None:
+    """The page on real programs lists its suites, and the other page has the rest."""
+    if any(result.reused for result in record.results):
+        raise ValueError("only ratios taken in one run are published, and these use saved peers")
+    page = docs / "real-programs.md"
+    listed = LISTED.findall(page.read_text())[0].split()
+    fill_page(page, [suite for suite in suites if suite.name in listed], record)
+    fill_page(docs / "performance.md", [suite for suite in suites if suite.name not in listed], record)

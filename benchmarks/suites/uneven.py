@@ -110,12 +110,39 @@ def sound_trial(bits: int, threads: int) -> Trial:
     )
 
 
+def pair_trial(make: Callable[[], tuple[np.ndarray, np.ndarray]], threads: int) -> Trial:
+    from scipy import signal
+
+    with np.errstate(divide="ignore"):
+        operands = make()
+    clean = [np.random.default_rng(0).random(operand.shape) for operand in operands]
+    return Trial(
+        {"fftconvolve": Way(ready(fc.signal.fftconvolve, *operands))},
+        [("SciPy", ready(np.errstate(all="ignore")(signal.fftconvolve), *operands))],
+        floor=partial(fc.signal.fftconvolve, *clean),
+    )
+
+
+def log_counts(least_weight: float) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return np.log(rng.poisson(3, (512, 512))), rng.uniform(least_weight, 1, (127, 127))
+
+
+PAIRS: dict[str, Callable[[], tuple[np.ndarray, np.ndarray]]] = {
+    "200,000 with themselves, a decay of 1e-290": lambda: (np.exp(-np.arange(200_000) / 300),) * 2,
+    "512x512 by 127x127, logs of counts": partial(log_counts, 0.1),
+    "512x512 by 127x127, logs of counts, weights of both signs": partial(log_counts, -1),
+}
+
+
 def cases(seed: int) -> Iterator[Case]:
     for kind in SPOILS:
         for name, layer in LAYERS.items():
             yield Case(f"{name}, {kind}", partial(layer_trial, layer, kind), target=1)
         for name, shapes in KERNELS.items():
             yield Case(f"{name}, {kind}", partial(signal_trial, *shapes, kind), target=1)
+    for name, make in PAIRS.items():
+        yield Case(name, partial(pair_trial, make), target=1)
     yield Case("480,000 16-bit samples in int64, with themselves", partial(sound_trial, 16), target=1)
 
 

@@ -67,7 +67,14 @@ def test_saved_peers_are_marked_and_never_published(tmp_path):
         publish(suites, record, tmp_path)
 
     record.results = [replace(results[0], suite=suite.name, reused=False) for suite in suites]
-    page = Path(shutil.copy(ROOT / "docs" / "performance.md", tmp_path))
+    pages = [
+        Path(shutil.copy(ROOT / "docs" / name, tmp_path)) for name in ("performance.md", "real-programs.md")
+    ]
+    with pytest.raises(ValueError, match="lacks uneven"):
+        publish(
+            suites, Record("a machine", 1e11, [r for r in record.results if r.suite != "uneven"]), tmp_path
+        )
     publish(suites, record, tmp_path)
-    assert "a machine" in page.read_text() and "1x missed" in page.read_text()
+    assert all("a machine" in page.read_text() for page in pages) and "1x missed" in pages[0].read_text()
+    assert ["| uneven |" in page.read_text() for page in pages] == [False, True]
     assert (tmp_path / "images" / "speed.png").exists()
