@@ -70,9 +70,9 @@ def test_saved_peers_are_marked_and_never_published(tmp_path):
     pages = [
         Path(shutil.copy(ROOT / "docs" / name, tmp_path)) for name in ("performance.md", "real-programs.md")
     ]
-    with pytest.raises(ValueError, match="lacks uneven"):
+    with pytest.raises(ValueError, match="lacks pooling"):
         publish(
-            suites, Record("a machine", 1e11, [r for r in record.results if r.suite != "uneven"]), tmp_path
+            suites, Record("a machine", 1e11, [r for r in record.results if r.suite != "pooling"]), tmp_path
         )
     publish(suites, record, tmp_path)
     assert all("a machine" in page.read_text() for page in pages) and "1x missed" in pages[0].read_text()
