@@ -16,13 +16,12 @@ from fastconv._conv.options import Options, check_bias, connection_table, parse_
 from fastconv._conv.plan import Explanation, Filters
 from fastconv._core import machine
 from fastconv._core.arrays import Shape, as_array, check_out, empty_result
-from fastconv._core.checks import Sizes, are_plain, plain_values
+from fastconv._core.checks import Padding, Sizes, are_plain, plain_values
 from fastconv._core.dtypes import FLOAT32, check_real, layer_type
 from fastconv._stream import blocks
 from fastconv._stream.stored import is_stored
 from fastconv.runtime import thread_count
 
-Padding = int | str | Sequence[int | Sequence[int]]
 Activation = Literal["sigmoid", "tanh", "relu", "abs", "leaky_relu", "relu6", "silu", "gelu", "split_relu"]
 
 _CONV_DOC = """Cross-correlate a batch of {n}-D images with a bank of filters, as neural networks do.

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastconv._core.activations import ACTIVATIONS
 from fastconv._core.arrays import Shape, as_array
-from fastconv._core.checks import choice, finite, integer, is_channels_last, is_sequence, per_axis
+from fastconv._core.checks import choice, finite, integer, is_channels_last, padding_pairs, per_axis
 from fastconv._core.window import Window
 
 LAYER_ACTIVATIONS = ACTIVATIONS | {"split_relu": ACTIVATIONS["relu"]}
@@ -64,18 +64,6 @@ class Options(NamedTuple):
         )
 
 
-def paddings(padding: Any, spatial: int) -> tuple[tuple[int, int], ...]:
-    if not is_sequence(padding):
-        return ((integer(padding, "padding", least=0),) * 2,) * spatial
-    entries = list(padding)
-    if spatial == 1 and len(entries) == 2:
-        entries = [entries]
-    if len(entries) not in (1, spatial):
-        raise ValueError(f"padding must have one entry, or one for each of {spatial} axes, not {padding!r}")
-    pairs = [per_axis(entry, 2, "padding", least=0) for entry in entries]
-    return tuple((before, after) for before, after in pairs) * (spatial // len(entries))
-
-
 def parse_options(
     weight_shape: Shape,
     spatial: int,
@@ -123,10 +111,10 @@ def parse_options(
         pool_stride = pool_size if pool_stride is None else per_axis(pool_stride, spatial, "pool_stride")
         pool_windows = tuple(map(Window, pool_size, pool_stride))
 
-    named = isinstance(padding, str) and choice(padding, ("valid", "same"), "a named padding")
-    axes = zip(weight_shape[2:], stride, dilation, paddings(0 if named else padding, spatial), strict=True)
+    pairs = padding_pairs(padding, spatial)
+    axes = zip(weight_shape[2:], stride, dilation, pairs or ((0, 0),) * spatial, strict=True)
     windows = [Window(taps, step, gap if taps > 1 else 1, *pads) for taps, step, gap, pads in axes]
-    if named == "same":
+    if pairs is None:
         windows = [window.padded_to_same(1) for window in windows]
     return Options(
         filters=weight_shape[0],
@@ -144,7 +132,7 @@ def parse_options(
         connected=connected,
         boundary=PADDING_MODES[choice(padding_mode, tuple(PADDING_MODES), "padding_mode")],
         negative_slope=finite(negative_slope, "negative_slope"),
-        padding_follows_size=named == "same" and max(stride) > 1,
+        padding_follows_size=pairs is None and max(stride) > 1,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastconv._core.arrays import Shape
 from fastconv._core.checks import are_plain, is_channels_last, is_sequence, padding_pairs, per_axis
-from fastconv._core.window import POINT, Window, ceil_div
+from fastconv._core.window import POINT, Window
 
 PLANS_KEPT = 256
 
@@ -25,7 +25,9 @@ class Pooling:
         if not self._same or len(shape) < len(self.windows):
             return self
         sizes = [shape[axis] for axis in self.spatial(len(shape))]
-        return _interned(tuple(map(_padded_same, self.windows, sizes)), False, self.channels_last, False)
+        return _interned(
+            tuple(map(Window.padded_to_same, self.windows, sizes)), False, self.channels_last, False
+        )
 
     def spatial(self, rank: int) -> range:
         """The axes that are pooled."""
@@ -68,11 +70,6 @@ class Pooling:
         )
         hint = f'; if axis {axis} holds channels, pass layout="{other}"' * misplaced
         return ValueError(f"{window} does not fit in x of shape {shape} with padding {paddings}{hint}")
-
-
-def _padded_same(window: Window, size: int) -> Window:
-    total = max(window.reach(ceil_div(size, window.stride)) - size, 0)
-    return window._replace(before=total // 2, after=total - total // 2)
 
 
 def _ceil_outputs(window: Window, size: int) -> int:

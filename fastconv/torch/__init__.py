@@ -1,0 +1,95 @@
+"""Runs a PyTorch model's convolutions on fastconv, for inference on the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastconv._io.extras import needs_extra
+
+with needs_extra("torch", "fastconv.torch"):
+    import torch
+
+from fastconv.torch._copy import copy_model
+from fastconv.torch._graph import leaves
+from fastconv.torch._program import compile_modules, describe
+
+__all__ = ["Accelerated", "accelerate"]
+
+_INFERENCE_ONLY = "fastconv.torch is for inference only"
+
+
+class Accelerated(torch.nn.Module):
+    """What `accelerate` returns. Its attributes and its state dict are those of the model that it copied."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self._modules["_model"], self.training = model, False
+        compile_modules(model)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._model.training:
+            raise RuntimeError(f"{_INFERENCE_ONLY}, and the model is in training mode: call eval()")
+        if torch.is_grad_enabled() and any(
+            getattr(x, "requires_grad", False) for x in leaves((args, kwargs))
+        ):
+            raise RuntimeError(
+                f"{_INFERENCE_ONLY}, and an input requires a gradient: detach it, or use torch.no_grad()"
+            )
+        with torch.no_grad():
+            return self._model(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Accelerated:
+        if mode:
+            raise RuntimeError(f"{_INFERENCE_ONLY}: train the original model, and accelerate it again")
+        return super().train(False)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if "destination" in kwargs:  # a parent is asking, and will load by the full names
+            return super().state_dict(*args, **kwargs)
+        return self._model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._model.load_state_dict(*args, **kwargs)
+        compile_modules(self._model.requires_grad_(False))
+        return result
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Every change of type or device comes through here."""
+        with torch.inference_mode(False):
+            super()._apply(*args, **kwargs)
+        compile_modules(self._model)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        compile_modules(self._model)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_modules" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        model = self._modules["_model"]
+        return model if name == "_model" else getattr(model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._model, name, value)
+
+    def __repr__(self) -> str:
+        lines = "".join(f"\n  {line}" for line in describe(self._model) or ["nothing was replaced"])
+        return f"Accelerated {type(self._model).__name__}({lines}\n)"
+
+
+def accelerate(model: torch.nn.Module) -> Accelerated:
+    """Return a copy of `model` whose convolutions run on fastconv. Print it to see what was replaced.
+
+    The model must be in evaluation mode, and is left as it was. The copy gives no gradients.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    model = model._model if isinstance(model, Accelerated) else model
+    for name, module in model.named_modules(prefix="model"):
+        if getattr(module, "training", False):
+            raise ValueError(f"{_INFERENCE_ONLY}, and {name} is in training mode: call model.eval() first")
+    return Accelerated(copy_model(model))

@@ -1,0 +1,266 @@
+"""An accelerated model means what the original does, whatever its Python gets up to."""
+
+import copy
+import inspect
+import io
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from processes import run_python
+
+torch = pytest.importorskip("torch")
+
+from torch import nn
+from torch.nn import functional
+from torch_models import Net, assert_same, check, conv, ready, torch_calls
+
+from fastconv.torch import accelerate
+
+X = torch.randn(2, 4, 6, 7, generator=torch.Generator().manual_seed(0))
+
+
+def block():
+    return ready(nn.Sequential(conv(), nn.BatchNorm2d(4), nn.ReLU(inplace=True), conv(), nn.ReLU()))
+
+
+def aliased(self, x):
+    y = z = self.a(x)
+    y += x
+    y.relu_()
+    return z - self.b(y)
+
+
+def overwrites_its_input(self, x):
+    y = self.a(x)
+    x.mul_(2)
+    x += self.b(y)
+    return y + x
+
+
+def reads_what_was_added_to(self, x):
+    y = z = self.a(x)
+    y += self.b(x)
+    return z
+
+
+def shares_a_module(self, x):
+    return self.norm(self.a(x)) + self.a(x).tanh() * self.a(self.a(x))
+
+
+def branches(self, x):
+    return self.a(x).view(2, -1) if x.sum() > 0 else self.b(x)
+
+
+def asks_for_the_type(self, x):
+    return self.a(x) if isinstance(x, torch.Tensor) else self.b(x)
+
+
+def counts_in_an_attribute(self, x):
+    self.count += 1
+    return self.a(x) * self.count
+
+
+def counts_in_a_list(self, x):
+    self.history.append(1)
+    return self.a(x) * len(self.history)
+
+
+def counts_in_a_buffer(self, x):
+    self.norm.running_mean.add_(1)
+    return self.norm(self.a(x))
+
+
+def accumulates(self, x):
+    total = torch.zeros(2, 4, 6, 7)
+    total += self.a(x)
+    return total
+
+
+def catches(self, x):
+    try:
+        return self.a(x) * float(x.max())
+    except TypeError:
+        return self.b(x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        aliased,
+        overwrites_its_input,
+        reads_what_was_added_to,
+        shares_a_module,
+        branches,
+        asks_for_the_type,
+        counts_in_an_attribute,
+        counts_in_a_list,
+        counts_in_a_buffer,
+        accumulates,
+        catches,
+        lambda self, x: self.a(x) * random.random(),
+        lambda self, x: self.a(x) * torch.rand(1),
+        lambda self, x: functional.dropout(self.a(x), training=True).relu(),
+    ],
+)
+def test_any_forward_keeps_its_meaning(forward):
+    model = ready(Net(forward, a=conv(), b=conv(), norm=nn.BatchNorm2d(4), count=0, history=[]))
+    fast = accelerate(model)
+    for seed, x in enumerate([X, -X, X]):
+        results = []
+        for module in (fast, model):
+            random.seed(seed), torch.manual_seed(seed)
+            results.append((module(given := x.clone()), given))
+        assert_same(*results)
+    assert "conv2d" not in torch_calls(fast, X.clone())
+
+
+def test_optional_arguments():
+    class Masked(nn.Conv2d):
+        def forward(self, x, mask=None):
+            return super().forward(x if mask is None else x * mask).relu()
+
+    model = Masked(4, 4, 3)
+    fast = check(model, X)
+    assert_same([fast(X, X), fast(X, mask=X), fast(x=X)], [model(X, X), model(X, X), model(X)])
+    assert list(inspect.signature(fast._model.forward).parameters) == ["x", "mask"]
+
+
+def test_subclasses():
+    class Standardised(nn.Conv2d):
+        def forward(self, x):
+            return self._conv_forward(x, self.weight / self.weight.std(), self.bias)
+
+    class Shifted(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    class Negated(nn.ReLU):
+        def forward(self, x):
+            return -super().forward(x)
+
+    check(nn.Sequential(Standardised(4, 4, 3), Shifted(4), conv(), Negated()), X)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_hooks(late):
+    class Recorder:
+        def __call__(self, module, inputs, output):
+            self.seen = output.clone()
+
+    def hook(model):
+        model[0].register_forward_hook(recorder)
+        model[1].register_forward_pre_hook(lambda module, inputs: inputs[0] * 2)
+        model[3].register_forward_hook(lambda module, inputs, output: output - 1)
+
+    model, recorder = nn.Sequential(block()).eval(), Recorder()
+    if late:
+        hook((fast := accelerate(model)).get_submodule("0"))
+    hook(model[0])
+    fast = fast if late else accelerate(model)
+    assert not vars(recorder)
+    assert_same((fast(X), vars(recorder).pop("seen")), (model(X), recorder.seen))
+    assert "conv2d" not in torch_calls(fast, X)
+
+
+def test_a_hook_that_feeds_its_own_model():
+    model = Net(lambda self, x: self.body(x) + self.kept, body=block())
+    model.body[0].register_forward_hook(lambda module, inputs, output: setattr(model, "kept", output.clone()))
+    fast = accelerate(model.eval())
+    y = fast(X)
+    assert not hasattr(model, "kept")
+    assert_same(y, model(X))
+
+
+def test_global_hooks():
+    fast, seen = accelerate(block()), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module))):
+        fast(X)
+    assert seen.count(nn.Conv2d) == 2 and nn.BatchNorm2d in seen
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weights_that_a_hook_makes():
+    model = nn.utils.weight_norm(conv()).eval()
+    assert_same(accelerate(model)(X), model(X))
+
+
+def test_the_model_is_left_alone():
+    model = block().requires_grad_()
+    before, attributes = copy.deepcopy(model.state_dict()), [dict(vars(module)) for module in model.modules()]
+    fast = accelerate(model)
+    y = fast(X)
+    assert_same(dict(model.state_dict()), dict(before))
+    assert attributes == [vars(module) for module in model.modules()]
+    assert model(X).requires_grad and not y.requires_grad
+    model[0].weight.data.zero_()
+    assert torch.equal(fast(X), y)
+
+
+def test_changes_to_the_copy_take_effect():
+    model, other = (
+        ready(Net(lambda self, x: self.body(x) * self.gain, body=block(), gain=1)) for _ in range(2)
+    )
+    other.body[0].weight += 1
+    fast = check(model, X)
+    fast.load_state_dict(other.state_dict())
+    assert_same(fast(X), other(X))
+    assert "conv2d" not in torch_calls(fast, X) and fast.state_dict().keys() == other.state_dict().keys()
+    for change in lambda m: setattr(m, "gain", 2), lambda m: m.body[3].weight.neg_(), lambda m: m.body.pop(1):
+        change(fast), change(other)
+        assert_same(fast(X), other(X))
+    assert_same(fast.double()(X.double()), other.double()(X.double()))
+
+
+def test_copies_and_threads():
+    fast = check(model := block(), X)
+    torch.save(fast, file := io.BytesIO())
+    for clone in (
+        copy.deepcopy(fast),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+        accelerate(fast),
+    ):
+        assert repr(clone) == repr(fast)
+        with ThreadPoolExecutor(3) as threads:
+            assert_same(list(threads.map(clone, [X, -X, X[:1]])), [model(X), model(-X), model(X[:1])])
+    with torch.inference_mode():
+        assert_same(accelerate(block())(X.clone()).shape, X.shape)
+
+
+def test_training_and_gradients_are_refused():
+    model, needy = block(), X.clone().requires_grad_()
+    fast = accelerate(model)
+    with pytest.raises(RuntimeError, match="requires a gradient"):
+        fast(needy)
+    with torch.no_grad():
+        assert_same(fast(needy), model(X))
+    with pytest.raises(RuntimeError, match="inference only"):
+        fast.train()
+    model[1].train()
+    with pytest.raises(ValueError, match=r"model\.1 is in training mode"):
+        accelerate(model)
+    with pytest.raises(TypeError, match="Module"):
+        accelerate(torch.relu)
+
+
+def test_other_types_and_devices_are_left_to_torch():
+    fast = accelerate(model := block())
+    for x in X.half(), X.double(), X[:, :3]:
+        with pytest.raises(RuntimeError):
+            fast(x)
+    with torch.autocast("cpu"):
+        assert torch.equal(fast(X), model(X))
+    assert torch.equal(fast.half()(X.half()), model.half()(X.half()))
+    assert "fastconv" not in repr(fast) and "0: Conv2d, left to torch" in repr(fast)
+    assert fast.to("meta")(X.half().to("meta")).is_meta
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript():
+    model = nn.Sequential(torch.jit.script(block()), conv()).eval()
+    assert_same(accelerate(model)(X), model(X))
+    assert_same(torch.jit.trace(accelerate(model := block()), X, check_trace=False)(-X), model(-X))
+
+
+def test_the_core_does_not_import_torch():
+    run_python("import sys, fastconv; assert 'torch' not in sys.modules")
