@@ -21,12 +21,13 @@ _Step, _GROUP = kernels.NetworkStep, kernels.NETWORK_GROUP
 _LEAST_SHARED = 0.3  # of a window, by its whole tile; with less, a taller tile saves nothing
 _TALLEST_TILE = 512
 _ROWS_THAT_SHARE = 32  # a box's sorted rows serve all tiles within so many
-_CYCLES_A_STEP = 16
+_CYCLES_A_STEP = 24
 # By the height of a box, and the taps in one of its rows.
 _IN_REGISTERS = {
     (3, 3): kernels.OrderMethod.median_3_rows_of_3,
     (3, 9): kernels.OrderMethod.median_3_rows_of_9,
     (5, 5): kernels.OrderMethod.median_5_rows_of_5,
+    (7, 7): kernels.OrderMethod.median_7_rows_of_7,
 }
 
 

@@ -4,7 +4,7 @@ from libc.stdint cimport int32_t
 
 cdef extern from "kernels/filter/order_interface.hpp" namespace "fastconv" nogil:
     cpdef enum class OrderMethod:
-        minimum, maximum, network, median_3_rows_of_3, median_3_rows_of_9, median_5_rows_of_5
+        minimum, maximum, network, median_3_rows_of_3, median_3_rows_of_9, median_5_rows_of_5, median_7_rows_of_7
 
     cpdef enum class ExtremeStep:
         in_block, in_line, result

@@ -24,17 +24,13 @@ struct Extreme {
   }
 };
 
+// Packs floats as they are, and watches for NaN.
 template <class T>
-bool holds_nan(const char* run, Index bytes) {
-  Vec<Bits<T>> nan{};
-  for (Index x = 0; x < bytes; x += kVectorBytes) nan |= load<T>(run + x) != load<T>(run + x);
-  return any_bits(nan);
-}
-
-bool holds_nan(const OrderFilter& job, const char* run, Index bytes) {
-  if (job.x.dtype == DType::f32) return holds_nan<float>(run, bytes);
-  return job.x.dtype == DType::f64 && holds_nan<double>(run, bytes);
-}
+struct Unchanged {
+  explicit Unchanged(DType) {}
+  FC_INLINE Vec<T> operator()(Vec<T> value) const { return value; }
+  FC_INLINE Vec<int> nan_lanes(Vec<T> value) const { return (Vec<int>)(value != value); }
+};
 
 // The target may be a source, as long as no source lies before it and `bytes` is whole vectors. Meanwhile
 // as many bytes are fetched from `upcoming`.

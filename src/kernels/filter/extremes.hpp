@@ -22,6 +22,11 @@ const Combiners& combiners(const OrderFilter& job, bool has_nan) {
   });
 }
 
+bool fills_with_nan(const OrderFilter& job) {
+  if (job.x.dtype == DType::f32) return __builtin_isnan(fill_word<float>(job));
+  return job.x.dtype == DType::f64 && __builtin_isnan(fill_word<double>(job));
+}
+
 // Packs a plane whose every row is already the extreme of `packed_rows` rows of the input. The boundary
 // along the row can be applied to these just as well.
 template <class Word>
@@ -34,8 +39,7 @@ bool pack_columns(const OrderFilter& job, const Array& plane, Samples y, Samples
   strip.shape[3] = kStripRows, strip.strides[3] = 0;
   const Source<Word> source(strip, job.boundary, fill, job.pixel);
   const Box box(source, plane.data ? 0 : -1, {0, 1, kStripRows}, x);
-  const Vec<Word> fills = broadcast(fill);
-  bool has_nan = holds_nan(job, reinterpret_cast<const char*>(&fills), kVectorBytes), spare_is_filled = false;
+  bool has_nan = fills_with_nan(job), spare_is_filled = false;
 
   const auto combine = [&](const char* const* rows, char* to, Index to_pitch, Index bytes) {
     if (!has_nan) has_nan = combiners(job, false).strip(rows, height, to, to_pitch, bytes);
@@ -98,13 +102,13 @@ void combine_in_rows(const OrderFilter& job, const Plane& plane) {
 }
 
 BlockMethod extreme_method(const OrderFilter& job) {
-  BlockMethod method{combine_in_rows, nullptr, combine_in_block};
+  BlockMethod method{combine_in_rows, combine_in_block};
   if (job.packed_rows > 1) {
     method.pack = visit_word(job.x, [](auto word) -> PackPlane { return pack_columns<decltype(word)>; });
-  } else if (job.x.dtype == DType::f32 || job.x.dtype == DType::f64) {
-    method.prepare_row = [](const OrderFilter& job, char* row, Index bytes) {
-      return holds_nan(job, row, bytes);
-    };
+  } else if (job.x.dtype == DType::f32) {
+    method.pack = pack_mapped<float, Unchanged<float>>;
+  } else if (job.x.dtype == DType::f64) {
+    method.pack = pack_mapped<double, Unchanged<double>>;
   }
   return method;
 }

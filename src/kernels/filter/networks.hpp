@@ -40,6 +40,13 @@ FC_INLINE void sort_values(const V* values, V* out) {
   }
 }
 
+template <int Count, int N, class V>
+FC_INLINE void merge_lists(const V (*lists)[N], V* out) {
+  V earlier[Count * N];
+  if constexpr (Count > 1) merge_lists<Count - 1>(lists, earlier);
+  merge_sorted<N, (Count - 1) * N>(lists[Count - 1], earlier, out);
+}
+
 // The median of N + 1 sorted values and N others.
 template <int N, class V>
 FC_INLINE V median_of_sorted(const V* longer, const V* shorter) {

@@ -35,8 +35,7 @@ using PackPlane = bool (*)(const OrderFilter&, const Array& plane, Samples y, Sa
 
 struct BlockMethod {
   void (*filter_plane)(const OrderFilter&, const Plane&) = nullptr;
-  // The rest may be null. The first gets each packed row, and says whether it holds a NaN.
-  bool (*prepare_row)(const OrderFilter&, char* row, Index bytes) = nullptr;
+  // The rest may be null.
   void (*prepare_block)(const OrderFilter&, char* block, Index bytes, const Index* offsets,
                         bool has_nan) = nullptr;
   PackPlane pack = nullptr;
@@ -79,6 +78,42 @@ bool pack_plainly(const OrderFilter& job, const Array& plane, Samples y, Samples
   return false;
 }
 
+// Packs map(vector) in place of each vector of T, and returns whether any had `nan_lanes`.
+template <class T, class Map>
+bool pack_mapped(const OrderFilter& job, const Array& plane, Samples y, Samples x, char* target, Index pitch,
+                 char*) {
+  using Word = std::conditional_t<(sizeof(T) < 4), T, std::make_unsigned_t<Bits<T>>>;
+  Vec<int> nan{};
+  const auto map_rows = [&](const char* from, Index stride, Index rows, Index count,
+                            char* to) __attribute__((noinline)) {
+    const Map map(job.x.dtype);
+    const Index whole = count / kLanes<T> * kVectorBytes, rest = count % kLanes<T>, step = pitch;
+    Vec<int> found{};
+    const auto checked = [&](Vec<T> value)
+                             FC_LAMBDA_INLINE { return found |= map.nan_lanes(value), map(value); };
+    for (; rows > 0; --rows, from += stride, to += step) {
+      _Pragma("GCC unroll 2") for (Index i = 0; i < whole; i += kVectorBytes)
+          store(to + i, checked(load<T>(from + i)));
+      store_first(to + whole, checked(load_first<T>(from + whole, rest)), rest);
+    }
+    nan |= found;
+  };
+  if (plane.swapped || plane.strides[4] != sizeof(T)) {
+    pack_plainly<Word>(job, plane, y, x, target, pitch, nullptr);
+    map_rows(target, pitch, y.count, x.count, target);
+  } else {
+    Word fill = fill_word<Word>(job);
+    map_rows(reinterpret_cast<char*>(&fill), 0, 1, 1, reinterpret_cast<char*>(&fill));
+    const Source<Word> source(plane, job.boundary, fill, job.pixel);
+    pack(source, Box(source, plane.data ? 0 : -1, y, x),
+         Target<Word>{reinterpret_cast<Word*>(target), pitch / Index(sizeof(T))},
+         [&](Index offset, Index rows, Index count, Word* to) {
+           map_rows(plane.data + offset, plane.strides[3], rows, count, reinterpret_cast<char*>(to));
+         });
+  }
+  return any_bits(nan);
+}
+
 template <class Word>
 void write_words(const char* source, Index count, char* target, Index stride) {
   write_run<Word, Word>(reinterpret_cast<const Word*>(source), count, target, stride);
@@ -104,7 +139,8 @@ class Blocks {
       size_[a] = even_part(job.out.shape[a], job.block[a], unit);
       tasks_ *= counts_[a] = ceil_div(job.out.shape[a], size_[a]);
       steps_[a] = bytes;
-      bytes *= reach(job.windows[a], a == y_ && method.pack ? round_up(size_[a], kStripRows) : size_[a]);
+      bytes *=
+          reach(job.windows[a], a == y_ && job.packed_rows > 1 ? round_up(size_[a], kStripRows) : size_[a]);
       // An odd number of cache lines spreads the rows over the sets of the cache.
       if (a == x_) bytes = bytes < 512 ? round_up(bytes, kVectorBytes) : round_up(bytes, 64) | 64;
     }
@@ -160,7 +196,7 @@ class Blocks {
     const auto samples = [&](int a) {
       return Samples{input_position(job_.windows[a], first[a]), 1, extents[a]};
     };
-    const Index pitch = steps_[y_], row_bytes = round_up(extents[x_] * item_, kVectorBytes);
+    const Index pitch = steps_[y_];
     bool has_nan = false;
     char* target = packed;
     Array plane = planes_;
@@ -172,12 +208,7 @@ class Blocks {
         plane.data = plane.data && position >= 0 ? plane.data + position * job_.x.strides[a] : nullptr;
         target += index[a] * steps_[a];
       }
-      // Stale bytes at the end of a row could look like a NaN.
-      for (Index y = 0; y < extents[y_] && method_.prepare_row; ++y)
-        store(target + y * pitch + row_bytes - kVectorBytes, Vec<int>{});
       has_nan |= pack_(job_, plane, samples(y_), samples(x_), target, pitch, buffers.work);
-      for (Index y = 0; y < extents[y_] && method_.prepare_row; ++y)
-        has_nan |= method_.prepare_row(job_, target + y * pitch, row_bytes);
     });
     if (method_.prepare_block)
       method_.prepare_block(job_, packed, target - packed + extents[y_] * pitch, offsets, has_nan);

@@ -11,7 +11,8 @@ enum class OrderMethod {
   network,             // runs NetworkSteps
   median_3_rows_of_3,  // for these, the taps are those of the window's first row
   median_3_rows_of_9,
-  median_5_rows_of_5
+  median_5_rows_of_5,
+  median_7_rows_of_7
 };
 
 // Each is followed by three numbers: taps in the line, taps in the block, and a count of extra columns.

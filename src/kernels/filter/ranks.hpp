@@ -50,18 +50,6 @@ class Keys {
   Vec<T> sign_{}, magnitude_{};
 };
 
-template <class T>
-bool make_keys(const OrderFilter& job, char* row, Index bytes) {
-  const Keys<T> keys(job.x.dtype);
-  Vec<int> nan{};
-  for (Index x = 0; x < bytes; x += kVectorBytes) {
-    const Vec<T> value = load<T>(row + x);
-    nan |= keys.nan_lanes(value);
-    if constexpr (std::is_integral_v<T>) store(row + x, keys(value));
-  }
-  return any_bits(nan);
-}
-
 // A network loses a NaN, so the windows that hold one are found afterwards.
 template <class T>
 FC_NOINLINE void restore_nan(const OrderFilter& job, const Plane& plane) {
@@ -153,30 +141,34 @@ FC_INLINE void median_column(const Index* offsets, const Keys<T>& keys, const ch
     in += pitch;
     return sorted;
   };
-  Row top = next_row(), last = next_row(), third = last;
-  Vec<T> earlier[2 * W];
-  if constexpr (H == 5) {
-    third = next_row();
-    merge_sorted<W, W>(last.values, third.values, earlier);
-    last = next_row();
-  }
+  constexpr int kPairs = H / 2;
+  Row tops[kPairs + 1], last;  // the rows that start the next windows but one, and the latest row
+  Vec<T> pairs[kPairs][2 * W];
+  const auto next_pair = [&](int i) FC_LAMBDA_INLINE {
+    tops[i + 1] = next_row();
+    merge_sorted<W, W>(last.values, tops[i + 1].values, pairs[i]);
+  };
+  tops[0] = next_row(), last = next_row();
+  FC_UNROLL
+  for (int i = 0; i < kPairs - 1; ++i) next_pair(i), last = next_row();
   for (;; rows -= 2) {
-    const Row bottom = next_row();
-    Vec<T> pair[2 * W], shared[(H - 1) * W];
-    merge_sorted<W, W>(last.values, bottom.values, pair);
-    merge_sorted<2 * W, (H - 3) * W>(pair, earlier, shared);
+    next_pair(kPairs - 1);
+    Vec<T> shared[(H - 1) * W];
+    merge_lists<kPairs>(pairs, shared);
     const auto finish = [&](const Row& own) FC_LAMBDA_INLINE {
       store(out, keys(median_of_sorted<W>(shared + H * W / 2 - W, own.values)));
       __builtin_prefetch(out + 128), __builtin_prefetch(upcoming, 0, 2);
       out += out_pitch, upcoming += upcoming_pitch;
     };
-    finish(top);
+    finish(tops[0]);
     if (rows == 1) return;
     finish(last = next_row());
     if (rows == 2) return;
-    top = H == 5 ? third : bottom, third = bottom;
     FC_UNROLL
-    for (int i = 0; i < 2 * W; ++i) earlier[i] = pair[i];
+    for (int i = 0; i < kPairs; ++i) tops[i] = tops[i + 1];
+    FC_UNROLL
+    for (int i = 0; i < (kPairs - 1) * 2 * W; ++i)
+      pairs[i / (2 * W)][i % (2 * W)] = pairs[i / (2 * W) + 1][i % (2 * W)];
   }
 }
 
@@ -203,10 +195,11 @@ BlockMethod rank_method(const OrderFilter& job) {
     if (job.method == OrderMethod::median_3_rows_of_3) method.filter_plane = small_median<T, 3, 3>;
     if (job.method == OrderMethod::median_3_rows_of_9) method.filter_plane = small_median<T, 9, 3>;
     if (job.method == OrderMethod::median_5_rows_of_5) method.filter_plane = small_median<T, 5, 5>;
+    if (job.method == OrderMethod::median_7_rows_of_7) method.filter_plane = small_median<T, 7, 7>;
   }
   const DType dtype = job.x.dtype;
   if (dtype == DType::f32 || dtype == DType::f64 || Keys<T>::changes_sign(dtype))
-    method.prepare_row = make_keys<T>;
+    method.pack = pack_mapped<T, Keys<T>>;
   return method;
 }
 
