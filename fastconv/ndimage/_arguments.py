@@ -49,7 +49,9 @@ def boundary_name(mode: Any) -> str:
 
 def for_each_axis(value: Any, count: int, name: str) -> tuple[Any, ...]:
     """A mode, origin, size or the like for each of `count` axes, from one for all or a sequence."""
-    values = (value,) * count if isinstance(value, str) or not np.iterable(value) else tuple(value)
+    if value is None or isinstance(value, (int, float, str)) or not np.iterable(value):
+        return (value,) * count
+    values = tuple(value)
     if len(values) != count:
         raise RuntimeError(f"sequence argument must have length equal to input rank: {name} is {value!r}")
     return values

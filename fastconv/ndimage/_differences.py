@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv.ndimage._arguments import cacheable, for_each_axis, listed_axes, one_axis
+from fastconv.ndimage._arguments import for_each_axis, listed_axes, one_axis
 from fastconv.ndimage._separable import Separable, along, apply, weighted
 
 _FIRST, _SECOND = weighted([-1, 0, 1]), weighted([1, -2, 1])
@@ -43,7 +43,7 @@ def sobel(
 
     `mode` may differ by axis. Other arguments are those of `correlate`: unsigned results wrap below zero.
     """
-    return apply(*cacheable(_describe_edges, ("sobel", axis, mode)), input, output, cval, workers, exact)
+    return apply(_describe_edges, ("sobel", axis, mode), input, output, cval, workers, exact)
 
 
 def prewitt(
@@ -57,7 +57,7 @@ def prewitt(
     exact: bool = True,
 ) -> np.ndarray:
     """As `sobel`, but smoothed by [1, 1, 1]."""
-    return apply(*cacheable(_describe_edges, ("prewitt", axis, mode)), input, output, cval, workers, exact)
+    return apply(_describe_edges, ("prewitt", axis, mode), input, output, cval, workers, exact)
 
 
 def laplace(
@@ -71,4 +71,4 @@ def laplace(
     exact: bool = True,
 ) -> np.ndarray:
     """The sum of the differences [1, -2, 1] along `axes`. Other arguments are those of `sobel`."""
-    return apply(*cacheable(_describe_laplace, (axes, mode)), input, output, cval, workers, exact)
+    return apply(_describe_laplace, (axes, mode), input, output, cval, workers, exact)

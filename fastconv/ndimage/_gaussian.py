@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastconv._core.checks import are_plain
 from fastconv.ndimage._arguments import for_each_axis, listed_axes, one_axis
 from fastconv.ndimage._separable import Chain, Separable, Taps, along, apply, weighted
 
@@ -84,11 +83,6 @@ def _describe_derivatives(
     return Separable(*chains, norm=order == 1)
 
 
-def _kept(describe: Any, arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """Not `cacheable`, whose plain values would turn a float32 sigma into a float64 one."""
-    return describe if are_plain(arguments) else describe.__wrapped__, arguments
-
-
 def _extent(truncate: Any = 4.0, radius: Any = None) -> tuple[Any, Any]:
     return truncate, radius
 
@@ -113,7 +107,7 @@ def gaussian_filter(
     `mode` and `radius` are one value, or one for each axis. Other arguments are those of `correlate`.
     """
     arguments = axes, sigma, order, mode, truncate, radius
-    return apply(*_kept(_describe_nd, arguments), input, output, cval, workers, exact)
+    return apply(_describe_nd, arguments, input, output, cval, workers, exact)
 
 
 def gaussian_filter1d(
@@ -132,7 +126,7 @@ def gaussian_filter1d(
 ) -> np.ndarray:
     """`gaussian_filter` along one axis."""
     arguments = axis, sigma, order, mode, truncate, radius
-    return apply(*_kept(_describe_1d, arguments), input, output, cval, workers, exact, True)
+    return apply(_describe_1d, arguments, input, output, cval, workers, exact, True)
 
 
 def gaussian_laplace(
@@ -149,7 +143,7 @@ def gaussian_laplace(
 ) -> np.ndarray:
     """The sum of the Gaussian second derivatives along `axes`. It also takes `truncate` and `radius`."""
     arguments = 2, axes, sigma, mode, *_extent(**kwargs)
-    return apply(*_kept(_describe_derivatives, arguments), input, output, cval, workers, exact)
+    return apply(_describe_derivatives, arguments, input, output, cval, workers, exact)
 
 
 def gaussian_gradient_magnitude(
@@ -166,4 +160,4 @@ def gaussian_gradient_magnitude(
 ) -> np.ndarray:
     """The norm of the Gaussian first derivatives along `axes`. It also takes `truncate` and `radius`."""
     arguments = 1, axes, sigma, mode, *_extent(**kwargs)
-    return apply(*_kept(_describe_derivatives, arguments), input, output, cval, workers, exact)
+    return apply(_describe_derivatives, arguments, input, output, cval, workers, exact)

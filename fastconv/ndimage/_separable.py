@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core import machine
+from fastconv._core.checks import are_plain
 from fastconv._core.dtypes import FLOAT32, FLOAT64, kernel_type
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
@@ -18,10 +19,12 @@ from fastconv.runtime import thread_count
 
 Form, Merge = kernels.LineForm, kernels.Merge
 
-_LONGEST_SINGLE_SUM = 4096  # float32 would drift
+_MOST_EQUAL_TERMS = 160  # a float32 sum of more would drift
 _LONGEST_WEIGHTED_MEAN = 32  # past this, shared partial sums in float64 are quicker
 _LONGEST_AXIS_IN_PLACE = 2**14  # a block that overwrites its input holds whole axes
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
+_SCALARS = frozenset([type(None), str, int, float, np.int32, np.int64, np.float32, np.float64])
+_by_key: dict[tuple[Any, ...], Separable] = {}
 
 
 class Taps(NamedTuple):
@@ -68,23 +71,28 @@ def _gain(step: Pass) -> float:
     return sum(map(abs, step.weights.tolist())) if whole else np.inf
 
 
+def _with_weights(step: Pass) -> Pass:
+    """Only weighted sums are mended when they overflow float32."""
+    if step.weights is not None or step.size > _LONGEST_WEIGHTED_MEAN:
+        return step
+    form = Form.symmetric if step.size % 2 else Form.in_order
+    return step._replace(weights=np.full(step.size, 1 / step.size), form=form)
+
+
 def _in_single(chain: Chain, x: np.dtype, out: np.dtype, exact: bool) -> Chain | None:
     """The passes for float32 arithmetic, if that is allowed or loses nothing."""
     if x.kind != "f" and out.kind != "f":
         return chain if max(map(_gain, chain)) * 256 ** max(x.itemsize, out.itemsize) <= 2**24 else None
     if exact or out != FLOAT32 or not fits_single(x):
         return None
-    # No sum is taken ahead of its weights, and none of those is far below zero: a partial sum of values near
-    # the end of the range, which mark missing data, would overflow where the result does not.
-    fused = []
-    for step in chain:
-        if step.size > (_LONGEST_WEIGHTED_MEAN if step.weights is None else _LONGEST_SINGLE_SUM):
+    passes = tuple(map(_with_weights, chain))
+    for step in passes:
+        if step.weights is None:
             return None
-        weights = np.full(step.size, 1 / step.size) if step.weights is None else step.weights
-        if weights.min() < -1 or np.abs(weights).max() < 1e-30:
+        sizes = np.abs(step.weights)
+        if not 1e-30 < sizes.max() < 1e30 or sizes.sum() > _MOST_EQUAL_TERMS * sizes.max():
             return None
-        fused.append(step._replace(weights=weights, form=Form.fused))
-    return tuple(fused)
+    return passes
 
 
 class Separable(dict[Any, Any]):
@@ -164,6 +172,25 @@ class Separable(dict[Any, Any]):
         out[...] = lines
 
 
+def _described(describe: Any, rank: int, arguments: tuple[Any, ...]) -> Any:
+    """For arguments that are not plain. Types stay in the key: a float32 sigma gives its own weights."""
+    key = [describe, rank]
+    for value in arguments:
+        if (kind := type(value)) in _SCALARS:
+            key += value, kind
+        elif kind in (list, tuple) and _SCALARS.issuperset(kinds := tuple(map(type, value))):
+            key += tuple(value), kinds
+        elif kind is np.ndarray and value.dtype.kind in "iuf":
+            key += value.tobytes(), (value.dtype, value.shape)
+        else:
+            return describe.__wrapped__(rank, *arguments)
+    if (found := _by_key.get(frozen := tuple(key))) is None:
+        if len(_by_key) >= 128:
+            _by_key.clear()
+        found = _by_key[frozen] = describe.__wrapped__(rank, *arguments)
+    return found
+
+
 def apply(
     describe: Any,
     arguments: tuple[Any, ...],
@@ -174,16 +201,19 @@ def apply(
     exact: bool,
     promotes: bool = False,
 ) -> np.ndarray:
-    """Run `describe(rank, *arguments)`. If it `promotes`, a complex input makes an `output` type complex."""
+    """Run the filter `describe(rank, *arguments)`, a function with a typed `lru_cache`.
+
+    If it `promotes`, a complex input makes an `output` type complex.
+    """
     x = operand(input)
     is_complex = x.dtype.kind == "c"
-    own: Separable = describe(x.ndim, *arguments)
+    own = describe(x.ndim, *arguments) if are_plain(arguments) else _described(describe, x.ndim, arguments)
     if type(cval) is not float:
         if isinstance(cval, str) or (not is_complex and type(cval) is not int and np.iscomplexobj(cval)):
             raise TypeError(f"cval must be a number, and a real one for a real input, not {cval!r}")
         cval = complex(cval) if is_complex else float(cval)
     target = out = make_output(output, x, is_complex and promotes)
-    if output is not None:
+    if output is not None and not (isinstance(output, (type, np.dtype)) and out.dtype.isnative):
         in_place = out is x and len(own.chains) == 1 and max(x.shape, default=0) <= _LONGEST_AXIS_IN_PLACE
         target = safe_target(out) if in_place else safe_target(out, x)
     own.run(x, target, cval, thread_count(workers), bool(exact))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core.checks import integer
-from fastconv.ndimage._arguments import cacheable, for_each_axis, listed_axes, one_axis, placed_window
+from fastconv.ndimage._arguments import for_each_axis, listed_axes, one_axis, placed_window
 from fastconv.ndimage._separable import Form, Pass, Separable, Taps, along, apply
 
 
@@ -53,7 +53,7 @@ def uniform_filter(
     A NaN or a huge value changes only the windows that hold it.
     """
     arguments = axes, size, mode, origin
-    return apply(*cacheable(_describe_nd, arguments), input, output, cval, workers, exact, True)
+    return apply(_describe_nd, arguments, input, output, cval, workers, exact, True)
 
 
 def uniform_filter1d(
@@ -70,4 +70,4 @@ def uniform_filter1d(
 ) -> np.ndarray:
     """`uniform_filter` along one axis."""
     arguments = axis, size, mode, origin
-    return apply(*cacheable(_describe_1d, arguments), input, output, cval, workers, exact, True)
+    return apply(_describe_1d, arguments, input, output, cval, workers, exact, True)

@@ -2,7 +2,7 @@
 
 cdef extern from "kernels/filter/separable.hpp" namespace "fastconv" nogil:
     cpdef enum class LineForm:
-        fused, in_order, symmetric, antisymmetric, mean
+        in_order, symmetric, antisymmetric, mean
 
     cpdef enum class Merge:
         store, add, square, add_square, add_square_and_root

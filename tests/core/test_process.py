@@ -121,6 +121,7 @@ LONG_CALLS = [
     "fc.max_pool2d(endless(10**6, 1, 4096, 4096), 2048)",
     "fc.block_reduce(endless(10**7, 10**6), 10**5)",
     "fc.conv2d_backward(endless(1, 16, 601, 601), endless(1, 32, 900, 900), endless(16, 32, 300, 300))",
+    "fastconv.ndimage.gaussian_filter(endless(6000, 6000), 1500)",
     "fastconv.ndimage.median_filter(endless(8000, 8000), 61)",
     "fastconv.ndimage.maximum_filter(endless(8000, 8000), footprint=rng.random((201, 201)) < 0.5)",
     "fastconv.signal.convolve2d(rng.random((4000, 4000)), rng.random((1000, 1000)))",

@@ -187,3 +187,22 @@ def test_bad_calls_raise_what_scipy_raises(name, options):
         getattr(scipy_ndimage, name)(**options)
     with pytest.raises(theirs.type):
         getattr(ndimage, name)(**options)
+
+
+def test_arguments_are_not_mistaken_for_earlier_ones():
+    x, sigmas = np.random.default_rng(0).random((20, 30)), [1.0, 1.5]
+    for sigma in (
+        1.5,
+        np.float32(1.5),
+        sigmas,
+        sigmas,
+        np.array(sigmas, "f"),
+        np.array(sigmas),
+        [1, np.array(2)],
+    ):
+        expected = scipy_ndimage.gaussian_filter(x, sigma)
+        np.testing.assert_allclose(ndimage.gaussian_filter(x, sigma), expected, rtol=1e-14)
+        sigmas[0] += 1
+    ndimage.gaussian_filter(x, 1, radius=[2, 2])
+    with pytest.raises(ValueError, match="Radius"):
+        ndimage.gaussian_filter(x, 1, radius=[2.0, 2])

@@ -359,5 +359,36 @@ def order_filter(draw):
     )
 
 
+def separable_filter(draw):
+    name = draw.pick(
+        "gaussian_filter", "gaussian_laplace", "gaussian_gradient_magnitude", "sobel", "uniform_filter"
+    )
+    axes = draw.between(1, 4)
+    x = draw.array([draw.length(axes) for _ in range(axes)], "i2", "i4", "f4", "f4", "f8")
+    options = {"mode": [draw.pick(*reference.PAD_MODES) for _ in x.shape], "cval": draw.pick(0, 2.0)}
+    gain = 1
+    if name == "sobel":
+        options["axis"], gain = draw.between(0, axes - 1), 4**axes
+    elif name == "uniform_filter":
+        options["size"] = [draw.pick(1, 2, 3, 7, 8, 15, 37) for _ in x.shape]
+        options["origin"] = [draw.between(-(k // 2), (k - 1) // 2) for k in options["size"]]
+    else:
+        options["sigma"] = [draw.pick(0, 0.6, 1, 1.7, 4) for _ in x.shape]
+        gain = 1 if name == "gaussian_filter" else 5 * axes
+    if x.dtype.kind == "i" and name == "gaussian_gradient_magnitude":
+        options["output"] = float  # squares that wrap have no root
+    expected = getattr(importlib.import_module("scipy.ndimage"), name)(x, **options)
+    # Elsewhere than on x86-64, SciPy fuses its products, and an integer may truncate the other way.
+    tolerance = gain * (max(pools.largest(x), 2) * 4e-6 if expected.dtype.kind == "f" else axes)
+    options["exact"] = draw.pick(False, True)
+    sigma = {"sigma": options.pop("sigma")} if "sigma" in options else {}  # a huge one asks for huge weights
+
+    def filtered(**arguments):
+        return getattr(fc.ndimage, name)(**arguments, **sigma)
+
+    refusals = ValueError, TypeError, RuntimeError, OverflowError
+    return Problem(filtered, {"input": x} | options, close_to(expected, tolerance), refusals)
+
+
 FAMILIES = [layer, layer, layer, layer_gradient, pooling, pooling_gradient, stochastic_pooling, blocks]
-FAMILIES += [transposed_layer, signal, signal, ndimage, fir_filter, order_filter]
+FAMILIES += [transposed_layer, signal, signal, ndimage, fir_filter, order_filter, separable_filter]

@@ -5,8 +5,8 @@
 
 namespace fastconv {
 
-// How a pass adds its terms. The middle three round each product apart, in scipy.ndimage's order.
-enum class LineForm { fused, in_order, symmetric, antisymmetric, mean };
+// How a pass adds its terms. In float64, all but a mean round as scipy.ndimage does.
+enum class LineForm { in_order, symmetric, antisymmetric, mean };
 
 // Output i reads `size` inputs from i - before on.
 struct LinePass {

@@ -1,4 +1,4 @@
-// Cuts a chain of passes into stages, and each stage into blocks. It takes well under a microsecond a stage.
+// Cuts a chain of passes into stages, and each stage into blocks. Each call does so anew.
 //
 // A stage is one trip through memory, for up to three passes. Its block is a pile of slabs along the `deep`
 // axis; a slab has rows along `down` and lanes along `across`. Slabs stream through a ring, so only the last
@@ -6,7 +6,8 @@
 // later passes become a stage that works on the output in place.
 #pragma once
 
-#include "kernels/filter/separable_sums.hpp"
+#include "kernels/filter/separable_means.hpp"
+#include "kernels/filter/separable_turned.hpp"
 #include "kernels/window.hpp"
 
 namespace fastconv {
@@ -31,6 +32,9 @@ class Stage {
  public:
   Stage(const SeparableFilter& filter, const Array& x, const Array& out, int first, int count, bool in_place)
       : passes(filter.passes + first), pass_count(count), in_place(in_place) {
+    double window = 1;
+    for (int p = 0; p < count; ++p) window *= passes[p].size;
+    if (count > 1 && window > 0x1p36) return;  // its sizes could overflow
     StageAxis axes[kMaxRank];
     if (!assign_axes(axes, list_axes(x, out, axes))) return;
     choose_slab(filter);
@@ -59,7 +63,7 @@ class Stage {
 
  private:
   static constexpr Index L = kLanes<T>, kLine = 64 / sizeof(T);
-  static constexpr Index kShortRow = 12;  // leaves most lanes idle
+  static constexpr Index kShortRow = 28;  // costs more to start than its elements cost to gather
 
   // From the output's innermost outwards. Neighbours without a pass are joined where memory allows.
   int list_axes(const Array& x, const Array& out, StageAxis* axes) {
@@ -107,17 +111,20 @@ class Stage {
 
   // For one vector.
   static double pass_cycles(const LinePass& pass) {
-    return pass.form == LineForm::mean ? 4 + 3 * mean_levels(pass.size) : 2 + 0.6 * pass.size;
+    return pass.form == LineForm::mean ? 4 + 3 * mean_levels(pass.size)
+                                       : 3 + (sizeof(T) == 8 ? 0.5 : 0.35) * pass.size;
   }
 
   void choose_slab(const SeparableFilter& filter) {
     // A band reads the ring once for all its slabs, which matters when the ring is too large for L1.
-    band = deep.halo() < 5 || streams_a_long_mean() ? 1 : min<Index>(deep.size, 12);
+    band = deep.halo() < 5 || streams_a_long_mean()
+               ? 1
+               : min<Index>(deep.size, deep.halo() < 48 ? kRunVectors : 2 * kRunVectors);
     const Index slabs = deep.halo() + 2 * band + 2, halo = across.halo() * pixel;
     const Index room = filter.l2_bytes / 2 / sizeof(T) / slabs;
     const Index row = filter.l1_bytes / 4 / sizeof(T);
-    Index width =
-        down.pass ? max(row / 4, 4 * halo) : max(min(row, room - halo), (deep.pass ? 4 : 16) * halo);
+    Index width = down.pass ? max(row / 4, 4 * halo)
+                            : max(min(row, room - halo), (deep.pass || halo > row / 4 ? 4 : 16) * halo);
     if (across.pass) width = min(width, Index(filter.longest_task_cycles * L / pass_cycles(*across.pass)));
     width = max(width, kRunVectors * L);
     across.block = in_place && across.pass

@@ -2,12 +2,15 @@
 #pragma once
 
 #include "kernels/filter/separable.hpp"
-#include "kernels/simd/tile.hpp"
+#include "kernels/filter/separable_finish.hpp"
 
 namespace fastconv {
 namespace {
 
 constexpr int kRunVectors = 8;  // enough sums in flight to hide the latency of an addition
+
+constexpr int kSharedTaps = kRegisters / 8;
+constexpr Index kLeastSharedSize = 9;  // a shorter sum gains nothing from sharing loads
 
 // Cache lines to fetch a few at a time between sums, so that memory and arithmetic overlap.
 struct Lookahead {
@@ -21,85 +24,10 @@ struct Lookahead {
   }
 };
 
-// Converts doubles to a type of 32 bits, changes them, and converts them back.
-template <class Narrow, class Change, int... I>
-FC_INLINE Vec<double> by_way_of(Vec<double> value, Change change, std::integer_sequence<int, I...>) {
-  typedef Narrow Half __attribute__((vector_size(kVectorBytes / 2)));
-  typedef double Twice __attribute__((vector_size(kVectorBytes * 2)));
-  const Half half = change(__builtin_convertvector(value, Half));
-  // GCC 12 widens half a vector in two steps, but the low half of a whole one in one.
-  const Vec<Narrow> whole = __builtin_shufflevector(half, half, I..., (I * 0 - 1)...);
-  const Twice wide = __builtin_convertvector(whole, Twice);
-  return __builtin_shufflevector(wide, wide, I...);
-}
-
-template <class Narrow, class V, class Change>
-FC_INLINE V by_way_of(V value, Change change) {
-  if constexpr (sizeof(Element<V>) == 8) {
-    return by_way_of<Narrow>(value, change, std::make_integer_sequence<int, kLanes<double>>{});
-  } else {
-    return __builtin_convertvector(change(__builtin_convertvector(value, Vec<Narrow>)), V);
-  }
-}
-
-// What happens to sums on their way out of the registers: a mean's division, and the rounding between passes.
-template <class T>
-class Finish {
- public:
-  // Returns false for the types that registers cannot round to.
-  bool round_to(DType dtype) {
-    to_float_ = dtype == DType::f32 && sizeof(T) == 8;
-    mask_ = dtype == DType::i8 || dtype == DType::u8     ? 0xff
-            : dtype == DType::i16 || dtype == DType::u16 ? 0xffff
-                                                         : 0;
-    bias_ = dtype == DType::i8 || dtype == DType::i16 ? mask_ / 2 + 1 : 0;
-    return mask_ || dtype == DType::f32 || dtype == DType::f64;
-  }
-
-  // A fused product with a reciprocal in two parts rounds as the slow division does. Both parts are positive,
-  // so that an infinity stays one.
-  void divide_by(Index size) {
-    divisor_ = T(size);
-    const Vec<T> divisor = in_register(broadcast(divisor_));
-    const Vec<T> high = in_register(1 / divisor * (1 - (sizeof(T) == 4 ? T(0x1p-22) : T(0x1p-51))));
-    high_ = high[0], low_ = ((1 - high * divisor) / divisor)[0];
-    const Vec<T> third = in_register(broadcast(T(1) / 3));
-    multiplies_ = (1 - third * 3)[0] != 0 && size < (sizeof(T) == 4 ? 1 << 16 : 1 << 30);
-  }
-
-  template <int N>
-  FC_INLINE void operator()(Vec<T> (&sums)[N], T* target) const {
-    const auto each = [&](auto change) FC_LAMBDA_INLINE {
-      FC_UNROLL
-      for (int i = 0; i < N; ++i) sums[i] = change(sums[i]);
-    };
-    using V = Vec<T>;
-    if (multiplies_) {
-      each([&](V sum) FC_LAMBDA_INLINE { return sum * high_ + in_register(sum * low_); });
-    } else if (divisor_ != 0) {
-      each([&](V sum) FC_LAMBDA_INLINE { return sum / divisor_; });
-    }
-    if (to_float_) {
-      each([](V sum) FC_LAMBDA_INLINE { return by_way_of<float>(sum, [](auto same) { return same; }); });
-    } else if (mask_) {
-      const auto wrap = [&](auto whole) FC_LAMBDA_INLINE { return ((whole & mask_) ^ bias_) - bias_; };
-      each([&](V sum) FC_LAMBDA_INLINE { return by_way_of<int>(sum, wrap); });
-    }
-    FC_UNROLL
-    for (int i = 0; i < N; ++i) store(target + i * kLanes<T>, sums[i]);
-  }
-
- private:
-  T divisor_ = 0, high_ = 0, low_ = 0;
-  int mask_ = 0, bias_ = 0;
-  bool multiplies_ = false, to_float_ = false;
-};
-
-// Calls body(first element, vectors as a constant) over a run.
+// Calls body(first element, vectors as a constant) over a run, from element i on.
 template <class T, class Body>
-FC_INLINE void for_each_tile(Index count, Body body) {
+FC_INLINE void for_each_tile(Index i, Index count, Body body) {
   constexpr Index L = kLanes<T>;
-  Index i = 0;
   for (; count - i > (kRunVectors - 1) * L; i += kRunVectors * L)
     body(i, std::integral_constant<int, kRunVectors>{});
   if (count - i > 3 * L) body(i, std::integral_constant<int, 4>{}), i += 4 * L;
@@ -118,55 +46,204 @@ struct RunSums {
   Index pitch;
 };
 
+// Indexed addresses would cost Intel's processors a second operation for each load.
+template <class T>
+FC_INLINE const T* in_pointer_register(const T* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+template <LineForm Form>
+constexpr bool kPairs = Form == LineForm::symmetric || Form == LineForm::antisymmetric;
+
+template <LineForm Form, class V>
+FC_INLINE V pair_of(V near, V far) {
+  return Form == LineForm::symmetric ? near + far : near - far;
+}
+
+// Sums in float64 are SciPy's, which rounds each product. Those in float32 promise no bits, or are integers.
+template <class V>
+FC_INLINE V product(V term, V weight) {
+  return sizeof(Element<V>) == 8 ? in_register(term * weight) : term * weight;
+}
+
+// Values near the end of float32's range mark missing data, and a partial sum of them can overflow where the
+// whole does not. Sums that are not finite are taken again in float64.
+template <class T>
+FC_NOINLINE Vec<T> sum_widely(const T* source, const Index* offsets, const T* weights, Index size) {
+  typedef double Wide __attribute__((vector_size(kLanes<T> * 8)));
+  Wide sum{};
+  for (Index k = 0; k < size; ++k)
+    sum += __builtin_convertvector(load<T>(source + offsets[k]), Wide) * double(weights[k]);
+  return __builtin_convertvector(sum, Vec<T>);
+}
+
+template <class V, int N, class Again>
+FC_INLINE void mend_overflow(V (&sums)[N], Again again) {
+  if constexpr (sizeof(Element<V>) == 4) {
+    V total = sums[0];
+    FC_UNROLL
+    for (int i = 1; i < N; ++i) total += sums[i];
+    if (__builtin_expect(!any_nan(total - total), 1)) return;
+    V mended[N];
+    FC_UNROLL
+    for (int i = 0; i < N; ++i) mended[i] = sums[i];
+    // Only those lanes change, since others may hold leftovers that differ from run to run.
+    for (int i = 0; i < N; ++i) {
+      const V sum = mended[i];
+      if (any_nan(sum - sum)) mended[i] = sum - sum == 0 ? sum : again(i);
+    }
+    FC_UNROLL
+    for (int i = 0; i < N; ++i) sums[i] = mended[i];
+  }
+}
+
+// N neighbouring vectors of one row.
 template <LineForm Form, class T, int N>
-FC_INLINE void add_terms(Vec<T> (&sums)[N], const T* source, const Index* offsets, const T* weights,
+FC_INLINE void sum_along(Vec<T> (&sums)[N], const T* source, const Index* offsets, const T* weights,
                          Index size) {
-  constexpr bool kPairs = Form == LineForm::symmetric || Form == LineForm::antisymmetric;
   constexpr Index L = kLanes<T>;
-  const Index lead = kPairs ? size / 2 : size - 1;
+  const Index lead = kPairs<Form> ? size >> 1 : size - 1;
+  const T* first = in_pointer_register(source + offsets[lead]);
   FC_UNROLL
   for (int i = 0; i < N; ++i) {
-    sums[i] = load<T>(source + offsets[lead] + i * L);
+    sums[i] = load<T>(first + i * L);
     if constexpr (Form != LineForm::mean) sums[i] = in_register(sums[i] * weights[lead]);
   }
   for (Index k = 0; k < lead; ++k) {
-    // Indexed addresses would cost Intel's processors a second operation for each load.
-    const T *near = source + offsets[k], *far = source + offsets[kPairs ? size - 1 - k : k];
-    asm("" : "+r"(near), "+r"(far));
+    const T* near = in_pointer_register(source + offsets[k]);
+    const T* far = kPairs<Form> ? in_pointer_register(source + offsets[size - 1 - k]) : near;
     FC_UNROLL
     for (int i = 0; i < N; ++i) {
       Vec<T> term = load<T>(near + i * L);
-      if constexpr (Form == LineForm::symmetric) term += load<T>(far + i * L);
-      if constexpr (Form == LineForm::antisymmetric) term -= load<T>(far + i * L);
-      if constexpr (Form != LineForm::mean) term *= weights[k];
-      sums[i] += Form == LineForm::fused || Form == LineForm::mean ? term : in_register(term);
+      if constexpr (kPairs<Form>) term = pair_of<Form>(term, load<T>(far + i * L));
+      if constexpr (Form != LineForm::mean) term = product(term, broadcast(weights[k]));
+      sums[i] += term;
     }
+  }
+  if constexpr (Form != LineForm::mean)
+    mend_overflow(sums, [&](int i) { return sum_widely(source + i * L, offsets, weights, size); });
+}
+
+// One vector of each of N neighbouring rows. Loads are the scarcer resource, so each serves `Taps` terms.
+template <LineForm Form, int Taps, class T, int N, class Place>
+FC_INLINE void add_shared_pairs(Vec<T> (&sums)[N], Place place, const T* weights, Index size, Index k,
+                                Vec<T> one) {
+  Vec<T> near[N + Taps - 1], far[N + Taps - 1], own[Taps];
+  FC_UNROLL
+  for (int t = 0; t < Taps; ++t) own[t] = broadcast(weights[k + t]);
+  FC_UNROLL
+  for (int j = 0; j < N + Taps - 1; ++j) {
+    near[j] = in_register(load<T>(place(k, j))), far[j] = in_register(load<T>(place(size - Taps - k, j)));
+    if (const int i = j - (Taps - 1); i >= 0) {
+      FC_UNROLL
+      for (int t = 0; t < Taps; ++t) {
+        const Vec<T> term = product(pair_of<Form>(near[i + t], far[j - t]), own[t]);
+        // The adders have twice the work of the multipliers, which take a share of it in this form.
+        sums[i] += sizeof(T) == 8 && kVectorBytes > 16 && t % 2 ? term * one : term;
+      }
+      sums[i] = computed_here(sums[i]);
+    }
+  }
+}
+
+// The same sums as sum_runs, for pairs and whole groups of rows. If `Packed`, the rows are single vectors,
+// end to end. The target may be the source, if their rows coincide.
+template <LineForm Form, bool Packed, class T>
+FC_NOINLINE void sum_columns(const RunSums<T>& job, const Finish<T>& finish, Lookahead& lookahead) {
+  const RunSums<T> runs = job;
+  const Index half = runs.size >> 1;
+  const Vec<T> one = in_register(broadcast(T(1)));
+  Lookahead ahead = lookahead;
+  for (Index x = 0; x < runs.count; x += kLanes<T>) {
+    for (Index row = 0; row < runs.rows; row += kRunVectors) {
+      ahead.advance();
+      const T* source = runs.source + x;
+      const Index* offsets = runs.offsets + row;
+      const auto place = [&](Index k, int j) FC_LAMBDA_INLINE {
+        return Packed ? source + (row + k) * kLanes<T> + j * kLanes<T> : source + (offsets + k)[j];
+      };
+      Vec<T> sums[kRunVectors];
+      FC_UNROLL
+      for (int i = 0; i < kRunVectors; ++i)
+        sums[i] = in_register(load<T>(place(half, i)) * runs.weights[half]);
+      Index k = 0;
+      for (; k + kSharedTaps <= half; k += kSharedTaps)
+        add_shared_pairs<Form, kSharedTaps>(sums, place, runs.weights, runs.size, k, one);
+      for (; k < half; ++k) add_shared_pairs<Form, 1>(sums, place, runs.weights, runs.size, k, one);
+      mend_overflow(sums, [&](int i) { return sum_widely(source, offsets + i, runs.weights, runs.size); });
+      finish.template put<true>(sums, runs.target, row * runs.pitch, x, runs.pitch);
+    }
+  }
+  lookahead.next = ahead.next;
+}
+
+// With few terms, the loop over them and the questions of a Finish would cost as much as the arithmetic.
+template <LineForm Form, int Size, int Known, class T>
+FC_NOINLINE void sum_whole_tiles(const RunSums<T>& runs, Index count, const Finish<T> finish,
+                                 Lookahead& lookahead) {
+  Lookahead ahead = lookahead;
+  T weights[Size];
+  for (int k = 0; k < Size && Form != LineForm::mean; ++k) weights[k] = runs.weights[k];
+  for (Index row = 0; row < runs.rows; ++row) {
+    const T* source = runs.source;
+    T* target = runs.target;
+    Index offsets[Size];
+    const Index start = row * runs.pitch;
+    for (int k = 0; k < Size; ++k) offsets[k] = runs.offsets[row + k];
+    for (Index i = 0; i < count; i += kRunVectors * kLanes<T>) {
+      ahead.advance();
+      Vec<T> sums[kRunVectors];
+      sum_along<Form>(sums, source + i, offsets, weights, Size);
+      finish.template put<false, Known>(sums, target, start, i);
+    }
+  }
+  lookahead.next = ahead.next;
+}
+
+// Finds such a loop for this size or a larger one. Returns how many elements of each row it has summed.
+template <LineForm Form, int Size, class T>
+FC_INLINE Index sum_short_runs(const RunSums<T>& runs, const Finish<T>& finish, Lookahead& ahead) {
+  constexpr bool kMean = Form == LineForm::mean;
+  if constexpr (Form == LineForm::in_order || Size > (kMean ? 7 : sizeof(T) == 4 ? 9 : 5)) {
+    return 0;
+  } else {
+    if (runs.size != Size) return sum_short_runs<Form, Size + (kMean ? 1 : 2)>(runs, finish, ahead);
+    constexpr int kFirst = kMean ? kDivides : 0, kSecond = kFirst | kRounds,
+                  kThird = kFirst | (sizeof(T) == 8 ? kNarrows : 0);
+    const int ending = finish.ending();
+    const Index count = runs.count - runs.count % (kRunVectors * kLanes<T>);
+    const auto sum = ending == 0         ? sum_whole_tiles<Form, Size, 0, T>
+                     : ending == kFirst  ? sum_whole_tiles<Form, Size, kFirst, T>
+                     : ending == kSecond ? sum_whole_tiles<Form, Size, kSecond, T>
+                     : ending == kThird  ? sum_whole_tiles<Form, Size, kThird, T>
+                                         : nullptr;
+    return sum && count ? sum(runs, count, finish, ahead), count : 0;
   }
 }
 
 // Rows are the inner loop, because neighbours share all their terms but one, which then stay in L1.
 template <LineForm Form, class T>
 FC_NOINLINE void sum_runs(const RunSums<T>& job, const Finish<T>& finish, Lookahead& lookahead) {
-  const RunSums<T> runs = job;
+  RunSums<T> runs = job;
+  Index first_row = 0;
+  if constexpr (kPairs<Form>) {
+    if (runs.rows >= kRunVectors && runs.size >= kLeastSharedSize) {
+      RunSums<T> groups = runs;
+      groups.rows = first_row = runs.rows - runs.rows % kRunVectors;
+      const bool packed = runs.pitch == kLanes<T> && runs.source == runs.target;
+      (packed ? sum_columns<Form, true, T> : sum_columns<Form, false, T>)(groups, finish, lookahead);
+      if (first_row == runs.rows) return;
+    }
+  }
+  const Index done = first_row ? 0 : sum_short_runs<Form, kPairs<Form> ? 3 : 2>(runs, finish, lookahead);
   Lookahead ahead = lookahead;
-  for_each_tile<T>(runs.count, [&](Index i, auto vectors) FC_LAMBDA_INLINE {
-    for (Index row = 0; row < runs.rows; ++row) {
+  for_each_tile<T>(done, runs.count, [&](Index i, auto vectors) FC_LAMBDA_INLINE {
+    for (Index row = first_row; row < runs.rows; ++row) {
       ahead.advance();
       Vec<T> sums[decltype(vectors)::value];
-      T* target = runs.target + row * runs.pitch + i;
-      if constexpr (Form == LineForm::fused) {
-        for (Index first = 0; first < runs.size; first += kChunk) {
-          add_terms<Form>(sums, runs.source + i, runs.offsets + row + first, runs.weights + first,
-                          min(kChunk, runs.size - first));
-          FC_UNROLL
-          for (int v = 0; v < decltype(vectors)::value; ++v)
-            sums[v] = first ? sums[v] + load<T>(target + v * kLanes<T>) : sums[v];
-          first + kChunk < runs.size ? Finish<T>()(sums, target) : finish(sums, target);
-        }
-      } else {
-        add_terms<Form>(sums, runs.source + i, runs.offsets + row, runs.weights, runs.size);
-        finish(sums, target);
-      }
+      sum_along<Form>(sums, runs.source + i, runs.offsets + row, runs.weights, runs.size);
+      finish.put(sums, runs.target, row * runs.pitch, i);
     }
   });
   lookahead.next = ahead.next;
@@ -177,58 +254,9 @@ using RunSummer = void (*)(const RunSums<T>&, const Finish<T>&, Lookahead&);
 
 template <class T>
 RunSummer<T> run_summer(LineForm form) {
-  if (form == LineForm::fused) return sum_runs<LineForm::fused, T>;
   if (form == LineForm::mean) return sum_runs<LineForm::mean, T>;
   if (form == LineForm::symmetric) return sum_runs<LineForm::symmetric, T>;
   return form == LineForm::in_order ? sum_runs<LineForm::in_order, T> : sum_runs<LineForm::antisymmetric, T>;
-}
-
-// A mean never subtracts, so that a NaN or a huge value is felt in its own windows alone. One of more terms
-// than this shares partial sums with its neighbours.
-constexpr Index kLongestPlainMean = 7;
-
-constexpr Index mean_radix(Index terms) {
-  return terms % 4 == 0 ? 4 : terms % 3 == 0 ? 3 : terms % 5 == 0 ? 5 : 4;
-}
-
-constexpr int mean_levels(Index terms) {
-  return terms <= kLongestPlainMean ? 0 : 1 + mean_levels(terms / mean_radix(terms));
-}
-
-// Sums `size` runs that lie `step` apart, as sums of sums. `levels` has room for mean_levels() buffers.
-template <class T>
-void mean_by_levels(const T* source, Index step, Index size, Index count, T* target, T* levels,
-                    Index level_size, const Finish<T>& finish, Lookahead& ahead) {
-  Index terms[128], term_count = 0;  // each level leaves three at most
-  const T* level = source;
-  for (; size > kLongestPlainMean; level = levels, levels += level_size) {
-    const Index radix = mean_radix(size), groups = size / radix;
-    for (Index k = groups * radix; k < size; ++k) terms[term_count++] = level - source + k * step;
-    const Index group[] = {0, step, 2 * step, 3 * step, 4 * step};
-    size = groups, step *= radix;
-    sum_runs<LineForm::mean, T>({level, group, nullptr, radix, 1, count + (size - 1) * step, levels, 0}, {},
-                                ahead);
-  }
-  for (Index k = 0; k < size; ++k) terms[term_count++] = level - source + k * step;
-  sum_runs<LineForm::mean, T>({source, terms, nullptr, term_count, 1, count, target, 0}, finish, ahead);
-}
-
-// A window is the end of one group of runs and the start of the next. This extends the start by `newest`.
-template <class T>
-FC_NOINLINE void mean_of_parts(const T* end, T* start, const T* newest, bool restarts, Index count, T* target,
-                               const Finish<T>& finish, Lookahead& ahead) {
-  for_each_tile<T>(count, [&](Index first, auto vectors) FC_LAMBDA_INLINE {
-    ahead.advance();
-    Vec<T> sums[decltype(vectors)::value];
-    FC_UNROLL
-    for (int v = 0; v < decltype(vectors)::value; ++v) {
-      const Index i = first + v * kLanes<T>;
-      const Vec<T> so_far = restarts ? load<T>(newest + i) : load<T>(start + i) + load<T>(newest + i);
-      store(start + i, so_far);
-      sums[v] = so_far + load<T>(end + i);
-    }
-    finish(sums, target + first);
-  });
 }
 
 }  // namespace
