@@ -116,7 +116,7 @@ def plan_selection(
             planes=math.prod(shape) // (pixels * channels),
             planes_per_band=max(band // (outputs[0] * outputs[1]), 1),
             channels=channels,
-            ahead=ahead if math.prod(shape) * dtype.itemsize > 2 * machine.l2_bytes else 0,
+            ahead=ahead if math.prod(shape) * dtype.itemsize > machine.l3_bytes // 16 else 0,
             abutting=abutting,
             divisor=divisor or deep.kernel * down.kernel * across.kernel,
         )

@@ -136,18 +136,19 @@ def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
     row_tiles = ceil_div(across.cut.extent, across.step)
     unit_tiles = deep.extent * ceil_div(down.cut.extent, down.step) * row_tiles
 
+    near_bytes = max(l2_bytes * 0.7, machine.l3_bytes / 48)  # past a small L2, L3 still beats a longer wave
     if fused:
         batch = 1 if parts == 2 else 16
-    elif panel_bytes > l2_bytes * 0.7:  # each pass over the filters must serve many tiles
+    elif panel_bytes > near_bytes:  # each pass over the filters must serve many tiles
         batch = max(3, min(72, int(l2_bytes * 0.6 / middle_bytes)))
     else:
         batch = max(3, min(24, int(l2_bytes * 0.2 / middle_bytes)))
     strip = even_part(row_tiles, batch)
     unit_bytes = unit_tiles * values * count * job.itemsize
     spectra_bytes = panel_bytes * ceil_div(blocks, columns)
-    if spectra_bytes > l2_bytes * 0.7 and blocks > columns:
+    if spectra_bytes > near_bytes and blocks > columns:
         wave = wave_bytes // unit_bytes
-    else:  # the filters stay in L2, so a wave need only fill a batch and the forward transform's lanes
+    else:  # the filters stay near, so a wave need only fill a batch and the forward transform's lanes
         lane_fill = ceil_div(4 * job.lanes * strip, count * unit_tiles) if count % job.lanes else 1
         wave = max(batch // unit_tiles, min(lane_fill, wave_bytes // unit_bytes))
     wave = max(1, min(wave, units))

@@ -54,6 +54,8 @@ class _Blocks:
         slots = images * depth * ceil_div(height, self.rows) * ceil_div(width, self.lanes)
         first_touch = 3 * outputs / (math.prod(self.whole) * self.problem.groups)
         packing = 4 * lines + (3 + first_touch) * vectors + 60 * self.channels * images * depth
+        if self.windows[2].stride > 1:  # each line is picked apart, not copied
+            packing += 20 * lines + 4 * vectors
         cycles = ceil_div(slots, _TILE_VECTORS) * _TILE_VECTORS * self.slot_cycles + packing + 300
         return cycles / outputs, vectors * self.problem.machine.vector_bytes
 

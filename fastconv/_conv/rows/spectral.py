@@ -119,7 +119,7 @@ def _traffic(scratch: float, machine: Machine) -> float:
     sizes = (
         machine.l1_bytes,
         machine.l2_bytes / 2,
-        2 * machine.l2_bytes,
+        max(2 * machine.l2_bytes, machine.l3_bytes / 16),
         0.75 * machine.l3_bytes,
         3 * machine.l3_bytes,
     )
