@@ -12,7 +12,7 @@ from torch.nn import functional
 import fastconv as fc
 from fastconv._core.arrays import empty_result
 from fastconv.torch._graph import Node, Values, has_channels_last, is_plain
-from fastconv.torch._norms import Norm, normalize
+from fastconv.torch._norms import Norm, as_group_norm, normalize
 from fastconv.torch._threads import take_cores
 
 _IN_PLACE: dict[str | None, Any] = {
@@ -25,7 +25,7 @@ _IN_PLACE: dict[str | None, Any] = {
     "sigmoid": torch.sigmoid_,
     "tanh": torch.tanh_,
 }
-_LEAST_VALUES = 1 << 16  # below it, torch's one call for a norm or a join is quicker than ours
+_LEAST_VALUES = 1 << 16  # below it, torch's one call for a join is quicker than ours
 
 
 def _array(tensor: torch.Tensor, channels_last: bool = False) -> np.ndarray:
@@ -72,6 +72,7 @@ class Convolution(Step):
     def __init__(self, nodes: list[Node], weight: Any, bias: Any, norm: Any, options: dict[str, Any]) -> None:
         super().__init__(nodes)
         self.weight, self.bias, self.norm, self.options = weight, bias, norm, options
+        self._dilated = bool(np.min(options["dilation"]) > 1)
         self.layout_shows = False  # whether code that could tell sees the result's strides
         self._banks: dict[bool, Any] = {}  # made when needed, as most modules only run inside their parents
 
@@ -90,10 +91,25 @@ class Convolution(Step):
         bank = kind(_array(weight), None if bias is None else _array(bias), layout=layout, **self.options)
         return self._banks.setdefault(channels_last, bank)
 
+    def _torch_is_quicker(self, x: torch.Tensor, channels_last: bool) -> bool:
+        kernel, sizes = self.weight.shape[2:], x.shape[2:]
+        if x.dtype != torch.float32 or "output_padding" in self.options or self.options["groups"] > 1:
+            return False
+        if math.prod(kernel) == 1:  # a matrix product, where only fusing or a change of layout gains anything
+            in_layout = (x.movedim(1, -1) if channels_last else x).is_contiguous()
+            return self.norm is None and len(self.inputs) == 1 and "pool" not in self.options and in_layout
+        # torch skips the taps that fall in the padding, which under a wide dilation is many of them.
+        gaps = np.broadcast_to(self.options["dilation"], len(sizes)) if self._dilated else ()
+        return self._dilated and all(
+            gap * (taps - 1) > size / 2 for gap, taps, size in zip(gaps, kernel, sizes, strict=True)
+        )
+
     def compute(self, x: Any, *residual: Any, channels_last: bool) -> torch.Tensor | None:  # type: ignore[override]
         if any(t.ndim != self.weight.ndim or t.dtype != self.weight.dtype for t in (x, *residual)):
             return None
         last = channels_last or not self.layout_shows or has_channels_last(self.weight)
+        if self._torch_is_quicker(x, last):
+            return None
         added = {"residual": _array(residual[0], last)} if residual else {}
         try:
             bank = self._banks.get(last) or self._bank(last)
@@ -126,17 +142,19 @@ class Normalization(Step):
         self._activation = lambda x: function(x, **options)
 
     def compute(self, x: Any, *, channels_last: bool) -> torch.Tensor | None:  # type: ignore[override]
-        if x.numel() < _LEAST_VALUES or x.ndim < 3 or x.ndim != (self.rank or x.ndim):
+        if not x.numel() or x.ndim < 3 or x.ndim != (self.rank or x.ndim):
             return None
         images, channels, *sizes = x.shape
         parameters = [t for t in (self.norm.weight, self.norm.bias) if t is not None]
         if (
-            not x.movedim(1, -1).is_contiguous()
+            not (x.is_contiguous() or x.movedim(1, -1).is_contiguous())
             or channels % (self.norm.groups or 1)
             or math.prod(sizes) == 1
             or any(t.shape != (channels,) or t.dtype != x.dtype for t in parameters)
         ):
             return None
+        if (out := as_group_norm(x, self.norm)) is not None:
+            return self._activation(out)
         out = x if self.in_place else _empty_channels_last(x.shape, x)
         source, target = (t.movedim(1, -1).view(images, -1, channels) for t in (x, out))
         normalize(source, target, self.norm, self._activation)

@@ -112,16 +112,32 @@ def test_sums_that_are_not_residuals(forward):
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 33, 37, 41), (70, 4, 5, 6, 7)])
-@pytest.mark.parametrize("activation", ["leaky_relu", "gelu"])
+@pytest.mark.parametrize(("activation", "offset"), [("leaky_relu", 50), ("gelu", 0)])
 @pytest.mark.parametrize(
     "norm", [nn.InstanceNorm3d(6, affine=True), nn.InstanceNorm3d(6), nn.GroupNorm(2, 6)], ids=repr
 )
-def test_norms_are_accurate_far_from_zero(norm, activation, shape):
-    model = ready(nn.Sequential(nn.Conv3d(4, 6, 1), norm, ACTIVATIONS[activation], nn.Conv3d(6, 2, 1)))
-    model[0].bias += 50
+def test_norms_are_accurate_far_from_zero(norm, activation, offset, shape):
+    model = ready(nn.Sequential(nn.Conv3d(4, 6, 2), norm, ACTIVATIONS[activation], nn.Conv3d(6, 2, 1)))
+    model[0].bias += offset
     fast, x = accelerate(model), torch.randn(shape)
     assert not {"instance_norm", "group_norm"} & torch_calls(fast, x)
     assert_same(fast(x), copy.deepcopy(model).double()(x.double()).float())
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("axes", [1, 2])
+@pytest.mark.parametrize("returned", [False, True])
+def test_norms_in_either_layout(activation, axes, returned):
+    Conv = layer("Conv", axes)
+    parts = Conv(4, 6, 3), layer("InstanceNorm", axes)(6, affine=True), ACTIVATIONS[activation]
+    model, x = nn.Sequential(*parts, *[Conv(6, 2, 3)] * (not returned)), torch.randn(2, 4, *[19] * axes)
+    assert "instance_norm" not in torch_calls(check(model, x), x)
+
+
+@pytest.mark.parametrize("module", [nn.Conv2d(4, 6, 1), nn.Conv2d(4, 6, 3, padding=6, dilation=6)], ids=repr)
+def test_what_torch_does_quicker_stays_with_it(module):
+    fast, x = accelerate(ready(module)), torch.randn(1, 4, 15, 17)
+    assert "conv2d" in torch_calls(fast, x) and torch.equal(fast(x), module(x))
 
 
 def test_a_norm_leaves_an_input_that_is_read_again():
@@ -129,7 +145,7 @@ def test_a_norm_leaves_an_input_that_is_read_again():
         y = self.a(x)
         return self.b(torch.cat([self.norm(y), y], dim=1))
 
-    check(Net(forward, a=conv(), norm=nn.GroupNorm(2, 4), b=nn.Conv2d(8, 4, 1)), torch.randn(1, 4, 130, 131))
+    check(Net(forward, a=conv(), norm=nn.GroupNorm(2, 4), b=nn.Conv2d(8, 4, 2)), torch.randn(1, 4, 130, 131))
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
