@@ -69,8 +69,10 @@ def _keeps_order(x: np.ndarray, fill: np.ndarray | None, dtype: np.dtype) -> boo
         return dtype.kind != "c"
     if dtype.kind == "b":
         return False
-    values = [x.min().item(), x.max().item(), 0 if fill is None else fill.item()]
-    return all(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max for value in values)
+    count = 1 << 8 * dtype.itemsize
+    least = -count // 2 if dtype.kind == "i" else 0
+    values = x.min().item(), x.max().item(), 0 if fill is None else fill.item()
+    return all([least <= value < least + count for value in values])
 
 
 def apply(

@@ -16,18 +16,17 @@ from fastconv.ndimage._ranks import median_filter
 
 def _odd_sizes(kernel_size: Any, rank: int) -> tuple[int, ...] | None:
     """None for anything but one positive integer, or one for each axis."""
-    given = 3 if kernel_size is None else kernel_size
+    given = kernel_size.tolist() if isinstance(kernel_size, np.ndarray) else kernel_size
+    listed = given if isinstance(given, (list, tuple)) else (3 if given is None else given,) * rank
     try:
-        sizes = (
-            (given,) * rank
-            if type(given) is int
-            else tuple(map(operator.index, np.broadcast_to(given, rank)))
-        )
-    except (TypeError, ValueError):
+        sizes = tuple(map(operator.index, listed))
+    except TypeError:
         return None
-    if not all(size % 2 for size in sizes):
+    if len(sizes) != rank or min(sizes) < 0:
+        return None
+    if not all([size % 2 for size in sizes]):
         raise ValueError(f"Each element of kernel_size should be odd. It is {kernel_size!r}")
-    return sizes if min(sizes) > 0 and (type(given) is int or np.shape(given) in ((), (rank,))) else None
+    return sizes
 
 
 def medfilt(volume: ArrayLike, kernel_size: Any = None, *, workers: int | None = None) -> np.ndarray:
