@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch")
 
 from torch import nn
 from torch.nn import functional
-from torch_models import Net, assert_same, check, conv, ready, torch_calls
+from torch_models import Net, assert_same, check, conv, one_thread, ready, torch_calls  # noqa: F401
 
 from fastconv.torch import accelerate
 
@@ -80,6 +80,12 @@ def test_options_of_convolutions(make, dtype):
 )
 def test_near_misses_keep_their_options(last):
     check(nn.Sequential(conv(), last), 9 * torch.randn(2, 4, 9, 11))
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "reflect"])
+def test_many_channels_under_a_stride(padding_mode):
+    model = nn.Conv2d(128, 32, 3, 2, 1, padding_mode=padding_mode)
+    check(model, torch.randn(2, 128, 9, 11).to(memory_format=torch.channels_last))
 
 
 def residual_block(self, x):

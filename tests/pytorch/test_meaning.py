@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 
 from torch import nn
 from torch.nn import functional
-from torch_models import Net, assert_same, check, conv, ready, torch_calls
+from torch_models import Net, assert_same, check, conv, one_thread, ready, torch_calls  # noqa: F401
 
 from fastconv.torch import accelerate
 
@@ -225,6 +225,14 @@ def test_copies_and_threads():
             assert_same(list(threads.map(clone, [X, -X, X[:1]])), [model(X), model(-X), model(X[:1])])
     with torch.inference_mode():
         assert_same(accelerate(block())(X.clone()).shape, X.shape)
+
+
+def test_the_two_pools_take_turns():
+    torch.set_num_threads(2)
+    model = nn.Sequential(conv(), nn.Hardswish(), conv(), nn.GroupNorm(2, 4), conv())
+    fast = check(model, x := torch.randn(1, 4, 150, 170))
+    assert_same(fast(-x), model(-x))
+    assert torch.get_num_threads() == 2
 
 
 def test_training_and_gradients_are_refused():

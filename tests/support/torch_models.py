@@ -1,9 +1,19 @@
 """Small models, and comparisons of accelerated ones with their originals."""
 
+import pytest
 import torch
 from torch import nn
 
 from fastconv.torch import accelerate
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, torch's threads wait for each other far longer than these small layers take."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def Net(forward, **attributes):

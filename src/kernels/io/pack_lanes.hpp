@@ -7,16 +7,17 @@
 namespace fastconv {
 namespace {
 
-// The target's cells take channels that are adjacent in the array.
+// The target's cells start with channels that are adjacent in the array.
 template <class T>
-void pack_pixels(const Source<T>& source, const char* volume, const Box& box, const Target<T>& target) {
-  const Index size = source.array.itemsize, channels = target.cell;
+void pack_pixels(const Source<T>& source, const char* volume, const Box& box, Index channels,
+                 const Target<T>& target) {
+  const Index size = source.array.itemsize;
   pack(source, box, target, [&](Index offset, Index rows, Index count, T* to) {
-    const Index together = box.stride == channels * size ? count : 1;
+    const Index together = box.stride == channels * size && target.cell == channels ? count : 1;
     for (Index y = 0; y < rows; ++y) {
       for (Index x = 0; x < count; x += together) {
         source.read(volume + offset + y * box.row_stride + x * box.stride, size, together * channels,
-                    to + y * target.pitch + x * channels);
+                    to + y * target.pitch + x * target.cell);
       }
     }
   });

@@ -32,6 +32,8 @@ class DirectStage {
     slides_ = !scalar_data_ && plan_.filters == 1 && depth_ <= kChunk && plan_.windows[2].kernel > 1 &&
               axes_[2].spacing == 1 && axes_[2].place(1) == 1;
     steps_[2] = channels_last_ ? plan_.channels : scalar_data_ ? 1 : L;
+    // Or one channel's taps would all fall in a few sets of L1.
+    if (depth_ > plan_.channels && steps_[2] * sizeof(T) % 512 == 0) steps_[2] += 64 / sizeof(T);
     steps_[1] = steps_[2] * axes_[2].size();
     steps_[0] = steps_[1] * axes_[1].size();
     const Index volume = odd_lines(ceil_div(steps_[0] * axes_[0].size(), L)) * L;
@@ -128,7 +130,7 @@ class DirectStage {
     const Index channels = plan_.channels, pitch = steps_[1];
     const auto read = [&](const Box& box, T* target) {
       const char* volume = source_.volume(unit.image, first_channel);
-      if (channels_last_) return pack_pixels(source_, volume, box, {target, pitch, channels});
+      if (channels_last_) return pack_pixels(source_, volume, box, channels, {target, pitch, steps_[2]});
       for (Index c = 0; c < channels; ++c, volume += strides[1], target += channel_step_) {
         if (scalar_data_) {
           pack_values(source_, volume, box, {target, pitch},
