@@ -63,6 +63,20 @@ def _fill(cval: Any, dtype: np.dtype, may_round: bool) -> np.ndarray | None:
     return fill if fill.item() == value or (dtype.kind == "f" and (may_round or value != value)) else None
 
 
+def misleads_scipy(x: np.ndarray) -> bool:
+    """Whether it holds a NaN, which SciPy may lose, or an integer that a double would round."""
+    if x.dtype.kind == "f":
+        return bool(np.isnan(x.max(initial=0)))
+    return x.itemsize == 8 and max(int(x.max(initial=0)), -int(x.min(initial=0))) > 2**53
+
+
+def _nearest_fill(cval: Any, dtype: np.dtype) -> np.ndarray | None:
+    if dtype.kind == "f":
+        return _fill(cval, dtype, True)
+    limits = np.iinfo(dtype)
+    return _fill(int(max(limits.min, min(float(cval), limits.max))), dtype, False) if cval == cval else None
+
+
 def _keeps_order(x: np.ndarray, fill: np.ndarray | None, dtype: np.dtype) -> bool:
     """Whether a cast to this type wraps no value around, so that it may as well come last."""
     if dtype.kind in "fc" or np.can_cast(x.dtype, dtype):
@@ -82,7 +96,10 @@ def apply(
     out, fill = make_output(output, x), None
     same_type = output is None or out.dtype.char == x.dtype.char
     if cval is not None and (type(cval) is not float or cval):
-        fill = _fill(cval, x.dtype, same_type) if isinstance(cval, _REAL_NUMBERS) else None
+        if not isinstance(cval, _REAL_NUMBERS):
+            return None
+        if (fill := _fill(cval, x.dtype, same_type)) is None and misleads_scipy(x):
+            fill = _nearest_fill(cval, x.dtype)
         if fill is None:
             return None
     if not same_type and x.size and not _keeps_order(x, fill, out.dtype):

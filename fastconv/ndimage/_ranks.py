@@ -22,7 +22,7 @@ from fastconv.ndimage._arguments import (
     for_each_axis,
     listed_axes,
 )
-from fastconv.ndimage._order import apply, footprint_key, footprint_of, is_compiled, placed
+from fastconv.ndimage._order import apply, footprint_key, footprint_of, is_compiled, misleads_scipy, placed
 
 
 def _position(operation: str, value: Any, count: int) -> int:
@@ -30,7 +30,7 @@ def _position(operation: str, value: Any, count: int) -> int:
         value = count // 2
     elif operation == "percentile":
         if not 0 <= (percentile := value + 100.0 if value < 0 else value) <= 100:
-            raise RuntimeError(f"invalid percentile: {value}")
+            raise (RuntimeError if value == value else ValueError)(f"invalid percentile: {value}")
         value = count - 1 if percentile == 100 else int(float(count) * percentile / 100.0)
     if not -count <= value < count:
         raise RuntimeError(f"rank not within filter footprint size: {value} of {count}")
@@ -69,10 +69,10 @@ def _describe(
 def _suits_a_heap(signal: np.ndarray, selection: Selection, cval: Any) -> bool:
     """Whether SciPy's running heap is both right and quicker than to plan and run so large a network."""
     [width], flags = selection.footprint
-    if selection.is_extreme or width <= 128 or (width <= 2000 and len(signal) >= 100 * width):
+    if selection.is_extreme or width <= 16 or (width <= 256 and len(signal) >= 400 * width):
         return False
     plain = flags is None and width <= len(signal) and signal.dtype.char not in "LQ"
-    return plain and cval == cval and not np.isnan(signal.max())
+    return plain and cval == cval and not misleads_scipy(signal)
 
 
 def _ranked(

@@ -44,8 +44,9 @@ def some_origins(rng, sizes):
 
 
 @pytest.fixture
-def compiled():
-    """Fails a test in which a call was left to SciPy."""
+def compiled(monkeypatch):
+    """Fails a test in which a call was left to SciPy, which short signals are only for speed."""
+    monkeypatch.setattr(ndimage._ranks, "_suits_a_heap", lambda *arguments: False)
     before = this_thread.hand_backs
     yield
     assert this_thread.hand_backs == before
@@ -273,3 +274,12 @@ def test_medians_of_blocks(isa, dtype, shape, block):
     for edge in "pad", "drop", "partial":
         expected = fc.block_reduce(x, block, lambda blocks, axis: np.median(blocks, axis), edge=edge)
         np.testing.assert_array_equal(fc.block_reduce(x, block, np.median, edge=edge), expected, strict=True)
+
+
+@pytest.mark.parametrize("name", ["maximum_filter", "median_filter"])
+def test_an_awkward_cval_keeps_nans_and_large_integers(name):
+    function, y = getattr(fc.ndimage, name), np.ones((7, 7), np.float32)
+    y[3, 3] = np.nan
+    assert np.isnan(function(y, 3, mode="constant", cval=0.1, output=float)).sum() == 9
+    large = np.full((5, 5), 2**62 + 1)
+    assert (function(large, 3, mode="constant", cval=-np.inf)[1:-1] == 2**62 + 1).all()
