@@ -67,23 +67,37 @@ def _target(name: str, ours: Callable[..., Any] | None, settings: Settings, orig
 class _Switch:
     def __init__(self) -> None:
         self._settings: Settings | None = None
+        self._requests: dict[object, Settings] = {}
         self._redirections: dict[FunctionType, Redirection] = {}
         self._watcher = ImportWatcher(_REPLACEMENTS, self._patch_module)
         self._lock = threading.RLock()
 
-    def set(self, settings: Settings | None) -> Settings | None:
-        """None is off. Returns the earlier settings."""
+    def request(self, key: object, settings: Settings | None) -> None:
+        """None withdraws a request. Threads end their blocks in any order: the latest one left rules."""
         with self._lock:
-            earlier, self._settings = self._settings, settings
-            while self._redirections:
-                self._redirections.popitem()[1].undo()
-            if self._watcher in sys.meta_path:
-                sys.meta_path.remove(self._watcher)
             if settings:
-                sys.meta_path.insert(0, self._watcher)
-                for module in filter(None, map(sys.modules.get, _REPLACEMENTS)):
-                    self._patch_module(module)
-            return earlier
+                self._requests[key] = settings
+            else:
+                self._requests.pop(key, None)
+            self._apply(next(reversed(self._requests.values()), None))
+
+    def clear(self) -> None:
+        with self._lock:
+            self._requests.clear()
+            self._apply(None)
+
+    def _apply(self, settings: Settings | None) -> None:
+        if settings == self._settings:
+            return
+        self._settings = settings
+        while self._redirections:
+            self._redirections.popitem()[1].undo()
+        if self._watcher in sys.meta_path:
+            sys.meta_path.remove(self._watcher)
+        if settings:
+            sys.meta_path.insert(0, self._watcher)
+            for module in filter(None, map(sys.modules.get, _REPLACEMENTS)):
+                self._patch_module(module)
 
     def _patch_module(self, module: ModuleType) -> None:
         replacements, (package, part, *_) = _REPLACEMENTS[module.__name__], module.__name__.split(".")
@@ -110,7 +124,9 @@ def switch_on(settings: Settings) -> AbstractContextManager[object]:
     if importlib.util.find_spec("scipy") is None:
         raise ModuleNotFoundError("there is no SciPy to speed up: pip install scipy", name="scipy")
     undo = ExitStack()
-    undo.callback(_switch.set, _switch.set(settings))
+    key = object()
+    _switch.request(key, settings)
+    undo.callback(_switch.request, key, None)
     return undo
 
 
@@ -120,7 +136,7 @@ def patch_scipy(exact: bool = True) -> AbstractContextManager[object]:
 
     This holds on every thread, and in packages that were imported earlier too. What fastconv does not
     accelerate runs on the original. `exact=False` becomes the default of `ndimage`'s linear filters, which
-    may then sum in float32 or by FFT. As a `with` statement, it puts the earlier state back at the end.
+    may then sum in float32 or by FFT. As a `with` statement, it lasts until the end of the block.
     """
     if not isinstance(exact, (bool, np.bool_)):
         raise TypeError(f"exact must be True or False, not {exact!r}")
@@ -129,4 +145,4 @@ def patch_scipy(exact: bool = True) -> AbstractContextManager[object]:
 
 def unpatch_scipy() -> None:
     """Undo `patch_scipy`, however often it was called."""
-    _switch.set(None)
+    _switch.clear()

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import builtins
 import importlib.util
 import os
 import pkgutil
@@ -55,6 +56,7 @@ def _start(name: str, is_module: bool) -> None:
     else:  # runpy would leave __file__ relative, and take the module away before the program's threads end
         main = sys.modules["__main__"] = ModuleType("__main__")
         main.__file__ = os.path.abspath(name)
+        vars(main)["__builtins__"] = builtins
         exec(compile(Path(name).read_bytes(), main.__file__, "exec"), vars(main))
 
 

@@ -54,6 +54,14 @@ def test_a_with_statement_restores_the_earlier_state():
         fc.patch_scipy("no")
 
 
+def test_blocks_that_overlap_as_those_of_threads_do():
+    first, second = fc.patch_scipy(exact=False), fc.patch_scipy(exact=False)
+    first.__exit__(None, None, None)
+    assert runs_on_fastconv()
+    second.__exit__(None, None, None)
+    assert not runs_on_fastconv()
+
+
 def test_exact_false_reaches_the_linear_filters():
     x = np.random.default_rng(0).random((90, 110), dtype=np.float32)
     exact, inexact = ndimage.gaussian_filter(x, 3), fc.ndimage.gaussian_filter(x, 3, exact=False)

@@ -18,6 +18,7 @@ DESCRIBE = """
     class Own: pass
     pickle.dumps(Own())
     print(__name__, __file__, sys.argv, os.path.abspath(sys.path[0]))
+    print(0 if __spec__ else __builtins__.len([]))
     sys.exit(3)
 """
 
