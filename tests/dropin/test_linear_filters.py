@@ -38,7 +38,7 @@ def draw_options(rng, name, rank):
         return pick(rng, choices) if rng.random() < 0.5 else [pick(rng, choices) for _ in range(count)]
 
     options = {"cval": pick(rng, [0.0, 3, 2.5])}
-    sigmas, sizes = [0.3, 1, np.float32(1.3), 2.2, 6.0], [1, 2, 3, 6, 8, 15, 22, 49, 131]
+    sigmas, sizes = [0.3, 1, np.float32(1.3), 2.2, 6.0], [1, 2, 3, 6, 7, 8, 15, 22, 49, 131]
     if name.endswith("1d") or name in ("sobel", "prewitt"):
         options["axis"] = int(rng.integers(-rank, rank))
         options["mode"] = pick(rng, MODES) if name.endswith("1d") else each(MODES, rank)

@@ -145,7 +145,7 @@ class Block {
     const auto mean = [&](const T* source, Index distance, Index count, T* to) {
       mean_by_levels(source, distance, size, count, to, levels_, stage_.slab + kSlack, finish, ahead_);
     };
-    if (is_down && step.pass->form == LineForm::mean) {
+    if (is_down && is_long_mean(*step.pass)) {
       mean(values, pitch, all_rows, target);
     } else if (is_down) {
       const Index to = is_direct(p) ? stage_.down.to / job_.out.itemsize : pitch;

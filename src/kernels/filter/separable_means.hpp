@@ -10,6 +10,9 @@ namespace {
 // than this shares partial sums with its neighbours.
 constexpr Index kLongestPlainMean = 7;
 
+// Past this, the terms that a group of rows has in common are too many to add anew for each group.
+FC_INLINE bool is_long_mean(const LinePass& pass) { return pass.form == LineForm::mean && pass.size > 48; }
+
 constexpr Index mean_radix(Index terms) {
   return terms % 4 == 0 ? 4 : terms % 3 == 0 ? 3 : terms % 5 == 0 ? 5 : 4;
 }

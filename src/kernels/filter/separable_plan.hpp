@@ -135,7 +135,8 @@ class Stage {
     if (down.pass) pitch = (pitch / kLine | 1) * kLine;
     const Index height = max(room / pitch - down.halo(), max<Index>(3 * down.halo(), 1));
     down.block = in_place ? down.size : even_part(down.size, height);
-    slab = (pitch * (down.block + down.halo()) / kLine | 1) * kLine;
+    // The levels of a mean read up to a vector past the last row.
+    slab = ((pitch * (down.block + down.halo()) / kLine + 1) | 1) * kLine;
   }
 
   void choose_depth(const SeparableFilter& filter) {
@@ -157,7 +158,8 @@ class Stage {
     if (!in_place || !deep.pass) {
       const double total = elements_ * (early + late), others = tasks();
       const double wanted = min(total / (2 * filter.cycles_worth_a_thread), 64.0);
-      const double shared = max(deep.size * others / max(wanted, 1.0), 12.0 * deep.halo());
+      const double shared =
+          max(deep.size * others / max(wanted, 1.0), 12 * deep.halo() * early / (early + late));
       const double brief = max(deep.size * others * filter.longest_task_cycles / total, 1.0 + deep.halo());
       deep.block = even_part(deep.size, Index(min(min(shared, brief), 1e15)) + 1, band);
     }

@@ -39,7 +39,7 @@ struct StageJob {
     stores_directly = merge == Merge::store && (holds<T>(out) || out.dtype == DType::f32) &&
                       stage.across.to == out.itemsize && axis.to % out.itemsize == 0 &&
                       (&axis == &stage.deep   ? !stage.down.pass
-                       : &axis == &stage.down ? last->weights != nullptr
+                       : &axis == &stage.down ? !is_long_mean(*last)
                                               : !turns);
     Index bytes = x.itemsize + out.itemsize;
     for (int a = 0; a < x.rank; ++a) bytes *= x.shape[a];

@@ -147,13 +147,40 @@ FC_INLINE void add_shared_pairs(Vec<T> (&sums)[N], Place place, const T* weights
   }
 }
 
-// The same sums as sum_runs, for pairs and whole groups of rows. If `Packed`, the rows are single vectors,
+// The windows of N neighbouring rows share all but their first and last N - 1 terms.
+template <class V, int N, class Place>
+FC_INLINE void add_shared_terms(V (&sums)[N], Place place, Index size) {
+  const auto term = [&](Index k, int j) FC_LAMBDA_INLINE { return load<Element<V>>(place(k, j)); };
+  V even = -V{}, odd = -V{};
+  Index k = N - 1;
+  for (; k + 1 < size; k += 2) even += term(k, 0), odd += term(k, 1);
+  if (k < size) even += term(k, 0);
+  sums[N - 1] = even + odd;
+  V part = term(0, N - 2);
+  FC_UNROLL
+  for (int i = N - 2; i >= 0; --i) {
+    sums[i] = part + sums[N - 1];
+    if (i > 0) part += term(0, i - 1);
+  }
+  part = term(size, 0);
+  FC_UNROLL
+  for (int i = 1; i < N; ++i) {
+    sums[i] += part;
+    if (i + 1 < N) part += term(size, i);
+  }
+}
+
+constexpr bool shares_loads(LineForm form, Index size) {
+  return form != LineForm::in_order && size >= (form == LineForm::mean ? kRunVectors - 1 : kLeastSharedSize);
+}
+
+// The sums of sum_runs, for whole groups of rows. If `Packed`, the rows are single vectors,
 // end to end. The target may be the source, if their rows coincide.
 template <LineForm Form, bool Packed, class T>
 FC_NOINLINE void sum_columns(const RunSums<T>& job, const Finish<T>& finish, Lookahead& lookahead) {
   const RunSums<T> runs = job;
-  const Index half = runs.size >> 1;
-  const Vec<T> one = in_register(broadcast(T(1)));
+  [[maybe_unused]] const Index half = runs.size >> 1;
+  [[maybe_unused]] const Vec<T> one = in_register(broadcast(T(1)));
   Lookahead ahead = lookahead;
   for (Index x = 0; x < runs.count; x += kLanes<T>) {
     for (Index row = 0; row < runs.rows; row += kRunVectors) {
@@ -164,14 +191,18 @@ FC_NOINLINE void sum_columns(const RunSums<T>& job, const Finish<T>& finish, Loo
         return Packed ? source + (row + k) * kLanes<T> + j * kLanes<T> : source + (offsets + k)[j];
       };
       Vec<T> sums[kRunVectors];
-      FC_UNROLL
-      for (int i = 0; i < kRunVectors; ++i)
-        sums[i] = in_register(load<T>(place(half, i)) * runs.weights[half]);
-      Index k = 0;
-      for (; k + kSharedTaps <= half; k += kSharedTaps)
-        add_shared_pairs<Form, kSharedTaps>(sums, place, runs.weights, runs.size, k, one);
-      for (; k < half; ++k) add_shared_pairs<Form, 1>(sums, place, runs.weights, runs.size, k, one);
-      mend_overflow(sums, [&](int i) { return sum_widely(source, offsets + i, runs.weights, runs.size); });
+      if constexpr (Form == LineForm::mean) {
+        add_shared_terms(sums, place, runs.size);
+      } else {
+        FC_UNROLL
+        for (int i = 0; i < kRunVectors; ++i)
+          sums[i] = in_register(load<T>(place(half, i)) * runs.weights[half]);
+        Index k = 0;
+        for (; k + kSharedTaps <= half; k += kSharedTaps)
+          add_shared_pairs<Form, kSharedTaps>(sums, place, runs.weights, runs.size, k, one);
+        for (; k < half; ++k) add_shared_pairs<Form, 1>(sums, place, runs.weights, runs.size, k, one);
+        mend_overflow(sums, [&](int i) { return sum_widely(source, offsets + i, runs.weights, runs.size); });
+      }
       finish.template put<true>(sums, runs.target, row * runs.pitch, x, runs.pitch);
     }
   }
@@ -227,8 +258,8 @@ template <LineForm Form, class T>
 FC_NOINLINE void sum_runs(const RunSums<T>& job, const Finish<T>& finish, Lookahead& lookahead) {
   RunSums<T> runs = job;
   Index first_row = 0;
-  if constexpr (kPairs<Form>) {
-    if (runs.rows >= kRunVectors && runs.size >= kLeastSharedSize) {
+  if constexpr (Form != LineForm::in_order) {
+    if (runs.rows >= kRunVectors && shares_loads(Form, runs.size)) {
       RunSums<T> groups = runs;
       groups.rows = first_row = runs.rows - runs.rows % kRunVectors;
       const bool packed = runs.pitch == kLanes<T> && runs.source == runs.target;

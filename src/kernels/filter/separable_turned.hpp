@@ -2,7 +2,7 @@
 // shared. So pieces of the rows are turned, one to a lane, summed as a column, and turned back.
 #pragma once
 
-#include "kernels/filter/separable_sums.hpp"
+#include "kernels/filter/separable_means.hpp"
 
 namespace fastconv {
 namespace {
@@ -12,8 +12,8 @@ struct TurnedPass {
   static constexpr Index L = kLanes<T>;
 
   static bool suits(const LinePass& pass, Index pixel, Index width) {
-    const bool pairs = pass.form == LineForm::symmetric || pass.form == LineForm::antisymmetric;
-    return pairs && pass.size >= 13 && pixel % L != 0 && width >= L * kRunVectors * pixel;
+    return shares_loads(pass.form, pass.size) && !is_long_mean(pass) && pass.size >= 13 && pixel % L != 0 &&
+           width >= L * kRunVectors * pixel;
   }
 
   // The room for a column, in vectors, and for its offsets.
