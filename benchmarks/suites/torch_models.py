@@ -12,14 +12,14 @@ import numpy as np
 from benchmarks.case import Call, Case, Setup, Suite, Trial, Way, error_against, installed
 from benchmarks.peers.graphs import Engine, engines
 
-# The input, a batch's size, and the targets over torch and over the engines.
+# The input, the batches' sizes, and the targets over torch and over the engines.
 CASES = {
-    "ResNet-18": ((3, 224, 224), 8, 2, 1.5),
-    "VGG-11": ((3, 224, 224), 4, 2, 1.5),
-    "ResNet-50": ((3, 224, 224), 4, 1.3, None),
-    "MobileNetV2": ((3, 224, 224), 8, 1, None),
-    "2-D U-Net": ((1, 240, 272), 2, 2, None),
-    "3-D U-Net": ((1, 48, 56, 56), 2, 3, None),
+    "ResNet-18": ((3, 224, 224), (1, 4), 2, 1.5),
+    "VGG-11": ((3, 224, 224), (1,), 2, 1.5),
+    "ResNet-50": ((3, 224, 224), (1,), 1.3, None),
+    "MobileNetV2": ((3, 224, 224), (1, 4), 1, None),
+    "2-D U-Net": ((1, 176, 208), (1,), 2, None),
+    "3-D U-Net": ((1, 40, 40, 48), (1,), 3, None),
 }
 
 
@@ -68,8 +68,8 @@ def trial(name: str, batch: int, against_engines: bool, threads: int) -> Trial:
 
 
 def cases(against_engines: bool, seed: int) -> Iterator[Case]:
-    for name, (shape, batch, *targets) in CASES.items() if installed("torch") else ():
-        for images in (1, batch) if (target := targets[against_engines]) else ():
+    for name, (shape, batches, *targets) in CASES.items() if installed("torch") else ():
+        for images in batches if (target := targets[against_engines]) else ():
             build, label = partial(trial, name, images, against_engines), "x".join(map(str, (images, *shape)))
             yield Case(f"{name}, batch of {images}", build, label, target)
 

@@ -69,3 +69,39 @@ def test_average_pool(case):
         attributes["pads"] = [0, 0, 0, 1, 1, 1]
     y = pool("avg", attributes, x, count_include_pad=attributes.get("count_include_pad", 0))
     np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)
+
+
+@cases_of("Conv")
+def test_conv(case):
+    attributes, (x, *filters), (expected,) = unpack(case)
+    y = getattr(fc, f"conv{x.ndim - 2}d")(
+        x,
+        *filters,
+        stride=attributes["strides"],
+        padding=padding_of(attributes, x),
+        dilation=attributes["dilations"],
+        groups=attributes.get("group", 1),
+    )
+    np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)
+
+
+@cases_of("ConvTranspose")
+def test_conv_transpose(case):
+    attributes, (x, *filters), (expected,) = unpack(case)
+    sizes, strides = np.array(x.shape[2:]), attributes["strides"]
+    padding, extra = np.reshape(attributes["pads"], (2, -1)).T, attributes.get("output_padding", 0)
+    if "output_shape" in attributes or "auto_pad" in attributes:
+        whole = (sizes - 1) * strides + (np.array(filters[0].shape[2:]) - 1) * attributes["dilations"] + 1
+        excess = whole - attributes.get("output_shape", sizes * strides)
+        cut, extra = np.maximum(excess, 0), np.maximum(-excess, 0)
+        padding = np.transpose([cut // 2, cut - cut // 2])
+    y = getattr(fc, f"conv_transpose{x.ndim - 2}d")(
+        x,
+        *filters,
+        stride=strides,
+        padding=padding.tolist(),
+        output_padding=extra,
+        groups=attributes.get("group", 1),
+        dilation=attributes["dilations"],
+    )
+    np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)
