@@ -121,7 +121,11 @@ class Separable(dict[Any, Any]):
     def run(self, x: np.ndarray, out: np.ndarray, fill: Any, threads: int, exact: bool) -> None:
         """`out` is in native order, and is `x` itself or apart from it."""
         is_complex = "c" in (x.dtype.kind, out.dtype.kind)
-        if self.is_compiled and not is_complex and x.ndim <= kernels.VIEW_RANK:
+        if out.dtype.kind == "b" and len(self.chains) == 1 and not self.norm:
+            counts = out.view(np.uint8)  # as in SciPy: between passes, -1 and 1 must still cancel
+            self.run(counts if x is out else x, counts, fill, threads, exact)
+            np.minimum(counts, 1, out=counts)
+        elif self.is_compiled and not is_complex and x.ndim <= kernels.VIEW_RANK:
             narrows = not fill or (
                 abs(fill) <= _LARGEST_SINGLE
                 if out.dtype.kind == "f"

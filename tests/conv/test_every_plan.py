@@ -51,7 +51,7 @@ def make_case(seed, algorithm):
     options["activation"] = pick(None, *reference.ACTIVATIONS, "split_relu")
     options["negative_slope"], options["padding_mode"] = (
         pick(0.2, -0.5),
-        pick("zeros", "zeros", *reference.PAD_MODES),
+        pick("zeros", "zeros", *reference.PADDINGS),
     )
     options["threshold"] = 0.25
     options["layout"] = pick("NCHW", "NHWC")

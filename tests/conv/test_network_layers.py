@@ -31,7 +31,7 @@ def test_smooth_activations_keep_their_relative_accuracy(isa, filters, activatio
     np.testing.assert_array_equal(ends[-1], [np.inf, 0, 0, np.nan])
 
 
-@pytest.mark.parametrize("mode", reference.PAD_MODES)
+@pytest.mark.parametrize("mode", reference.PADDINGS)
 @pytest.mark.parametrize("stride", [1, 2, (3, 5)])
 def test_same_padding_follows_each_inputs_size(mode, stride):
     options = {"stride": stride, "padding": "same", "padding_mode": mode}
@@ -50,7 +50,7 @@ def test_the_gradient_of_same_padding_with_a_stride():
         np.testing.assert_allclose(result, truth, atol=1e-12)
 
 
-@pytest.mark.parametrize("mode", reference.PAD_MODES)
+@pytest.mark.parametrize("mode", reference.PADDINGS)
 @pytest.mark.parametrize("pooling", [{}, {"pool": "max", "pool_size": 3}, {"pool": "mean", "pool_grid": 2}])
 @pytest.mark.parametrize("largest", [30_000, 10**8])
 @pytest.mark.parametrize("lazy", [False, True])

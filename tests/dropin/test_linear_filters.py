@@ -206,3 +206,11 @@ def test_arguments_are_not_mistaken_for_earlier_ones():
     ndimage.gaussian_filter(x, 1, radius=[2, 2])
     with pytest.raises(ValueError, match="Radius"):
         ndimage.gaussian_filter(x, 1, radius=[2.0, 2])
+
+
+@pytest.mark.parametrize("name", ["sobel", "prewitt", "laplace"])
+@pytest.mark.parametrize("shape", [(20, 30), (6, 7, 8)])
+def test_edges_of_a_mask(name, shape):
+    mask = np.random.default_rng(0).random(shape) < 0.4
+    expected = getattr(scipy_ndimage, name)(mask).view(np.uint8) != 0
+    np.testing.assert_array_equal(getattr(ndimage, name)(mask).view(np.uint8), expected)

@@ -92,7 +92,7 @@ def layer(draw):
         "activation": draw.pick(*reference.ACTIVATIONS, "split_relu"),
         "layout": draw.pick("NCHW", "NHWC"),
     }
-    options["padding_mode"] = draw.pick("zeros", *reference.PAD_MODES)
+    options["padding_mode"] = draw.pick("zeros", *reference.PADDINGS)
     terms, largest = 1, pools.largest(x)
     if pool := draw.pick(None, None, "mean", "max", "sum"):
         sides, steps = [draw.between(1, min(n, 20)) for n in outputs], draw.pick(None, draw.between(2, 4))

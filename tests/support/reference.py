@@ -16,7 +16,7 @@ ACTIVATIONS = {
     "silu": lambda z: np.maximum(z, -1e3) / (1 + np.exp(-z)),
     "gelu": lambda z: np.maximum(z, -1e3) * np.vectorize(math.erfc, "d")(-z.astype(float) / math.sqrt(2)) / 2,
 }
-PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+PADDINGS = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def each_axis(value, spatial):
@@ -41,7 +41,7 @@ def windows(x, kernel, stride=1, padding=0, dilation=1, padding_mode="zeros"):
         totals = [max((math.ceil(n / step) - 1) * step + span - n, 0) for n, step, span in axes]
         padding = [(total // 2, total - total // 2) for total in totals]
     x = np.pad(
-        x, [(0, 0), (0, 0), *(each_axis(p, 2) for p in each_axis(padding, spatial))], PAD_MODES[padding_mode]
+        x, [(0, 0), (0, 0), *(each_axis(p, 2) for p in each_axis(padding, spatial))], PADDINGS[padding_mode]
     )
     patches = sliding_window_view(x, spans, axis=tuple(range(2, x.ndim)))
     return patches[:, :, *(np.s_[::step] for step in each_axis(stride, spatial) + dilation)]
