@@ -4,18 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import PAD_MODES
 
 from fastconv._conv.rows import Problem, plan_direct, plan_spectral
 from fastconv._core import machine
 from fastconv._core.window import Window
 
-PAD_MODES = {
-    "constant": "constant",
-    "wrap": "wrap",
-    "reflect": "symmetric",
-    "mirror": "reflect",
-    "nearest": "edge",
-}
 ACTIVATIONS = {None: lambda z: z, "relu": lambda z: np.maximum(z, 0), "abs": np.abs, "tanh": np.tanh}
 TOLERANCE = {4: 4e-6, 8: 1e-14}
 
