@@ -6,6 +6,7 @@ import builtins
 import dis
 import enum
 import functools
+import itertools
 import sys
 import types
 from typing import Any
@@ -76,11 +77,16 @@ def _read(code: types.CodeType) -> tuple[bool, bool, set[str]]:
     kinds = {instruction.opname for instruction in instructions}
     impure = kinds & _IMPURE_INSTRUCTIONS or _IMPURE_NAMES.intersection(code.co_names)
     rebinds = any(i.opname == "STORE_DEREF" and i.argval in code.co_freevars for i in instructions)
+    # A stand-in cannot intercept `x.dtype is torch.float32`.
+    identifies = any(
+        i.opname == "IS_OP" and before.opname != "LOAD_CONST"
+        for before, i in itertools.pairwise(instructions)
+    )
     mutates = kinds & {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"} or _MUTATORS.intersection(
         code.co_names
     )
     return (
-        bool(impure or rebinds),
+        bool(impure or rebinds or identifies),
         bool(mutates),
         {i.argval for i in instructions if i.opname == "LOAD_GLOBAL"},
     )

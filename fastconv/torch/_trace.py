@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -25,11 +25,37 @@ _MAKES_A_NEW_TENSOR = re.compile(r"(__r?)?(add|sub|mul|div|truediv|pow|matmul|wh
 _RANDOM_OR_IN_PLACE = re.compile(
     rf"rand.*|normal|bernoulli|multinomial|poisson|.*dropout.*|.*[^_]_|__(set|setitem|i({'|'.join(_ARITHMETIC)}))__"
 )
+# The rest, such as `grad` and `is_cuda`, are only read to be branched on.
+_ATTRIBUTES = {"shape", "ndim", "dtype", "device", "data", "T", "mT", "real", "imag"}
 _local = threading.local()
 
 
-class Symbol:
-    """Stands for a tensor or a size. Code that needs its value cannot be recorded."""
+class _Unknown:
+    """Code that needs its value cannot be recorded."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Untraceable("a value that only a call has")
+
+    __bool__ = __eq__ = __hash__ = __repr__ = _refuse
+
+
+class _Method(_Unknown):
+    """It may be no method after all: tensors have a `type`, and so has `x.device`."""
+
+    def __init__(self, owner: Symbol, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = self._name
+
+        def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            return getattr(tensor, name)(*args, **kwargs)
+
+        return record(name, method, (self._owner, *args), kwargs)
+
+
+class Symbol(_Unknown):
+    """Stands for a tensor or a size."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -41,15 +67,13 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if not callable(getattr(torch.Tensor, name, None)):
+        if name in _ATTRIBUTES:
             return record(name, operator.attrgetter(name), (self,))
         if name in ("numpy", "item", "tolist", "requires_grad_"):  # what follows is not torch's to record
             raise Untraceable(name)
-
-        def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            return getattr(tensor, name)(*args, **kwargs)
-
-        return lambda *args, **kwargs: record(name, method, (self, *args), kwargs)
+        if name.startswith("is_") or not callable(getattr(torch.Tensor, name, None)):
+            raise Untraceable(name)
+        return _Method(self, name)
 
     def __iter__(self) -> Iterator[Any]:
         """Only for `a, b = symbol`, where the caller's code says how many there are."""
@@ -59,12 +83,6 @@ class Symbol:
             raise Untraceable("a loop over a tensor")
         items = record("unpack", _unpacked, (self, count))
         return iter([items[index] for index in range(count)])
-
-    def __bool__(self) -> bool:
-        raise Untraceable("a branch on a tensor")
-
-    def __repr__(self) -> str:
-        raise Untraceable("a tensor as text")
 
 
 def _unpacked(values: Any, count: int) -> tuple:
