@@ -222,6 +222,7 @@ def fuse(nodes: list[Node]) -> list[Any]:
         if step:
             fresh.add(step.nodes[-1])
     _mark_visible_layouts(steps)
+    _link_hidden_layouts(steps)
     return steps
 
 
@@ -229,14 +230,26 @@ def _mark_visible_layouts(steps: list[Any]) -> None:
     """`view` fails on channels last, so a result that may reach it, or leave, gets torch's own layout."""
     shown: set[Node] = set()
     for step in reversed(steps):
-        if isinstance(step, Convolution):
-            for part in (step, step.fallback[0]):
-                if isinstance(part, Convolution):
-                    part.layout_shows = step.nodes[-1] in shown
-        elif isinstance(step, Step):
-            shown.update(step.inputs if step.nodes[-1] in shown else ())
+        if isinstance(step, Step):
+            step.layout_shows = step.nodes[-1] in shown
+            shown.update(step.inputs if step.layout_shows and not isinstance(step, Convolution) else ())
         elif not _hides_layout(step) and (step in shown or not _BLIND_TO_LAYOUT.fullmatch(step.name)):
             shown.update(step.inputs)
+
+
+def _link_hidden_layouts(steps: list[Any]) -> None:
+    """A convolution's layout follows its input's, so it must know what torch would have made that."""
+    origins: dict[Node, Any] = {}  # of the values whose strides may not be torch's
+    for step in steps:
+        first, last = (step.nodes[0], step.nodes[-1]) if isinstance(step, Step) else (step, step)
+        if isinstance(step, Convolution):
+            step.follows = origins.get(step.inputs[0])
+            origins[last] = None if step.layout_shows else step
+        elif first.name in ("softmax", "log_softmax", "instance_norm"):  # torch's are always contiguous
+            origins[last] = False
+        elif _BLIND_TO_LAYOUT.fullmatch(first.name):
+            found = (origins.get(node) for node in step.inputs)
+            origins[last] = next((origin for origin in found if origin is not None), None)
 
 
 def _hides_layout(node: Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-Values = dict[Any, Any]  # by the node that gave each
+Values = dict[Any, Any]  # by the node that gave each; by a convolution step, the layout that torch would give
 
 
 class Node:
@@ -29,7 +29,7 @@ class Node:
         first = self.args[0] if self.args else None
         return self.inputs == [first] if isinstance(first, Node) and "out" not in self.kwargs else False
 
-    def run(self, values: Values, channels_last: bool) -> None:
+    def run(self, values: Values) -> None:
         def look_up(leaf: Any) -> Any:
             return values[leaf] if isinstance(leaf, Node) else leaf
 
@@ -66,4 +66,16 @@ def is_plain(value: Any) -> bool:
 
 
 def has_channels_last(tensor: torch.Tensor) -> bool:
-    return tensor.ndim > 3 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+    """As torch judges it, when it chooses a result's layout."""
+    if tensor.ndim < 4 or tensor.is_contiguous():
+        return False
+    sizes, strides, least = tensor.shape, tensor.stride(), 1
+    for axis in (1, *range(len(sizes) - 1, 1, -1), 0):
+        if strides[axis] < least:
+            return False
+        least = strides[axis] * sizes[axis]
+    return True
+
+
+def in_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()

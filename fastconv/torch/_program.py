@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules import module as torch_modules
 
 from fastconv.torch._fusion import fuse
-from fastconv.torch._graph import Node, Values, has_channels_last, is_plain
+from fastconv.torch._graph import Node, Values, is_plain
 from fastconv.torch._steps import Convolution, Step
 from fastconv.torch._trace import is_tracing, record, trace
 
@@ -72,9 +72,8 @@ class Program:
 
     def run(self, args: tuple) -> Any:
         values: Values = dict(zip(self.inputs, args, strict=True))
-        channels_last = has_channels_last(args[0])  # torch's results would follow
         for step, spent in zip(self.steps, self._spent, strict=True):
-            step.run(values, channels_last)
+            step.run(values)
             for node in spent:
                 del values[node]
         return values[self._result]

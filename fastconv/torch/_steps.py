@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import fastconv as fc
 from fastconv._core.arrays import empty_result
-from fastconv.torch._graph import Node, Values, has_channels_last, is_plain
+from fastconv.torch._graph import Node, Values, has_channels_last, in_layout, is_plain
 from fastconv.torch._norms import Norm, as_group_norm, normalize
 from fastconv.torch._threads import take_cores
 
@@ -49,19 +49,20 @@ class Step:
         self.nodes = nodes
         self.inputs = [source for node in nodes for source in node.inputs if source not in nodes]
         self.fallback: list[Any] = list(nodes)
+        self.layout_shows = False  # whether code that could tell sees the result's strides
 
-    def compute(self, *inputs: Any, channels_last: bool) -> torch.Tensor | None:
+    def compute(self, *inputs: Any) -> torch.Tensor | None:
         """None leaves the call to torch, which also raises the errors that its users know."""
         raise NotImplementedError
 
-    def run(self, values: Values, channels_last: bool) -> None:
+    def run(self, values: Values, **options: Any) -> None:
         inputs = [values[node] for node in self.inputs]
-        result = self.compute(*inputs, channels_last=channels_last) if all(map(is_plain, inputs)) else None
+        result = self.compute(*inputs, **options) if all(map(is_plain, inputs)) else None
         if result is not None:
             values[self.nodes[-1]] = result
             return
         for part in self.fallback:
-            part.run(values, channels_last)
+            part.run(values)
         for node in self.nodes[:-1]:
             values.pop(node, None)
 
@@ -73,7 +74,8 @@ class Convolution(Step):
         super().__init__(nodes)
         self.weight, self.bias, self.norm, self.options = weight, bias, norm, options
         self._dilated = bool(np.min(options["dilation"]) > 1)
-        self.layout_shows = False  # whether code that could tell sees the result's strides
+        # Where the input's own strides may mislead: the step whose layout torch would pass on, or a plain no.
+        self.follows: Convolution | Literal[False] | None = None
         self._banks: dict[bool, Any] = {}  # made when needed, as most modules only run inside their parents
 
     def _bank(self, channels_last: bool) -> Any:
@@ -96,18 +98,32 @@ class Convolution(Step):
         if x.dtype != torch.float32 or "output_padding" in self.options or self.options["groups"] > 1:
             return False
         if math.prod(kernel) == 1:  # a matrix product, where only fusing or a change of layout gains anything
-            in_layout = (x.movedim(1, -1) if channels_last else x).is_contiguous()
-            return self.norm is None and len(self.inputs) == 1 and "pool" not in self.options and in_layout
+            dense = (x.movedim(1, -1) if channels_last else x).is_contiguous()
+            return self.norm is None and len(self.inputs) == 1 and "pool" not in self.options and dense
         # torch skips the taps that fall in the padding, which under a wide dilation is many of them.
         gaps = np.broadcast_to(self.options["dilation"], len(sizes)) if self._dilated else ()
         return self._dilated and all(
             gap * (taps - 1) > size / 2 for gap, taps, size in zip(gaps, kernel, sizes, strict=True)
         )
 
-    def compute(self, x: Any, *residual: Any, channels_last: bool) -> torch.Tensor | None:  # type: ignore[override]
+    def run(self, values: Values, **options: Any) -> None:
+        x, rank = values[self.inputs[0]], self.weight.ndim
+        if self.follows is None:
+            given = is_plain(x) and has_channels_last(x)
+        else:
+            given = self.follows and values[self.follows]
+        given &= rank > 3 and self.options.get("padding_mode") != "circular"  # which torch copies
+        last = values[self] = given or has_channels_last(self.weight)
+        super().run(values, last=last or not self.layout_shows)
+        result = values[self.nodes[-1]]
+        if (
+            self.layout_shows and is_plain(result) and result.ndim == rank
+        ):  # torch may have followed our input
+            values[self.nodes[-1]] = in_layout(result, last)
+
+    def compute(self, x: Any, *residual: Any, last: bool) -> torch.Tensor | None:  # type: ignore[override]
         if any(t.ndim != self.weight.ndim or t.dtype != self.weight.dtype for t in (x, *residual)):
             return None
-        last = channels_last or not self.layout_shows or has_channels_last(self.weight)
         if self._torch_is_quicker(x, last):
             return None
         added = {"residual": _array(residual[0], last)} if residual else {}
@@ -123,13 +139,14 @@ class Pooling(Step):
         super().__init__(nodes)
         self.options, self._pool = options, getattr(fc, nodes[0].name)
 
-    def compute(self, x: Any, *, channels_last: bool) -> torch.Tensor | None:  # type: ignore[override]
+    def compute(self, x: Any) -> torch.Tensor | None:  # type: ignore[override]
         if x.ndim != int(self.nodes[0].name[-2]) + 2:
             return None
         try:
-            return torch.from_numpy(self._pool(_array(x), workers=take_cores(), **self.options))
+            out = torch.from_numpy(self._pool(_array(x), workers=take_cores(), **self.options))
         except ValueError:
             return None
+        return in_layout(out, has_channels_last(x)) if self.layout_shows else out
 
 
 class Normalization(Step):
@@ -141,7 +158,7 @@ class Normalization(Step):
         function, options = _IN_PLACE[activation.pop("activation", None)], activation
         self._activation = lambda x: function(x, **options)
 
-    def compute(self, x: Any, *, channels_last: bool) -> torch.Tensor | None:  # type: ignore[override]
+    def compute(self, x: Any) -> torch.Tensor | None:  # type: ignore[override]
         if not x.numel() or x.ndim < 3 or x.ndim != (self.rank or x.ndim):
             return None
         images, channels, *sizes = x.shape
@@ -153,6 +170,8 @@ class Normalization(Step):
             or any(t.shape != (channels,) or t.dtype != x.dtype for t in parameters)
         ):
             return None
+        if self.layout_shows:  # torch's instance norm never gives channels last
+            x = in_layout(x, self.norm.groups is not None and has_channels_last(x))
         if (out := as_group_norm(x, self.norm)) is not None:
             return self._activation(out)
         out = x if self.in_place else _empty_channels_last(x.shape, x)
@@ -164,7 +183,7 @@ class Normalization(Step):
 class Join(Step):
     """torch.cat along the channels."""
 
-    def compute(self, *parts: Any, channels_last: bool) -> torch.Tensor | None:
+    def compute(self, *parts: Any) -> torch.Tensor | None:
         first = parts[0]
         if first.numel() < _LEAST_VALUES or not all(
             has_channels_last(t) and t.dtype == first.dtype for t in parts

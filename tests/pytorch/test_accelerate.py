@@ -161,6 +161,28 @@ def test_results_have_the_layout_that_torch_gives(memory_format):
     assert check(model, x)(x).stride() == model(x).stride()
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.a(x.contiguous()),
+        lambda self, x: self.a(self.a(x.transpose(1, 3).contiguous().transpose(1, 3).mT).relu()),
+        lambda self, x: self.a(self.a(x.movedim(1, -1).contiguous().permute(0, 3, 1, 2)).relu()),
+        lambda self, x: self.dilated(self.a(x)),
+        lambda self, x: self.a(x) + self.a(x.mean((2, 3), keepdim=True)),
+        lambda self, x: self.a(self.a(x).softmax(1)),
+        lambda self, x: self.norm(self.a(x)),
+        lambda self, x: self.line(x.flatten(2)),
+        lambda self, x: functional.avg_pool2d(x.mT, 3, 1),
+    ],
+)
+def test_layouts_that_change_on_the_way(forward):
+    layers = {"dilated": nn.Conv2d(4, 4, 3, padding=4, dilation=4), "line": nn.Conv1d(4, 4, 2)}
+    fast = accelerate(model := ready(Net(forward, a=conv(), norm=nn.InstanceNorm2d(4), **layers)))
+    for x in torch.randn(2, 4, 6, 7), torch.randn(2, 6, 7, 4).permute(0, 3, 1, 2):
+        assert_same(fast(x), model(x))
+        assert fast(x).stride() == model(x).stride()
+
+
 def test_views_work():
     def forward(self, x):
         y = self.a(self.a(x)) * 2
