@@ -38,6 +38,19 @@ def _rebound(hook: Any, copies: dict[int, Any]) -> Any:
     return hook if unchanged else functools.update_wrapper(function, hook)
 
 
+def _rebind_functions(value: Any, copies: dict[int, Any], seen: set[int]) -> Any:
+    """deepcopy shares functions, so `lambda x: self.conv(x)` would still run the original."""
+    if isinstance(value, types.FunctionType):
+        return _rebound(value, copies)
+    if type(value) is tuple:
+        return tuple(_rebind_functions(item, copies, seen) for item in value)
+    if type(value) in (list, dict) and id(value) not in seen:
+        seen.add(id(value))
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = _rebind_functions(value[key], copies, seen)
+    return value
+
+
 def copy_model(model: nn.Module) -> nn.Module:
     tables = [getattr(module, name) for module in model.modules() for name in _HOOK_TABLES]
     copies: dict[int, Any] = {id(table): OrderedDict() for table in tables}
@@ -50,8 +63,7 @@ def copy_model(model: nn.Module) -> nn.Module:
     for table in tables:
         copies[id(table)].update({key: _rebound(hook, copies) for key, hook in table.items()})
     for module in result.modules():
-        if isinstance(forward := vars(module).get("forward"), types.FunctionType):
-            vars(module)["forward"] = _rebound(forward, copies)
+        _rebind_functions(vars(module), copies, set())
     for parameter in result.parameters():
         parameter.requires_grad, parameter.grad = False, None
     return result

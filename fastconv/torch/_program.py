@@ -18,6 +18,7 @@ from fastconv.torch._trace import is_tracing, record, trace
 
 # These branch on their input's rank, so each is recorded as one call.
 _NORMS = {nn.BatchNorm2d.forward: "batch_norm", nn.InstanceNorm2d.forward: "instance_norm"}
+_TORCHS_OWN = set(vars(nn.Module()))
 _version = operator.attrgetter("_version")
 
 
@@ -31,11 +32,16 @@ class _Snapshot:
     def __init__(self, modules: list[nn.Module]) -> None:
         held = [table for m in modules for table in (vars(m), m._modules, m._parameters, m._buffers)]
         held += [hooks for module in modules[1:] for hooks in _hooks(module)]
-        public = [value for module in modules for name, value in vars(module).items() if name[0] != "_"]
-        self._views: list[Any] = [
-            table.values() for table in held + [value for value in public if type(value) is dict]
-        ]
-        self._views += [value for value in public if type(value) is list]
+        self._views: list[Any] = [table.values() for table in held]
+        pending = [value for m in modules for name, value in vars(m).items() if name not in _TORCHS_OWN]
+        seen = set()
+        while pending:
+            if isinstance(value := pending.pop(), (tuple, list, dict)) and id(value) not in seen:
+                seen.add(id(value))
+                items = value.values() if isinstance(value, dict) else value
+                pending += items
+                if not isinstance(value, tuple) or any(isinstance(item, torch.Tensor) for item in value):
+                    self._views.append(items)
         self._values: list[Any] = list(itertools.chain.from_iterable(self._views))
         self._tensors = [
             v for v in self._values if type(v) in (torch.Tensor, nn.Parameter) and not v.is_inference()

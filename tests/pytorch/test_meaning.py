@@ -218,6 +218,25 @@ def test_changes_to_the_copy_take_effect():
     assert_same(fast.double()(X.double()), other.double()(X.double()))
 
 
+def test_changes_inside_containers_take_effect():
+    def forward(self, x):
+        return self.a(x) * self._gains[0] * self.pair[0].sum() * self.table["inner"][0]
+
+    model = ready(Net(forward, a=conv(), _gains=[1], pair=(torch.ones(1),), table={"inner": [1]}))
+    for part in lambda m: m._gains, lambda m: m.pair[0], lambda m: m.table["inner"]:
+        fast = accelerate(model)
+        part(fast)[0] = part(model)[0] = 2
+        assert_same(fast(X), model(X))
+
+
+def test_stored_functions_run_the_copy():
+    model = Net(lambda self, x: self.stage(x) + self.stages[0](x), a=conv())
+    model.stage, model.stages = lambda x: model.a(x), [lambda x: model.a(x).relu()]
+    fast, y = check(model, X), model(X)
+    model.a.weight.zero_()
+    assert_same(accelerate(fast)(X), y)
+
+
 def test_copies_and_threads():
     fast = check(model := block(), X)
     torch.save(fast, file := io.BytesIO())
