@@ -86,7 +86,8 @@ def _batch_norm(node: Node, rank: int, maps: int) -> tuple | None:
     fits = [
         is_plain(t) and t.shape == (maps,) for t in tensors[:2] + [t for t in tensors[2:] if t is not None]
     ]
-    return (*tensors, given["eps"]) if all(fits) else None
+    # An infinite scale, once in the filters, would give NaNs where torch has none.
+    return (*tensors, given["eps"]) if all(fits) and (tensors[1] + given["eps"] > 0).all() else None
 
 
 def _rank(norm: torch.nn.Module) -> int:

@@ -194,6 +194,12 @@ def test_views_work():
     assert repr(fast).count("fastconv conv2d") == 2
 
 
+def test_a_norm_that_divides_by_zero_is_not_folded():
+    model = ready(nn.Sequential(conv(), nn.BatchNorm2d(4)))
+    model[1].running_var[0] = -model[1].eps
+    assert "batch_norm" not in repr(accelerate(model))
+
+
 def test_an_image_without_a_batch():
     model = ready(
         nn.Sequential(nn.Conv1d(4, 6, 1), nn.BatchNorm1d(6))
