@@ -244,7 +244,7 @@ def _link_hidden_layouts(steps: list[Any]) -> None:
     for step in steps:
         first, last = (step.nodes[0], step.nodes[-1]) if isinstance(step, Step) else (step, step)
         if isinstance(step, Convolution):
-            step.follows = origins.get(step.inputs[0])
+            step.follows = {node: origins.get(node) for node in step.inputs}
             origins[last] = None if step.layout_shows else step
         elif first.name in ("softmax", "log_softmax", "instance_norm"):  # torch's are always contiguous
             origins[last] = False

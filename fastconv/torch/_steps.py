@@ -74,8 +74,8 @@ class Convolution(Step):
         super().__init__(nodes)
         self.weight, self.bias, self.norm, self.options = weight, bias, norm, options
         self._dilated = bool(np.min(options["dilation"]) > 1)
-        # Where the input's own strides may mislead: the step whose layout torch would pass on, or a plain no.
-        self.follows: Convolution | Literal[False] | None = None
+        # Where an input's own strides may mislead: the step whose layout torch would pass on, or a plain no.
+        self.follows: dict[Node, Convolution | Literal[False] | None] = {}
         self._banks: dict[bool, Any] = {}  # made when needed, as most modules only run inside their parents
 
     def _bank(self, channels_last: bool) -> Any:
@@ -106,14 +106,27 @@ class Convolution(Step):
             gap * (taps - 1) > size / 2 for gap, taps, size in zip(gaps, kernel, sizes, strict=True)
         )
 
+    def _torch_gives_channels_last(self, values: Values) -> bool:
+        def has_it(node: Node) -> bool:
+            if (step := self.follows.get(node)) is None:
+                return is_plain(values[node]) and has_channels_last(values[node])
+            return bool(step and values[step])
+
+        def is_map(node: Node) -> bool:
+            x = values[node]
+            return is_plain(x) and x.ndim == self.weight.ndim and math.prod(x.shape[2:]) > 1
+
+        source, *residual = self.inputs
+        if residual and is_map(residual[0]):  # a sum follows its first operand, unless that is broadcast
+            leads = any(node.inputs[:1] == residual for node in self.nodes if len(node.inputs) == 2)
+            if leads or not is_map(source):
+                return has_it(residual[0])
+        kept = self.weight.ndim > 3 and self.options.get("padding_mode") != "circular"  # which torch copies
+        return (kept and has_it(source)) or has_channels_last(self.weight)
+
     def run(self, values: Values, **options: Any) -> None:
-        x, rank = values[self.inputs[0]], self.weight.ndim
-        if self.follows is None:
-            given = is_plain(x) and has_channels_last(x)
-        else:
-            given = self.follows and values[self.follows]
-        given &= rank > 3 and self.options.get("padding_mode") != "circular"  # which torch copies
-        last = values[self] = given or has_channels_last(self.weight)
+        last = values[self] = self._torch_gives_channels_last(values)
+        rank = self.weight.ndim
         super().run(values, last=last or not self.layout_shows)
         result = values[self.nodes[-1]]
         if (

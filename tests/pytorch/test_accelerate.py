@@ -170,6 +170,7 @@ def test_results_have_the_layout_that_torch_gives(memory_format):
         lambda self, x: self.dilated(self.a(x)),
         lambda self, x: self.a(x) + self.a(x.mean((2, 3), keepdim=True)),
         lambda self, x: self.a(self.a(x).softmax(1)),
+        lambda self, x: x.contiguous() + self.a(x),
         lambda self, x: self.norm(self.a(x)),
         lambda self, x: self.line(x.flatten(2)),
         lambda self, x: functional.avg_pool2d(x.mT, 3, 1),
