@@ -62,6 +62,8 @@ class Accelerated(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if torch.is_inference_mode_enabled():  # weights made in it do not count their changes
+            self._modules["_model"] = copy_model(self._model)
         compile_modules(self._model)
 
     def __getattr__(self, name: str) -> Any:

@@ -252,6 +252,14 @@ def test_copies_and_threads():
         assert_same(accelerate(block())(X.clone()).shape, X.shape)
 
 
+def test_a_copy_made_in_inference_mode_notices_changes():
+    fast = accelerate(model := block())
+    with torch.inference_mode():
+        clone = copy.deepcopy(fast)
+        clone.get_submodule("0").weight.neg_(), model[0].weight.neg_()
+        assert_same(clone(X), model(X))
+
+
 def test_the_two_pools_take_turns():
     torch.set_num_threads(2)
     model = nn.Sequential(conv(), nn.Hardswish(), conv(), nn.GroupNorm(2, 4), conv())
