@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -377,6 +378,8 @@ def separable_filter(draw):
         gain = 1 if name == "gaussian_filter" else 5 * axes
     if x.dtype.kind == "i" and name == "gaussian_gradient_magnitude":
         options["output"] = float  # squares that wrap have no root
+    if x.dtype == "i4" and gain > 1 and platform.machine() not in ("x86_64", "AMD64"):
+        options["output"] = float  # there SciPy's overflows sometimes wrap, and sometimes saturate
     expected = getattr(importlib.import_module("scipy.ndimage"), name)(x, **options)
     # Elsewhere than on x86-64, SciPy fuses its products, and an integer may truncate the other way.
     tolerance = gain * (max(pools.largest(x), 2) * 4e-6 if expected.dtype.kind == "f" else axes)

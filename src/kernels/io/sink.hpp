@@ -17,6 +17,9 @@ FC_INLINE Stored cast_sum(T value) {
     return value < 0 ? Stored(std::int64_t(value)) : Stored(value);
   } else if constexpr (sizeof(Stored) == 8 || std::is_same_v<Stored, std::uint32_t>) {
     return Stored(std::int64_t(value));
+  } else if constexpr (kCastsSaturate && sizeof(T) == 8) {
+    // A vectorised cast would wrap, where the scalar one at the end of the same run does not.
+    return Stored(std::int32_t(value < -0x1p31 ? -0x1p31 : value > 0x1p31 - 1 ? 0x1p31 - 1 : value));
   } else {
     return Stored(std::int32_t(value));
   }

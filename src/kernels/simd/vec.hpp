@@ -33,6 +33,13 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
+// What a float becomes when it is too large for an integer: the nearest one, or on x86 the least.
+#if defined(__aarch64__)
+constexpr bool kCastsSaturate = true;
+#else
+constexpr bool kCastsSaturate = false;
+#endif
+
 template <class T>
 struct VectorOf {
   typedef T type __attribute__((vector_size(kVectorBytes)));
