@@ -1,4 +1,4 @@
-# cython: language_level=3, auto_pickle=False, cdivision=True
+# cython: language_level=3, auto_pickle=False, cdivision=True, freethreading_compatible=True
 """The binding: turns arrays into views, releases the GIL and calls a kernel. It makes no choice by cost.
 
 Kernels trust their arguments. The Python layer checks them, and is the only caller.

@@ -151,7 +151,7 @@ cdef class ReduceKernel:
         if known is None:
             method = self.choose_method([axes[a] for a in range(plan.rank)])
             if len(self.methods) >= MOST_METHODS:
-                self.methods = {}
+                self.methods.clear()
             self.methods[key] = (<char*>&method)[:sizeof(method)]
         else:
             memcpy(&method, <const char*>known, sizeof(method))

@@ -148,7 +148,8 @@ def _adopt_main_thread():
 
 
 cdef unsigned long main_thread = threading.main_thread().ident
-os.register_at_fork(after_in_child=_adopt_main_thread)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_adopt_main_thread)
 set_interrupt_check(interrupted)
 
 

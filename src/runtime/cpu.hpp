@@ -12,9 +12,11 @@ Isa supported_isa();
 
 }  // namespace fastconv
 
-// Declares `Status name(const Arguments&)` in each instruction set's namespace, where a file in
+// FC_INSTRUCTION_SETS is the one decision on what is built: setup.py reads it through the compiler.
+// FC_DECLARE_KERNEL declares `Status name(const Arguments&)` in each of those namespaces, where a file in
 // kernels/ defines it, and `name(isa, arguments)`, which the binding calls.
 #if defined(__x86_64__)
+#define FC_INSTRUCTION_SETS "avx512 avx2 baseline"
 #define FC_DECLARE_KERNEL(name, Arguments)                                       \
   namespace baseline {                                                           \
   Status name(const Arguments&);                                                 \
@@ -30,6 +32,7 @@ Isa supported_isa();
     return isa == Isa::avx2 ? avx2::name(arguments) : baseline::name(arguments); \
   }
 #else
+#define FC_INSTRUCTION_SETS "baseline"
 #define FC_DECLARE_KERNEL(name, Arguments) \
   namespace baseline {                     \
   Status name(const Arguments&);           \

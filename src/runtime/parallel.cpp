@@ -1,18 +1,15 @@
 #include "runtime/parallel.hpp"
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
-#include <mutex>
+#include <new>
 #include <thread>
 #include <utility>
 
 #include "runtime/interrupt.hpp"
 #include "runtime/scratch.hpp"
+#include "runtime/system.hpp"
 
 namespace fastconv {
 namespace {
@@ -138,30 +135,24 @@ class Pool {
   struct alignas(64) Helper {
     Pool* pool;
     std::atomic<bool> called{false}, asleep{false};
-    std::mutex mutex;
-    std::condition_variable bell;
+    os::Thread thread;
 
     void wake() {
       called = true;
-      if (!asleep) return;
-      {
-        const std::lock_guard<std::mutex> lock(mutex);
-      }
-      bell.notify_one();
+      if (asleep) thread.wake();
     }
 
     void wait() {
       if (!spin_until([&] { return called.load(); })) {
-        std::unique_lock<std::mutex> lock(mutex);
         asleep = true;
-        bell.wait(lock, [&] { return called.load(); });
+        thread.sleep_until(called);
         asleep = false;
       }
       called = false;
     }
   };
 
-  static void* serve(void* argument) {
+  static void serve(void* argument) {
     Helper& helper = *static_cast<Helper*>(argument);
     Pool& pool = *helper.pool;
     const int seat = static_cast<int>(&helper - pool.helpers_);
@@ -176,18 +167,8 @@ class Pool {
   bool hire() {
     Helper& helper = helpers_[hired_ + 1];
     helper.pool = this;
-    // The new thread inherits a full mask, so that Ctrl-C and timers reach Python's threads.
-    sigset_t all, previous;
-    sigfillset(&all);
-    for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pthread_t thread;
-    const bool started = pthread_create(&thread, nullptr, serve, &helper) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-    if (started) {
-      pthread_detach(thread);
-      ++hired_;
-    }
+    const bool started = helper.thread.start(serve, &helper);
+    hired_ += started;
     return started;
   }
 
@@ -202,7 +183,7 @@ class Pool {
 Pool& pool() {
   alignas(Pool) static char storage[sizeof(Pool)];
   static Pool* const instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (storage) Pool; });
+    os::after_fork([] { new (storage) Pool; });
     return new (storage) Pool;
   }();
   return *instance;

@@ -33,8 +33,14 @@ void set_interrupt_check(int (*check)());
 
 }  // namespace fastconv
 
+#if defined(_WIN32)
+#define FC_EXPORT __declspec(dllexport)
+#else
+#define FC_EXPORT __attribute__((visibility("default")))
+#endif
+
 // The default thread count. threadpoolctl finds these by name in the shared library.
 extern "C" {
-__attribute__((visibility("default"))) int fastconv_get_num_threads();
-__attribute__((visibility("default"))) void fastconv_set_num_threads(int threads);
+FC_EXPORT int fastconv_get_num_threads();
+FC_EXPORT void fastconv_set_num_threads(int threads);
 }

@@ -1,15 +1,13 @@
 #include "runtime/scratch.hpp"
 
-#include <sys/mman.h>
-
-#include <cstdlib>
 #include <utility>
+
+#include "runtime/system.hpp"
 
 namespace fastconv {
 namespace {
 
 constexpr Index kCacheLine = 64;
-constexpr Index kHugePage = 2 << 20;
 constexpr bool kReuse = !kAddressSanitizer;  // a roomier block would hide an overrun
 constexpr Index kLargestKept = 24 << 20;
 
@@ -24,7 +22,7 @@ struct Cache {
   Block blocks[kDepth];
   int depth = 0;
   ~Cache() {
-    for (Block& block : blocks) std::free(block.data);
+    for (Block& block : blocks) os::release(block.data);
   }
 };
 
@@ -32,14 +30,12 @@ thread_local Cache cache;
 
 Block allocate(Index bytes) {
   // A working set near the size of L2 only fits if it is physically contiguous.
-  const bool huge = kReuse && bytes >= kHugePage / 8;
-  const Index alignment = huge ? kHugePage : kCacheLine;
+  const bool huge = kReuse && os::kHugePage && bytes >= os::kHugePage / 8;
+  const Index alignment = huge ? os::kHugePage : kCacheLine;
   const Index capacity = (bytes / alignment + 1) * alignment;
-  void* data = nullptr;
-  if (bytes < 0 || posix_memalign(&data, alignment, capacity) != 0) return {};
-#if defined(MADV_HUGEPAGE)
-  if (huge) madvise(data, capacity, MADV_HUGEPAGE);
-#endif
+  void* data = bytes < 0 ? nullptr : os::allocate(capacity, alignment);
+  if (!data) return {};
+  if (huge) os::prefer_huge_pages(data, capacity);
   return {static_cast<char*>(data), capacity};
 }
 
@@ -50,7 +46,7 @@ Scratch::Scratch(Index bytes) {
   Block block = own.depth < Cache::kDepth ? std::exchange(own.blocks[own.depth], {}) : Block{};
   ++own.depth;
   if (block.capacity <= bytes) {
-    std::free(block.data);
+    os::release(block.data);
     block = allocate(bytes);
   }
   data = block.data;
@@ -62,7 +58,7 @@ Scratch::~Scratch() {
   if (--own.depth < Cache::kDepth && kReuse && capacity_ <= kLargestKept) {
     own.blocks[own.depth] = {data, capacity_};
   } else {
-    std::free(data);
+    os::release(data);
   }
 }
 

@@ -11,21 +11,20 @@ FC_INLINE HalfOfFloats singles(Vec<double> value) { return __builtin_convertvect
 FC_INLINE Vec<float> singles(Vec<float> value) { return value; }
 
 // Converts doubles to a type of 32 bits, changes them, and converts them back.
-template <class Narrow, class Change, int... I>
-FC_INLINE Vec<double> by_way_of(Vec<double> value, Change change, std::integer_sequence<int, I...>) {
+template <class Narrow, class Change>
+FC_INLINE Vec<double> doubles_by_way_of(Vec<double> value, Change change) {
   typedef Narrow Half __attribute__((vector_size(kVectorBytes / 2)));
   typedef double Twice __attribute__((vector_size(kVectorBytes * 2)));
   const Half half = change(__builtin_convertvector(value, Half));
   // GCC 12 widens half a vector in two steps, but the low half of a whole one in one.
-  const Vec<Narrow> whole = __builtin_shufflevector(half, half, I..., (I * 0 - 1)...);
-  const Twice wide = __builtin_convertvector(whole, Twice);
-  return __builtin_shufflevector(wide, wide, I...);
+  const Twice wide = __builtin_convertvector(resized<Vec<Narrow>>(half), Twice);
+  return resized<Vec<double>>(wide);
 }
 
 template <class Narrow, class V, class Change>
 FC_INLINE V by_way_of(V value, Change change) {
   if constexpr (sizeof(Element<V>) == 8) {
-    return by_way_of<Narrow>(value, change, std::make_integer_sequence<int, kLanes<double>>{});
+    return doubles_by_way_of<Narrow>(value, change);
   } else {
     return __builtin_convertvector(change(__builtin_convertvector(value, Vec<Narrow>)), V);
   }

@@ -187,7 +187,7 @@ struct ActivationTable {
   template <class Entry>
   static constexpr Activation code() {
     int place = 0;
-    ((std::is_same_v<Entry, Entries> || (++place, false)) || ...);
+    (void)((std::is_same_v<Entry, Entries> || (++place, false)) || ...);
     return Activation(place);
   }
 };

@@ -61,7 +61,8 @@ Vec<typename Op::T> reduce_vectors(const char* source, Index count) {
   using T = typename Op::T;
   if (count > 64) {
     const Vec<T> first = reduce_vectors<Op>(source, count / 2);
-    return Op::combine(first, reduce_vectors<Op>(source + count / 2 * kVectorBytes, count - count / 2));
+    const Vec<T> second = reduce_vectors<Op>(source + count / 2 * kVectorBytes, count - count / 2);
+    return Op::combine(first, in_register(second));  // Clang 19 and later crash if they make this a loop
   }
   Vec<T> totals[4] = {Op::identity(), Op::identity(), Op::identity(), Op::identity()};
   for (; count >= 4; count -= 4) {

@@ -53,18 +53,15 @@ FC_INLINE void for_each_sum(Body body) {
   }
 }
 
-template <int... I>
-FC_INLINE Vec<float> narrow(Vec<double> values, std::integer_sequence<int, I...>) {
+FC_INLINE Vec<float> narrow(Vec<double> values) {
   typedef float Half __attribute__((vector_size(kVectorBytes / 2)));
-  const Half half = __builtin_convertvector(values, Half);
-  return __builtin_shufflevector(half, half, (I < kLanes<double> ? I : -1)...);
+  return resized<Vec<float>>(__builtin_convertvector(values, Half));
 }
 
 template <bool MayNarrow, class V>
 FC_INLINE void store_sums(char* target, V sums, Index lanes, bool narrows) {
   if constexpr (MayNarrow) {
-    if (narrows)
-      return store_first(target, narrow(sums, std::make_integer_sequence<int, kLanes<float>>{}), lanes);
+    if (narrows) return store_first(target, narrow(sums), lanes);
   }
   store_first(target, sums, lanes);
 }

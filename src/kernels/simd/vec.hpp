@@ -19,6 +19,7 @@
 #define FC_NOINLINE __attribute__((noinline))
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define FC_UNROLL _Pragma("GCC unroll 32")
+#define FC_HAS_SHUFFLEVECTOR __has_builtin(__builtin_shufflevector)  // GCC 11 lacks it
 
 namespace fastconv {
 namespace {
@@ -203,11 +204,31 @@ FC_INLINE void store_first(void* target, V value, Index count) {
 // Lane i of the result is lane Pick::lane(i) of a followed by b.
 template <class Pick, class V, int... I>
 FC_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#if FC_HAS_SHUFFLEVECTOR
   return __builtin_shufflevector(a, b, Pick::lane(I)...);
+#else
+  using Lanes = decltype(a == b);
+  return __builtin_shuffle(a, b, Lanes{Element<Lanes>(Pick::lane(I))...});
+#endif
 }
 template <class Pick, class V>
 FC_INLINE V shuffle(V a, V b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>{});
+}
+
+// The first lanes of a vector, as a shorter one; or all, as a longer one whose other lanes hold anything.
+template <class To, class V, int... I>
+FC_INLINE To resized(const V& value, std::integer_sequence<int, I...>) {
+  constexpr int kGiven = sizeof(V) / sizeof(Element<V>);
+#if FC_HAS_SHUFFLEVECTOR
+  return __builtin_shufflevector(value, value, (I < kGiven ? I : -1)...);
+#else
+  return To{(I < kGiven ? value[I % kGiven] : Element<V>{})...};
+#endif
+}
+template <class To, class V>
+FC_INLINE To resized(const V& value) {
+  return resized<To>(value, std::make_integer_sequence<int, sizeof(To) / sizeof(Element<V>)>{});
 }
 
 struct EvenLanes {

@@ -1,0 +1,35 @@
+// What the runtime needs from the operating system. No other C++ file calls it.
+#pragma once
+
+#include <atomic>
+
+#include "runtime/types.hpp"
+
+namespace fastconv::os {
+
+// Null if there is no memory.
+void* allocate(Index bytes, Index alignment);
+void release(void* memory);
+
+// The size of the pages that prefer_huge_pages() can ask for, or 0.
+extern const Index kHugePage;
+void prefer_huge_pages(void* memory, Index bytes);
+
+// Registers what a forked child does first, where processes fork.
+void after_fork(void (*in_child)());
+
+// A thread that runs for ever, and that receives none of the process's signals. It can sleep.
+class Thread {
+ public:
+  bool start(void (*body)(void*), void* argument);
+
+  // For the thread itself. Whoever sets the flag must then call wake().
+  void sleep_until(const std::atomic<bool>& flag);
+  void wake();
+
+ private:
+  struct Native;
+  Native* native_ = nullptr;
+};
+
+}  // namespace fastconv::os
