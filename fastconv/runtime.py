@@ -11,27 +11,16 @@ import numpy as np
 import threadpoolctl
 
 import fastconv
-from fastconv._core import machine
+from fastconv._core import machine, system
 from fastconv._core.extension import kernels
-from fastconv._core.machine import MAX_THREADS, read_words
+from fastconv._core.machine import MAX_THREADS
 
-
-def _quota_cores(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:
-    """The tightest CPU quota on this process's control group and those above it."""
-    limits = [read_words(f"{root}/cpu/cpu.cfs_quota_us") + read_words(f"{root}/cpu/cpu.cfs_period_us")]
-    group = next((line[3:] for line in read_words(membership) if line.startswith("0::")), "")
-    folders = group.rstrip("/").split("/")
-    limits += [read_words(f"{root}{'/'.join(folders[: i + 1])}/cpu.max") for i in range(len(folders))]
-    quotas = [int(words[0]) / int(words[1]) for words in limits if len(words) == 2 and words[0].isdigit()]
-    return min(quotas, default=MAX_THREADS)
-
-
-_QUOTA_CORES = math.ceil(_quota_cores())
+_QUOTA_CORES = math.ceil(min(system.quota_cores(), MAX_THREADS))
+_CORES_BEFORE_OPENMP = system.cores_before_openmp()
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(cores, _QUOTA_CORES))
+    return max(1, min(len(_CORES_BEFORE_OPENMP) or system.allowed_cores(), _QUOTA_CORES))
 
 
 def _default_threads() -> int:
@@ -93,5 +82,6 @@ class _PoolController(threadpoolctl.LibController):
 
 
 threadpoolctl.register(_PoolController)
+kernels.set_helper_cores(_CORES_BEFORE_OPENMP)
 kernels.set_num_threads(_default_threads())
 machine.cap_instruction_set(os.environ.get("FASTCONV_ISA", "").strip().lower() or machine.active.isa.name)

@@ -18,7 +18,7 @@ OLDEST_GCC, OLDEST_CLANG = 11, 14
 SOURCES = Path(__file__).resolve().parents[1] / "src"
 ON_WINDOWS = os.name == "nt"
 _WHAT_TO_INSTALL = (
-    f"Clang {OLDEST_CLANG} or later on the PATH: install LLVM-MinGW, or LLVM and Visual Studio's C++ build tools"
+    f"Clang {OLDEST_CLANG} or later: install LLVM and Visual Studio's C++ build tools, or LLVM-MinGW"
     if ON_WINDOWS
     else f"GCC {OLDEST_GCC} or later, or Clang {OLDEST_CLANG} or later: install one, and name it in CXX"
 )

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import glob
-import platform
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import mul
 
+from fastconv._core import system
 from fastconv._core.extension import kernels
 from fastconv._core.prices import PRICES
 
@@ -44,34 +42,19 @@ class Machine:
         return max(inputs, 1) * self.cycles_worth_a_thread / max(cycles, 1)
 
 
-def read_words(path: str) -> list[str]:
-    try:
-        with open(path) as file:
-            return file.read().split()
-    except OSError:
-        return []
-
-
 # Virtual machines report caches of any size, and past these the block sizes have never been tried.
-_CACHE_RANGES = {"1": (16 << 10, 128 << 10), "2": (128 << 10, 2 << 20), "3": (4 << 20, 32 << 20)}
+_CACHE_RANGES = {1: (16 << 10, 128 << 10), 2: (128 << 10, 2 << 20), 3: (4 << 20, 32 << 20)}
 
 
-def cache_sizes(folder: str = "/sys/devices/system/cpu/cpu0/cache") -> dict[str, int]:
-    """The data caches that Linux lists, as arguments for Machine."""
-    sizes = {}
-    for cache in glob.glob(f"{glob.escape(folder)}/index*"):
-        with suppress(ValueError, KeyError):
-            [kind], [level], [size] = (read_words(f"{cache}/{name}") for name in ("type", "level", "size"))
-            least, most = _CACHE_RANGES[level]
-            if kind != "Instruction":
-                sizes[f"l{level}_bytes"] = min(max(int(size.removesuffix("K")) << 10, least), most)
-    return sizes
+def cache_sizes(caches: Iterable[tuple[int, int]]) -> dict[str, int]:
+    """Levels and their bytes, as arguments for Machine."""
+    known = ((level, size, *_CACHE_RANGES[level]) for level, size in caches if level in _CACHE_RANGES)
+    return {f"l{level}_bytes": min(max(size, least), most) for level, size, least, most in known}
 
 
 def _detect() -> dict[str, Machine]:
-    arm = platform.machine().lower() in ("aarch64", "arm64")
-    vectors = {"baseline": (16, 32 if arm else 16), "avx2": (32, 16), "avx512": (64, 32)}
-    caches = cache_sizes()
+    vectors = {"baseline": (16, 32 if system.ARM else 16), "avx2": (32, 16), "avx512": (64, 32)}
+    caches = cache_sizes(system.data_caches())
     return {isa.name: Machine(isa, *vectors[isa.name], **caches) for isa in kernels.Isa}  # type: ignore[arg-type]
 
 

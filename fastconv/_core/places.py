@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv._core import system
+
 MEMORY = frozenset({"memory"})
 
 
@@ -44,11 +46,7 @@ def is_a(value: Any, module: str, name: str) -> bool:
 
 def file_identity(path: Any) -> frozenset[Hashable]:
     """What every spelling of a path, and every link to it, has in common. Empty if nothing is there."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return frozenset()
-    return frozenset({(status.st_dev, status.st_ino or os.path.realpath(path))})
+    return frozenset(filter(None, [system.file_key(path)]))
 
 
 def _layout(offset: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, size: int) -> np.ndarray:
@@ -79,13 +77,12 @@ class Mapping(NamedTuple):
 def file_mappings() -> list[Mapping]:
     """Every mapped file, where the system lists them: also renamed ones, and those behind tensors."""
     found = []
-    with suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as lines:
-        for line in lines:
-            addresses, access, offset, device, inode, *path = line.rstrip("\n").split(maxsplit=5)
-            if inode != "0":
-                span = range(*(int(bound, 16) for bound in addresses.split("-")))
-                home = frozenset({(device, inode)})
-                found.append(Mapping(span, int(offset, 16), home, "".join(path), access.endswith("s")))
+    for line in system.mapping_lines():
+        addresses, access, offset, device, inode, *path = line.rstrip("\n").split(maxsplit=5)
+        if inode != "0":
+            span = range(*(int(bound, 16) for bound in addresses.split("-")))
+            home = frozenset({(device, inode)})
+            found.append(Mapping(span, int(offset, 16), home, "".join(path), access.endswith("s")))
     return found
 
 
@@ -178,19 +175,19 @@ def _url_place(protocols: Any, root: str, path: str) -> Place:
     return Place(frozenset((protocol, key) for protocol in protocols))
 
 
-def _fsspec_place(system: Any, root: str, path: str) -> Place:
+def _fsspec_place(files: Any, root: str, path: str) -> Place:
     while True:  # adapters, caches and views of a folder stand before the real file system
-        if is_a(system, "fsspec.implementations.dirfs", "DirFileSystem"):
-            root = f"{system.path}/{root}"
-        own = object.__getattribute__(system, "__dict__")  # a cache answers for the file system inside it
+        if is_a(files, "fsspec.implementations.dirfs", "DirFileSystem"):
+            root = f"{files.path}/{root}"
+        own = object.__getattribute__(files, "__dict__")  # a cache answers for the file system inside it
         inner = own.get("sync_fs") or own.get("fs")
         if inner is None:
             break
-        system = inner
-    protocols = [system.protocol] if isinstance(system.protocol, str) else system.protocol
-    root = system._strip_protocol(root)
+        files = inner
+    protocols = [files.protocol] if isinstance(files.protocol, str) else files.protocol
+    root = files._strip_protocol(root)
     if "zip" in protocols:
-        return _named(file_identity(system.zip.filename or "") | {id(system)}, f"{root}/{path}")
+        return _named(file_identity(files.zip.filename or "") | {id(files)}, f"{root}/{path}")
     return _folder_place(root, path) if "file" in protocols else _url_place(protocols, root, path)
 
 

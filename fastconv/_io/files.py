@@ -1,12 +1,9 @@
 """Reading and writing files so that failures name the file and never damage an earlier one."""
 
-import errno
 import io
 import math
 import os
-import re
 import secrets
-import stat
 import sys
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -17,12 +14,9 @@ from typing import IO
 
 import numpy as np
 
-StrPath = str | os.PathLike[str]
+from fastconv._core import system
 
-STDOUT = "/dev/stdout"
-_MAX_LINKS = 40  # as many as Linux follows
-# What network shares, FAT and mounted buckets answer to the calls that they lack.
-_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+StrPath = str | os.PathLike[str]
 
 
 class FileFormatError(ValueError):
@@ -99,26 +93,7 @@ def naming(path: StrPath) -> Iterator[None]:
 
 def is_stream(path: StrPath) -> bool:
     """Whether `path` is a pipe, a device or an open descriptor, which can be added to but not replaced."""
-    return _descriptor(path) is not None or (os.path.exists(path) and not os.path.isfile(path))
-
-
-def _descriptor(path: StrPath) -> int | str | None:
-    """The open file that `path` stands for: our own descriptor, or the link to another process's."""
-    name = os.fspath(path)
-    if name == STDOUT:
-        return 1
-    for _ in range(_MAX_LINKS):  # one at a time, as realpath would go on to the file behind the descriptor
-        folder, leaf = os.path.realpath(os.path.dirname(name)), os.path.basename(name)
-        if leaf.isdecimal() and (table := re.fullmatch(r"/dev/fd|/proc/(\d+)(/task/\d+)?/fd", folder)):
-            return int(leaf) if table[1] in (None, str(os.getpid())) else name
-        if not os.path.islink(name):
-            break
-        name = os.path.join(folder, os.readlink(name))
-    for descriptor in (1, 2):  # as in `-o all.csv >> all.csv`
-        with suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                return descriptor
-    return None
+    return system.descriptor_behind(path) is not None or (os.path.exists(path) and not os.path.isfile(path))
 
 
 class _AppendOnly(io.FileIO):
@@ -135,7 +110,7 @@ def atomic_write(path: StrPath) -> Iterator[IO[bytes]]:
     A pipe, a device or an open descriptor such as /dev/stdout is appended to instead.
     """
     if is_stream(path):
-        descriptor = _descriptor(path)
+        descriptor = system.descriptor_behind(path)
         with naming(path):
             raw = _AppendOnly(os.dup(descriptor) if isinstance(descriptor, int) else path, "a")
             if sys.stdout:
@@ -145,7 +120,7 @@ def atomic_write(path: StrPath) -> Iterator[IO[bytes]]:
         return
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
-    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+    mode = system.permissions_to_keep(target)
     try:
         with naming(path):
             # Made with the mode too, so that a private file stays private where there is no chmod.
@@ -154,28 +129,8 @@ def atomic_write(path: StrPath) -> Iterator[IO[bytes]]:
                     with suppress(OSError):
                         os.chmod(temporary, mode)
                 yield stream
-                flush_to_disk(stream)
-            os.replace(temporary, target)
+                system.flush_to_disk(stream)
+            system.replace(temporary, target)
     finally:
         if os.path.lexists(temporary):
             temporary.unlink()
-
-
-def flush_to_disk(stream: IO[bytes]) -> None:
-    stream.flush()
-    try:
-        os.fsync(stream.fileno())
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-
-
-def is_locked_by_another(stream: IO[bytes]) -> bool:
-    """Lock the file until it is closed. Where there are no locks, the work goes on without one."""
-    try:
-        import fcntl
-
-        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (ImportError, OSError) as error:
-        return isinstance(error, BlockingIOError)
-    return False

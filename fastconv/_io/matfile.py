@@ -32,7 +32,9 @@ def read_mat(path: StrPath) -> dict[str, np.ndarray]:
         )
         if child.returncode:
             message = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            cause = message if child.returncode > 0 else f"SciPy's reader died of signal {-child.returncode}"
+            cause = (
+                message if child.returncode == 1 else f"SciPy's reader died with status {child.returncode}"
+            )
             raise FileFormatError(path, f"not a readable MATLAB file ({cause})")
         converted.seek(0)
         with np.load(converted) as arrays:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import mmap
 import sys
-from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
 
+from fastconv._core import system
 from fastconv._core.arrays import Shape, check_out
 from fastconv._core.overlap import overlaps
 
@@ -57,8 +57,8 @@ def release_pages(part: np.ndarray) -> None:
         return
     used, origin = _bytes_in_file(part, whole), whole.offset - whole.offset % mmap.ALLOCATIONGRANULARITY
     start = max(0, used.start - origin - _FAULT_REACH) // mmap.PAGESIZE * mmap.PAGESIZE
-    with suppress(OSError):  # locked pages stay
-        cast(mmap.mmap, whole.base).madvise(mmap.MADV_DONTNEED, start, used.stop - origin - start)
+    address = whole.ctypes.data - (whole.offset - origin)
+    system.release_mapped(cast(mmap.mmap, whole.base), address, start, used.stop - origin - start)
 
 
 def check_stored_out(out: Any, shape: Shape, dtype: np.dtype, x: Any) -> None:

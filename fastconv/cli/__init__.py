@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import fastconv as fc
+from fastconv._core.system import STOP_SIGNAL
 from fastconv._io.extras import needs_extra
 from fastconv._io.files import UnreadableFilesError
 from fastconv.cli._arguments import build_parser
@@ -67,12 +68,12 @@ def _show_warning(message: Warning | str, *details: object) -> None:
 
 @contextmanager
 def _terminate_like_interrupt() -> Iterator[None]:
-    """A scheduler's SIGTERM should tidy temporary files away as Ctrl-C does."""
+    """A scheduler's SIGTERM, or Ctrl-Break on Windows, should tidy temporary files away as Ctrl-C does."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = signal.signal(STOP_SIGNAL, signal.default_int_handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(STOP_SIGNAL, previous)

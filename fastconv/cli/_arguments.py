@@ -3,7 +3,7 @@
 import argparse
 
 import fastconv as fc
-from fastconv._io.files import STDOUT
+from fastconv._core.system import STDOUT
 
 _MAX_SIDE = 4096
 _DATA_HELP = "a folder per class, images with --labels, or .npy, .npz, .mat, IDX or STL-10 files"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 
 from fastconv import datasets, learn
+from fastconv._core.system import expand_wildcards
 from fastconv._io.files import FileFormatError
 from fastconv._io.progress import progress_bar
 from fastconv.cli._summary import passed_over
@@ -88,12 +90,13 @@ def open_model_and_images(args: Namespace) -> tuple[ImageModel, Dataset]:
             args.model, f"holds a {type(model.first_step).__name__}, not a fitted image model"
         )
     model.first_step.no_data, model.first_step.check_images = "fill", not args.unchecked
-    if len(args.images) == 1:
-        data = datasets.load(args.images[0], args.split, layout=args.layout, labels=False)
+    paths = [path for given in args.images for path in expand_wildcards(given)]
+    if len(paths) == 1:
+        data = datasets.load(paths[0], args.split, layout=args.layout, labels=False)
     elif args.split:
         raise ValueError("--split goes with one folder or file")
     else:
-        data = _several(args.images)
+        data = _several(paths)
     for line in passed_over([data]):
         complain(line)
     # Files of format version 1 record no pixel type. Their models were trained on sharply decoded JPEGs, and
@@ -125,7 +128,8 @@ def list_skipped(skipped: Unreadable | None, total: int) -> None:
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
     """UTF-8 CSV, in which file names that are not UTF-8 keep their bytes."""
-    return "".join(",".join(map(_cell, row)) + "\n" for row in rows).encode(errors="surrogateescape")
+    text = "".join(",".join(map(_cell, row)) + "\n" for row in rows)
+    return text.encode(errors=sys.getfilesystemencodeerrors())
 
 
 def _cell(value: object) -> str:

@@ -4,15 +4,16 @@ import errno
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 
-from fastconv._io.files import STDOUT, is_stream
+from fastconv._core.system import STDOUT, file_key
+from fastconv._io.files import is_stream
 from fastconv.datasets.images import IMAGE_SUFFIXES
 
 
 def check_writable(*paths: str | None) -> None:
     for path in filter(None, paths):
-        if os.path.isdir(path) or path.endswith(os.sep):
+        if os.path.isdir(path) or path.endswith((os.sep, "/")):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         if is_stream(path):
             continue
@@ -37,28 +38,21 @@ def refuse_overwriting(outputs: Iterable[str | None], inputs: Iterable[str | Non
     """
     claimed: dict[object, str] = {}
     for path in filter(None, outputs):
-        identity = _identity(path) or os.path.realpath(path)
-        if identity in claimed and identity != _identity(os.devnull):
+        identity = file_key(path) or os.path.realpath(path)
+        if identity in claimed and identity != file_key(os.devnull):
             raise ValueError(f"{path}: this command also writes {claimed[identity]}, which is the same file")
         claimed[identity] = path
-    if os.path.isfile(STDOUT):
-        claimed.setdefault(_identity(STDOUT), "standard output")
-    if not any(map(os.path.isfile, [STDOUT, *claimed.values()])):
+    if os.path.isfile(1):
+        claimed.setdefault(file_key(STDOUT), "standard output")
+    if not (os.path.isfile(1) or any(map(os.path.isfile, claimed.values()))):
         return  # nothing to lose, so there is no need to visit every image
     for source in filter(None, inputs):
-        if output := claimed.get(_identity(source)):
+        if output := claimed.get(file_key(source)):
             alias = "" if output == source else f", as {source}"
             raise ValueError(f"{output}: this command reads that file{alias}, so it will not write over it")
 
 
 def messages_apart_from(*outputs: str | None) -> AbstractContextManager:
     """Print to standard error while standard output carries one of the outputs."""
-    shared = any(path and _identity(path) and _identity(path) == _identity(STDOUT) for path in outputs)
+    shared = any(path and file_key(path) and file_key(path) == file_key(STDOUT) for path in outputs)
     return redirect_stdout(sys.stderr) if shared else nullcontext()
-
-
-def _identity(path: str) -> tuple[int, int] | None:
-    with suppress(OSError):
-        status = os.stat(1 if path == STDOUT else path)
-        return status.st_dev, status.st_ino
-    return None

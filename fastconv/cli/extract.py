@@ -21,14 +21,8 @@ from typing import IO
 
 import numpy as np
 
-from fastconv._io.files import (
-    FileFormatError,
-    atomic_write,
-    flush_to_disk,
-    is_locked_by_another,
-    is_stream,
-    naming,
-)
+from fastconv._core import system
+from fastconv._io.files import FileFormatError, atomic_write, is_stream, naming
 from fastconv.cli._common import csv_lines, list_skipped, open_model_and_images
 from fastconv.cli._outputs import check_writable, messages_apart_from, refuse_overwriting
 from fastconv.cli._text import complain, say
@@ -151,7 +145,7 @@ class _Output:
             self.checkpoint()
 
     def checkpoint(self) -> None:
-        flush_to_disk(self._stream)
+        system.flush_to_disk(self._stream)
         causes = [(row, *map(str, error.args)) for row, error in self.skipped.items() if row < self.done]
         progress = json.dumps([self.done, causes, self._inputs.digest(self.done)])
         with atomic_write(self._record) as stream:
@@ -162,12 +156,17 @@ class _Output:
 @contextmanager
 def _resumable(path: str, width: int, inputs: _Inputs) -> Iterator[_Output]:
     partial, record = _side_files(path)
-    with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as stream:
-        if is_locked_by_another(stream):
-            raise ValueError(f"{path}: another run is writing it")
+    try:
+        stream = system.open_locked(partial)
+    except BlockingIOError:
+        raise ValueError(f"{path}: another run is writing it") from None
+    with stream:
         output = _Output(stream, record, width, inputs)
         try:
             yield output
+            output.write_header()
+            system.flush_to_disk(stream)
+            system.replace(partial, os.path.realpath(path))
         except BaseException:
             with suppress(OSError):  # on a full disk, the last checkpoint will have to do
                 if output.rows:
@@ -175,7 +174,4 @@ def _resumable(path: str, width: int, inputs: _Inputs) -> Iterator[_Output]:
                 else:
                     partial.unlink()
             raise
-        output.write_header()
-        flush_to_disk(stream)
-        os.replace(partial, os.path.realpath(path))
         record.unlink(missing_ok=True)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_regressor
 
-from fastconv._io.files import STDOUT, FileFormatError, atomic_write
+from fastconv._core.system import STDOUT
+from fastconv._io.files import FileFormatError, atomic_write
 from fastconv.cli._common import ImageModel, csv_lines, list_skipped, open_model_and_images
 from fastconv.cli._outputs import check_writable, refuse_overwriting
 from fastconv.cli._summary import default_target_names

@@ -51,6 +51,9 @@ cdef extern from "runtime/parallel.hpp" nogil:
     Status run_tasks "fastconv::run_tasks" (Index tasks, int threads, Index scratch_bytes,
                                             TaskFunction function, const void* context)
 
+cdef extern from "runtime/system.hpp" nogil:
+    void add_thread_core "fastconv::os::add_thread_core" (int core)
+
 
 cdef extern from *:
     """extern "C" unsigned long fastconv_source_checksum;  // written by setup.py"""
@@ -182,3 +185,9 @@ def get_num_threads():
 
 def set_num_threads(int threads):
     fastconv_set_num_threads(threads)
+
+
+def set_helper_cores(cores):
+    """Before the first call: where the pool's threads may run. With none, where their creator may."""
+    for core in cores:
+        add_thread_core(core)

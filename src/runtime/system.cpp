@@ -10,6 +10,7 @@
 #include <windows.h>
 #else
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #endif
@@ -18,6 +19,10 @@ namespace fastconv::os {
 namespace {
 
 constexpr Index kStackBytes = 2 << 20;  // musl and macOS would give a thread less than the kernels may use
+
+#if defined(__linux__)
+cpu_set_t named_cores;
+#endif
 
 }  // namespace
 
@@ -93,6 +98,9 @@ struct Thread::Native {
     const bool started = pthread_create(&thread, &attributes, run, this) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
     pthread_attr_destroy(&attributes);
+#if defined(__linux__)
+    if (started && CPU_COUNT(&named_cores)) pthread_setaffinity_np(thread, sizeof named_cores, &named_cores);
+#endif
     return started;
   }
 };
@@ -115,6 +123,12 @@ bool Thread::start(void (*body)(void*), void* argument) {
   if (!native_) native_ = new (std::nothrow) Native{body, argument};
   return native_ && native_->start();
 }
+
+#if defined(__linux__)
+void add_thread_core(int core) { CPU_SET(core, &named_cores); }
+#else
+void add_thread_core(int) {}
+#endif
 
 #if defined(MADV_HUGEPAGE)
 const Index kHugePage = 2 << 20;

@@ -18,6 +18,9 @@ void prefer_huge_pages(void* memory, Index bytes);
 // Registers what a forked child does first, where processes fork.
 void after_fork(void (*in_child)());
 
+// On Linux, threads that start after this run on the cores so named, and not on those of their creator.
+void add_thread_core(int core);
+
 // A thread that runs for ever, and that receives none of the process's signals. It can sleep.
 class Thread {
  public:

@@ -12,7 +12,7 @@ from fastconv._conv.job import Job
 from fastconv._conv.layer import schedules
 from fastconv._conv.layer.cuts import patch_length
 from fastconv._conv.options import parse_options
-from fastconv._core import machine
+from fastconv._core import machine, system
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
 from fastconv._core.window import Window
@@ -124,9 +124,9 @@ def test_cache_sizes_come_from_the_system(tmp_path):
         for name, value in zip(("type", "level", "size"), cache, strict=True):
             (folder / name).write_text(f"{value}\n")
     (tmp_path / "index4").mkdir()  # some virtual machines list a cache and nothing about it
-    assert machine.cache_sizes(str(tmp_path)) == {
+    assert machine.cache_sizes(system.listed_caches(str(tmp_path))) == {
         "l1_bytes": 32 << 10,
         "l2_bytes": 256 << 10,
         "l3_bytes": 32 << 20,
     }
-    assert machine.cache_sizes(str(tmp_path / "missing")) == {}
+    assert machine.cache_sizes(system.listed_caches(str(tmp_path / "missing"))) == {}

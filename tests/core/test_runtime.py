@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import threadpoolctl
 
 import fastconv as fc
 from fastconv import runtime
+from fastconv._core import system
 
 
 def in_a_new_process(expression, **variables):
@@ -41,17 +43,25 @@ def test_importing_keeps_subnormal_numbers():
     ("files", "expected"),
     [
         ({"cpu.max": "200000 100000"}, 2),
-        ({"cpu.max": "max 100000"}, runtime.MAX_THREADS),
+        ({"cpu.max": "max 100000"}, math.inf),
         ({"pod/cpu.max": "150000 100000", "pod/box/cpu.max": "max 100000"}, 1.5),
         ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, runtime.MAX_THREADS),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ({"cpu/job/cpu.cfs_quota_us": "300000", "cpu/job/cpu.cfs_period_us": "100000"}, 3),
+        (
+            {"cpu,cpuacct/job/step/cpu.cfs_quota_us": "50", "cpu,cpuacct/job/step/cpu.cfs_period_us": "100"},
+            0.5,
+        ),
+        ({"cpu/other/cpu.cfs_quota_us": "100000", "cpu/other/cpu.cfs_period_us": "100000"}, math.inf),
     ],
 )
 def test_a_container_quota_limits_the_cores(tmp_path, files, expected):
-    for name, text in (files | {"membership": "0::/pod/box"}).items():
+    for name, text in (
+        files | {"membership": "4:cpu,cpuacct:/job/step\n3:cpuset:/other\n0::/pod/box"}
+    ).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert runtime._quota_cores(str(tmp_path), str(tmp_path / "membership")) == expected
+    assert system.quota_cores(str(tmp_path), str(tmp_path / "membership")) == expected
 
 
 def test_threadpoolctl_and_the_setter_share_one_setting():
