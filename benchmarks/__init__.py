@@ -1,9 +1,9 @@
 """fastconv beside its peers. `python -m benchmarks --help` describes the scoreboard.
 
 A suite (suites/) is a list of cases. A case builds a trial: fastconv's ways of doing one job, every
-set-up of every peer (peers/), and the right answer. measure.py turns trials into results, which
-report.py prints and publish.py writes into the manual. test_speed.py gives the same cases to
-pytest-benchmark.
+set-up of every peer (peers/), and the right answer. run.py has measure.py time each trial and memory.py weigh
+it, into a file (record.py) that report.py prints and publish.py writes into the manual. test_speed.py gives
+the same cases to pytest-benchmark.
 """
 
 import os

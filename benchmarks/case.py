@@ -1,7 +1,7 @@
 """What a suite declares: cases, and the trial that each one builds."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -28,8 +28,12 @@ class Trial:
     # The error of a result, from `error_against`. Every contender must stay under the tolerance.
     error: Callable[[Any], float] | None = None
     tolerance: float = 1e-4
-    # What no implementation can beat, such as one read of the input.
+    # What no implementation can beat on as many threads, such as one read of the input.
     floor: Call | None = None
+
+    def with_peers_listed(self) -> "Trial":
+        """Listing them loads their libraries."""
+        return replace(self, peers=list(self.peers))
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Case:
     target: float | None = None  # the least ratio of the fastest peer's time to fastconv's
     time_limit: float | None = None  # seconds
     flops: float | None = None  # of a direct sum, with a float64 operation counted as two
+    kinds: tuple[str, ...] = ()  # its suite's ratios are also summed up for each of these
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,13 @@ class Suite:
     cases: Callable[[int], Iterable[Case]]  # takes the seed
     threads: tuple[int, ...] = (1, 2)
     mean_target: float | None = None  # for the geometric mean of the ratios
-    floor_target: float | None = None  # a time within this factor of the floor also meets the target
+    losing_target: float | None = None  # the largest share of ratios under 1
+    floor_target: float | None = (
+        None  # a time within this factor of the floor meets the target, unless it loses
+    )
     has_peers: bool = True  # False where fastconv is compared with itself, so that no time is reused
+    effort: float = 1  # the share of the usual budget, for a suite of many short cases
+    shows_memory: bool = True
     environment: Mapping[str, str] = field(default_factory=dict)  # if any, it runs in its own process
 
 
@@ -76,6 +86,12 @@ def error_against(truth: Any, part: Any = ...) -> Callable[[Any], float]:
         values = np.asarray(result)[part]
         if values.shape != truth.shape or not np.array_equal(np.isfinite(values), known):
             return np.inf
-        return float(np.abs(np.subtract(values, truth, dtype=float)).max(where=known, initial=0) / scale)
+        with np.errstate(invalid="ignore"):
+            return float(
+                np.abs(np.subtract(values, truth, dtype=np.result_type(truth, float))).max(
+                    where=known, initial=0
+                )
+                / scale
+            )
 
     return error

@@ -14,7 +14,7 @@ import numpy as np
 import fastconv as fc
 from benchmarks.case import error_against
 from benchmarks.layer import Layer
-from benchmarks.measure import resident_megabytes
+from benchmarks.memory import resident_megabytes
 from benchmarks.report import digits, markdown
 
 LAYER = Layer((250, 3, 96, 96), 400, 8, "sigmoid", "mean", pool_grid=2)  # its batch is a chunk of the store

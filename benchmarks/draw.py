@@ -63,6 +63,92 @@ def _any_layer(rng: random.Random) -> Layer:
     )
 
 
+def _without_favour(rng: random.Random) -> Layer:
+    """Each setting is drawn on its own, and sizes are even on a logarithmic scale."""
+    axes = rng.choices([1, 2, 3], [15, 70, 15])[0]
+    channels, filters, groups = _spread(rng, 1, 512), _spread(rng, 1, 512), 1
+    kind = rng.choices(["dense", "grouped", "depthwise"], [65, 15, 20])[0]
+    if kind == "grouped":
+        groups = rng.choice([2, 3, 4, 8, 16, 32])
+        channels, filters = (groups * max(1, count // groups) for count in (channels, filters))
+    if kind == "depthwise":
+        groups, filters = channels, channels * rng.choice([1, 1, 1, 2])
+    lengths = [
+        [1, 2, 3, 3, 4, 5, 7, 9, 15, 31, 64],
+        [1, 1, 2, 3, 3, 3, 3, 4, 5, 5, 7, 11],
+        [1, 2, 3, 3, 3, 5],
+    ]
+    taps = [rng.choice(lengths[axes - 1]) for _ in range(axes)]
+    taps = taps if rng.random() < 0.15 else taps[:1] * axes
+    dilation = _spread(rng, 2, 36) if rng.random() < 0.25 and max(taps) > 1 else 1
+    padding = [rng.random() < 0.6] * axes
+    padding = [padded * dilation * (length // 2) for padded, length in zip(padding, taps, strict=True)]
+    side = _spread(rng, *[(32, 32_000), (7, 300), (6, 64)][axes - 1])
+    sides = (
+        [side] * axes if rng.random() < 0.5 else [_spread(rng, side * 2 // 3, side * 3 // 2) for _ in taps]
+    )
+    return Layer(
+        (rng.choice([1, 1, 2, 4, 8, 16, 32]), channels, *sides),
+        filters,
+        tuple(taps),
+        stride=rng.choices([1, 2, 3, 4], [60, 25, 7, 8])[0],
+        padding=padding[0] if len(set(padding)) == 1 else tuple(padding),
+        dilation=dilation,
+        groups=groups,
+    )
+
+
+def _fits(layer: Layer, least: float = 1e6) -> bool:
+    """Neither so small that only the call's overhead shows, nor so large that hundreds take too long."""
+    largest = max(layer.outputs, math.prod(layer.batch))
+    return min(layer.maps) > 0 and least <= layer.flops <= 4e9 and largest <= LARGEST_MAPS
+
+
+def plain_layers(seed: int, count: int = 500) -> list[tuple[Layer, bool]]:
+    """Convolutions of one to three axes, each with whether its channels come last."""
+    rng, layers = random.Random(seed), {}
+    while len(layers) < count:
+        if _fits(layer := _without_favour(rng)):
+            layers[layer] = rng.random() < 0.5
+    return list(layers.items())
+
+
+def deep_layers(seed: int, axes: int, count: int) -> list[Layer]:
+    """Padded kernels of 3 taps a side, over many channels."""
+    rng, layers = random.Random(seed), []
+    (least, most), sides = {2: ((64, 512), (7, 112)), 3: ((32, 128), (12, 48))}[axes]
+    while len(layers) < count:
+        channels = 16 * _spread(rng, least // 16, most // 16)
+        batch = (rng.choice([1, 1, 4] if axes == 2 else [1]), channels, *[_spread(rng, *sides)] * axes)
+        layer = Layer(batch, min(most, channels * rng.choice([1, 1, 2])), 3, "relu", padding=1)
+        layers += [layer] * (1e8 <= layer.flops <= 4e9 * (axes - 1) and layer not in layers)
+    return layers
+
+
+def depthwise_and_strided_layers(seed: int, count: int = 10) -> list[Layer]:
+    rng, layers = random.Random(seed), []
+    while len(layers) < count:
+        channels, depthwise = 8 * _spread(rng, 2, 64), len(layers) % 2 == 0
+        batch = (rng.choice([2, 8, 32]), channels, *[_spread(rng, 7, 112)] * 2)
+        kernel = rng.choice([3, 3, 5, 7] if depthwise else [1, 1, 2, 3, 3])
+        filters, groups = (channels, channels) if depthwise else (8 * _spread(rng, 2, 64), 1)
+        stride = rng.choice([1, 2] if depthwise else [2, 2, 2, 3])
+        layer = Layer(batch, filters, kernel, stride=stride, padding=(kernel - 1) // 2, groups=groups)
+        layers += [layer] * _fits(layer, least=5e6)
+    return layers
+
+
+def pools(seed: int, count: int = 8) -> list[tuple[tuple[int, ...], int, int, int]]:
+    """Inputs, each with a window, a stride and padding."""
+    rng, drawn = random.Random(seed), []
+    while len(drawn) < count:
+        shape = (rng.choice([1, 8, 32]), _spread(rng, 3, 512), *[_spread(rng, 7, 160)] * 2)
+        size, stride = rng.choice([(2, 2), (2, 2), (3, 2), (3, 2), (3, 1), (3, 3), (4, 4), (5, 1), (5, 3)])
+        padding = rng.choice([0, size // 2]) if stride < size else 0
+        drawn += [(shape, size, stride, padding)] * (5e4 <= math.prod(shape) <= 5e6)
+    return drawn
+
+
 def layers_like_the_headline(seed: int, count: int = 8) -> list[Layer]:
     return _draw(seed, count, _like_the_headline, least=1500)
 

@@ -1,156 +1,91 @@
-"""Runs a case: checks each contender's result, then takes its best time and peak memory."""
+"""Runs a case: checks every contender's result, then times them in turns, on this thread."""
 
-import ctypes
-import gc
-import sys
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from threadpoolctl import threadpool_limits
+from benchmarks.case import Call, Case, Setup, Suite, Trial
+from benchmarks.result import Figure, Result
+from benchmarks.timing import best_time, held_to, wait_until_idle
 
-from benchmarks.case import Call, Case, Setup, Suite, Trial, Way
+ROUNDS = 5
+PATIENCE = 10  # budgets; a slow contender sits out the remaining rounds once it has had this many
+LONG_CALL = 2.0  # seconds; warming up changes little in a call this long, so the first one counts
+HOPELESS, CLOSE = 2.0, 1.2  # a set-up's time over its peer's best, after one timing and after several
 
-SLOW_CALL = 0.5  # seconds; warming up changes little in a call this long, so it runs once
-CONTENDING = 1.3  # a set-up this much slower than the leader is not timed further
 
-
-@dataclass(frozen=True)
-class Figure:
-    seconds: float
+@dataclass
+class Contender:
+    name: str
+    call: Call
     error: float | None
-    megabytes: float | None
+    estimate: float  # seconds, from before the rounds
+    setup: int = 0  # its place among the trial's peers
+    rounds: list[float] = field(default_factory=list)
+    spent: float = 0
 
-
-@dataclass(frozen=True)
-class Result:
-    suite: str
-    case: str
-    shape: str
-    way: str
-    threads: int
-    ours: Figure
-    peers: dict[str, Figure]
-    reused: bool  # the peers' figures come from an earlier run
-    floor: float | None
-    flops: float | None
-    goal: str
-    met: bool | None
+    def take_turn(self, budget: float) -> None:
+        """A short call runs at least twice, as the first finds the caches cold and the workers asleep."""
+        if self.spent < max(PATIENCE * budget, 1e-3):
+            wait_until_idle()
+            start = time.perf_counter()
+            self.rounds.append(best_time(self.call, budget / ROUNDS, 1 + (self.estimate < budget / 2)))
+            self.spent += time.perf_counter() - start
 
     @property
-    def fastest_peer(self) -> str | None:
-        return min(self.peers, key=lambda name: self.peers[name].seconds, default=None)
-
-    @property
-    def ratio(self) -> float | None:
-        return self.peers[self.fastest_peer].seconds / self.ours.seconds if self.fastest_peer else None
+    def figure(self) -> Figure:
+        return Figure(self.rounds, self.error, self.setup)
 
 
-@contextmanager
-def held_to(threads: int) -> Iterator[None]:
-    """Give every loaded library, fastconv included, the same number of threads."""
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(threads)
-    if cv2 := sys.modules.get("cv2"):
-        cv2.setNumThreads(threads)
-    with threadpool_limits(threads):
-        yield
-
-
-def wait_until_idle() -> None:
-    """Let the last library's workers stop spinning, or they steal a core from the next."""
-    for _ in range(100):
-        before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.001:
-            return
-
-
-def best_time(call: Call, budget: float, least: int = 3) -> float:
-    best, repeats, rounds, deadline = float("inf"), 1, 0, time.perf_counter() + budget
-    while rounds < least or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        best = min(best, (time.perf_counter() - start) / repeats)
-        repeats, rounds = max(1, int(1e-4 / best)), rounds + 1  # a tiny call is timed in batches
-    return best
-
-
-def resident_megabytes() -> dict[str, float]:
-    lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
-    return {words[0].rstrip(":"): int(words[1]) * 1024 / 1e6 for words in lines if words[-1:] == ["kB"]}
-
-
-def watch_memory() -> Callable[[], float | None]:
-    """Return a reader of how far resident memory has risen at its peak, code and mapped files aside."""
-    with suppress(OSError, AttributeError):  # Linux with glibc only
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-        start = resident_megabytes()["RssAnon"]
-
-        def peak() -> float:
-            now = resident_megabytes()
-            return max(0.0, now["VmHWM"] - now["RssFile"] - start)
-
-        return peak
-    return lambda: None
-
-
-def contend(name: str, setup: Setup, trial: Trial, budget: float, leader: float = float("inf")) -> Figure:
-    wait_until_idle()
-    peak = watch_memory()
+def enter(name: str, setup: Setup, trial: Trial, place: int = 0) -> Contender:
+    """Set a contender up and check its result."""
     call = setup()
+    wait_until_idle()
     start = time.perf_counter()
     result = call()
     seconds = time.perf_counter() - start
-    megabytes = peak()
     error = trial.error(result) if trial.error else None
     if error is not None and not error <= trial.tolerance:
         raise AssertionError(f"{name} is wrong: its error is {error:.1e}, over {trial.tolerance:.0e}")
-    del result
-    if seconds < SLOW_CALL or seconds < leader * CONTENDING:
-        seconds = min(seconds, best_time(call, budget / 20, least=1))
-    if seconds < min(SLOW_CALL, leader * 2):
-        seconds = min(seconds, best_time(call, 0, least=1))
-    if seconds < min(SLOW_CALL, leader * CONTENDING):
-        seconds = min(seconds, best_time(call, budget))
-    return Figure(seconds, error, megabytes)
+    if seconds > LONG_CALL:
+        return Contender(name, call, error, seconds, place, [seconds], spent=float("inf"))
+    return Contender(name, call, error, seconds, place)
 
 
-def measure_way(name: str, way: Way, trial: Trial, budget: float, threads: int) -> Figure:
-    def run() -> Figure:
-        with held_to(threads):  # OpenMP's limit belongs to the thread that sets it
-            return contend(name, way.setup, trial, budget)
+def finalists(trial: Trial, budget: float) -> list[Contender]:
+    """Each peer's best set-up, and its second if that is close. The others are freed as they drop out."""
+    setups, best = list(trial.peers), dict[str, list[Contender]]()
+    names = [name for name, _ in setups]
+    for place, (name, setup) in enumerate(setups):
+        new, rivals = enter(name, setup, trial, place), best.get(name, [])
+        if names.count(name) > 1 and not new.rounds:
+            wait_until_idle()
+            new.estimate = min(new.estimate, best_time(new.call, budget / 50, least=1))
+            if new.estimate < min([PATIENCE * budget / 2, *(HOPELESS * one.estimate for one in rivals)]):
+                new.estimate = min(new.estimate, best_time(new.call, budget / 10, least=1))
+        first, *others = sorted([*rivals, new], key=lambda one: one.estimate)
+        best[name] = [first, *(one for one in others[:1] if one.estimate < CLOSE * first.estimate)]
+    return [one for kept in best.values() for one in kept]
 
-    # A thread keeps its scratch between calls, so only a new thread shows it in the peak.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()
 
-
-def measure_peers(trial: Trial, budget: float) -> dict[str, Figure]:
+def best_of_each(contenders: Iterable[Contender]) -> dict[str, Figure]:
     best: dict[str, Figure] = {}
-    for name, setup in trial.peers:
-        leader = min((figure.seconds for figure in best.values()), default=float("inf"))
-        figure = contend(name, setup, trial, budget, leader)
-        if name not in best or figure.seconds < best[name].seconds:
-            best[name] = figure
+    for one in contenders:
+        if one.name not in best or one.figure.seconds < best[one.name].seconds:
+            best[one.name] = one.figure
     return best
 
 
 def judge(
     suite: Suite, case: Case, seconds: float, peers: dict[str, Figure], floor: float | None
 ) -> tuple[str, bool | None]:
-    """The case's goal in words, and whether it is met."""
+    """The case's goal in words, and whether it is met. Being near the floor never excuses a loss."""
     goals, checks = [], []
     if case.target and peers:
+        ratio = min(figure.seconds for figure in peers.values()) / seconds
+        near_floor = bool(suite.floor_target and floor and seconds <= suite.floor_target * floor)
         goals.append(f"{case.target:.3g}x")
-        checks.append(min(figure.seconds for figure in peers.values()) >= case.target * seconds)
-        if suite.floor_target and floor:
-            checks[0] |= seconds <= suite.floor_target * floor
+        checks.append(ratio >= case.target or (near_floor and ratio >= 1))
     if case.time_limit:
         goals.append(f"{case.time_limit * 1e6:g} us")
         checks.append(seconds <= case.time_limit)
@@ -161,17 +96,23 @@ def measure(
     suite: Suite, case: Case, threads: int, budget: float, saved: dict[str, Figure] | None = None
 ) -> list[Result]:
     """One result for each way in. `saved` stands in for the peers."""
-    gc.collect()
     with held_to(threads):
-        trial = case.build(threads)
-    ours = {name: measure_way(name, way, trial, 2 * budget, threads) for name, way in trial.ways.items()}
+        trial = case.build(threads).with_peers_listed()
     with held_to(threads):  # again, for the libraries that building the trial loaded
-        peers = measure_peers(trial, budget) if saved is None else saved
-        floor = best_time(trial.floor, budget / 2) if trial.floor else None
+        ours = [enter(name, way.setup, trial) for name, way in trial.ways.items()]
+        theirs = finalists(trial, budget) if saved is None else []
+        floors = [enter("floor", lambda: trial.floor, Trial({}))] if trial.floor else []
+        for _ in range(ROUNDS):
+            for contender in (*ours, *theirs, *floors):
+                contender.take_turn(budget)
+    peers = best_of_each(theirs) if saved is None else saved
+    floor = floors[0].figure.seconds if floors else None
     results = []
-    for name, way in trial.ways.items():
+    for one, way in zip(ours, trial.ways.values(), strict=True):
         rivals = {peer: figure for peer, figure in peers.items() if peer in (way.rivals or peers)}
-        verdict = judge(suite, case, ours[name].seconds, rivals, floor)
-        where = (suite.name, case.name, case.shape, name, threads)
-        results.append(Result(*where, ours[name], rivals, bool(saved), floor, case.flops, *verdict))
+        verdict = judge(suite, case, one.figure.seconds, rivals, floor)
+        where = (suite.name, case.name, case.shape, one.name, threads)
+        results.append(
+            Result(*where, one.figure, rivals, bool(saved), floor, case.flops, *verdict, list(case.kinds))
+        )
     return results

@@ -8,7 +8,6 @@ such processes, which have a warm allocator.
 import argparse
 import math
 import multiprocessing
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ import numpy as np
 
 import fastconv as fc
 from benchmarks import report
-from benchmarks.measure import held_to
+from benchmarks.timing import held_to, warm_the_allocator
 
 Function = Callable[[np.ndarray], Any]
 SHAPES, PROCESSES = 300, 3
@@ -114,7 +113,7 @@ def time_case(pair: Pair, sides: tuple[int, int], threads: int, seed: int) -> np
 
 
 def time_cases(size: int, options: argparse.Namespace) -> dict[tuple[str, tuple[int, int]], np.ndarray]:
-    np.ones(300 << 20, np.uint8)  # faults in the memory that the allocator then keeps
+    warm_the_allocator()
     return {
         (name, sides): time_case(pair, sides, options.threads, options.seed)
         for name, pair in pairs()
@@ -143,7 +142,6 @@ def main() -> None:
     parser.add_argument("-t", "--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    os.environ |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
     least: dict[tuple[str, tuple[int, int]], np.ndarray] = {}
     for size in [0, 1, 2] * PROCESSES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.measure import held_to
 from benchmarks.suites import all_suites
+from benchmarks.timing import held_to
 
 CASES = [
     pytest.param(suite, case, threads, id=f"{suite.name}-{case.name}-{threads}")

@@ -17,9 +17,10 @@ ROUNDS, BUDGET = 5, 0.02
 
 def serve(checkout: str, pipe: Connection) -> None:
     sys.path.insert(0, checkout)
-    from benchmarks.measure import best_time, held_to, wait_until_idle
     from benchmarks.suites import all_suites
+    from benchmarks.timing import best_time, held_to, wait_until_idle, warm_the_allocator
 
+    warm_the_allocator()
     cases = {(suite.name, case.name): case for suite in all_suites() for case in suite.cases(0)}
     pipe.send(
         [

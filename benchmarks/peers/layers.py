@@ -1,4 +1,4 @@
-"""A layer in torch, ONNX Runtime, OpenVINO and SciPy. Every call returns the NCHW result."""
+"""A layer in torch, ONNX Runtime, OpenVINO, ncnn and SciPy. Every call returns the NCHW result."""
 
 import math
 import os
@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 
 from benchmarks.case import Call, Setup, installed
-from benchmarks.layer import THRESHOLD, Layer
+from benchmarks.layer import THRESHOLD, Layer, channels_last_view
+from benchmarks.peers import ncnn_nets
 from benchmarks.peers.graphs import Engine, Graph, engines
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -24,7 +25,8 @@ def chunk_sizes(images: int) -> list[int]:
 
 def _normalizing_filters(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Filters that ignore a patch's mean, and the one that takes it."""
-    return weight - weight.mean(axis=(1, 2, 3), keepdims=True), np.full_like(weight[:1], 1 / weight[0].size)
+    means = weight.mean(axis=tuple(range(1, weight.ndim)), keepdims=True)
+    return weight - means, np.full_like(weight[:1], 1 / weight[0].size)
 
 
 def torch_layer(layer: Layer, arrays: Arrays, chunk: int, channels_last: bool) -> Call:
@@ -32,12 +34,13 @@ def torch_layer(layer: Layer, arrays: Arrays, chunk: int, channels_last: bool) -
     from torch.nn import functional
 
     def tensor(array: np.ndarray) -> torch.Tensor:
-        order = torch.channels_last if channels_last else torch.contiguous_format
+        last = torch.channels_last if layer.axes == 2 else torch.channels_last_3d
+        order = last if channels_last else torch.contiguous_format
         return torch.from_numpy(array).contiguous(memory_format=order)
 
-    centred, box = map(tensor, _normalizing_filters(arrays[1]))
+    centred, box = map(tensor, _normalizing_filters(arrays[1])) if layer.normalize else (None, None)
     images, weight, bias = tensor(arrays[0]), tensor(arrays[1]), torch.from_numpy(arrays[2])
-    convolve = partial(functional.conv2d, **layer.geometry)
+    convolve = partial(getattr(functional, f"conv{layer.axes}d"), **layer.geometry)
     pool = {
         None: lambda z: z,
         "max": partial(functional.max_pool2d, kernel_size=layer.window, ceil_mode=bool(layer.pool_grid)),
@@ -63,6 +66,43 @@ def torch_layer(layer: Layer, arrays: Arrays, chunk: int, channels_last: bool) -
             return (step(images) if whole else torch.cat([step(x) for x in images.split(chunk)])).numpy()
 
     return run
+
+
+def torch_in_the_same_layout(layer: Layer, arrays: Arrays, last: bool) -> Iterator[tuple[str, Setup]]:
+    """One plain call, on tensors that lie as fastconv's arrays do. Its filters may lie either way."""
+    if not installed("torch"):
+        return
+    import torch
+
+    def setup(filters_last: bool, as_image: bool) -> Call:
+        x, weight, bias = arrays
+        x, weight = (
+            channels_last_view(x) if last else x,
+            channels_last_view(weight) if filters_last else weight,
+        )
+        x, weight, bias = map(torch.from_numpy, (x, weight, bias))
+        if as_image:  # conv1d would first copy the signal to channels first
+            order, geometry = torch.channels_last, layer.geometry | {"padding": (0, layer.padding)}
+            x, weight = (tensor.unsqueeze(2).contiguous(memory_format=order) for tensor in (x, weight))
+            return lambda: torch.nn.functional.conv2d(x, weight, bias, **geometry).numpy()[:, :, 0]
+        convolve, geometry = getattr(torch.nn.functional, f"conv{layer.axes}d"), layer.geometry
+        return lambda: convolve(x, weight, bias, **geometry).numpy()
+
+    yield "torch", partial(setup, False, False)
+    if last:
+        yield "torch", partial(setup, True, layer.axes == 1)
+
+
+def torch_peers(layer: Layer, arrays: Arrays, chunk: int) -> Iterator[tuple[str, Setup]]:
+    if installed("torch"):
+        import torch  # noqa: F401  it is then held to the thread count
+
+        for channels_last in (True, False):
+            yield "torch", partial(torch_layer, layer, arrays, chunk, channels_last)
+
+
+def ncnn_peers(layer: Layer, arrays: Arrays, threads: int) -> Iterator[tuple[str, Setup]]:
+    return (("ncnn", setup) for setup in ncnn_nets.layer_setups(layer, arrays, threads))
 
 
 def _layer_graph(layer: Layer, weight: np.ndarray, bias: np.ndarray) -> Graph:
@@ -129,9 +169,6 @@ def layer_peers(layer: Layer, arrays: Arrays, threads: int) -> Iterator[tuple[st
     for chunk in chunk_sizes(len(x)):
         for name, engine in engines(x.dtype, held_to_avx2):
             yield name, partial(graph_call, _layer_graph(layer, weight, bias), engine, x, chunk, threads)
-        if installed("torch"):
-            import torch
-
-            torch.set_num_threads(threads)
-            for channels_last in (True, False):
-                yield "torch", partial(torch_layer, layer, arrays, chunk, channels_last)
+        yield from torch_peers(layer, arrays, chunk)
+    if not held_to_avx2:  # like ONNX Runtime, ncnn has no setting for that
+        yield from ncnn_peers(layer, arrays, threads)

@@ -1,4 +1,4 @@
-"""Layers beside torch, ONNX Runtime and OpenVINO: well-known ones, and shapes drawn from a seed."""
+"""Layers beside torch, ONNX Runtime, OpenVINO and ncnn: well-known ones, and shapes drawn from a seed."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,15 +8,21 @@ from itertools import chain
 import numpy as np
 
 import fastconv as fc
-from benchmarks.case import Call, Case, Suite, Trial, Way, error_against, installed, ready
-from benchmarks.draw import any_layers, layers_like_the_headline
-from benchmarks.layer import Layer
-from benchmarks.peers.layers import layer_peers, scipy_layer
+from benchmarks.case import Call, Case, Suite, Trial, Way, installed, ready
+from benchmarks.draw import any_layers, deep_layers, layers_like_the_headline, plain_layers
+from benchmarks.layer import Layer, channels_last
+from benchmarks.peers.layers import (
+    layer_peers,
+    ncnn_peers,
+    scipy_layer,
+    torch_in_the_same_layout,
+    torch_peers,
+)
 
 HEADLINE = Layer((16, 3, 64, 64), 400, 8, "sigmoid", "mean", 19)
 WELL_KNOWN = {  # each with its target
-    "Headline": (HEADLINE, 4),
-    "Headline, float64": (replace(HEADLINE, batch=(8, 3, 64, 64), dtype="float64"), 8),
+    "Headline": (HEADLINE, 5.3),
+    "Headline, float64": (replace(HEADLINE, batch=(8, 3, 64, 64), dtype="float64"), 10.5),
     "Headline, unpooled": (Layer((8, 3, 64, 64), 400, 8, "sigmoid"), 2),
     "Coates-Ng": (Layer((16, 3, 32, 32), 1600, 6, "relu", "mean", 13), 2.5),
     "Satellite (MOSAIKS)": (Layer((2, 3, 256, 256), 1024, 3, "relu", "mean", pool_grid=1), 2.5),
@@ -44,6 +50,15 @@ IN_THE_FIELD = {  # each with the way in that its users take
     "Grouped": (Layer((8, 256, 28, 28), 256, 3, "relu", padding=1, groups=32), "FilterBank"),
     "Dilated": (Layer((2, 128, 33, 33), 128, 3, "relu", padding=4, dilation=4), "FilterBank"),
 }
+DEEP = [  # channels and side, as in VGG and ResNet
+    Layer((images, channels, side, side), channels, 3, "relu", padding=1)
+    for channels, side in ((64, 56), (128, 28), (256, 14), (512, 7))
+    for images in (1, 8)
+]
+VOLUMES = [
+    Layer((1, width, *[side] * 3), width, 3, "relu", padding=1)
+    for width, side in ((32, 48), (64, 32), (128, 16))
+]
 HELD_TO_AVX2 = {
     "FASTCONV_ISA": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -66,7 +81,7 @@ def trial(layer: Layer, ways: tuple[str, ...], threads: int, with_scipy: bool = 
         if name == "conv2d":  # only torch also takes its filters unprepared
             return Way(ready(fc.conv2d, x, weight, bias, **layer.options), rivals=("torch",))
         if name == "NHWC":
-            return Way(partial(bank, np.ascontiguousarray(x.transpose(0, 2, 3, 1)), weight, name))
+            return Way(partial(bank, channels_last(x), weight, name))
         if name in ("uint8", "int16"):
             pixels = np.rint(x * 255).astype(name)
             if layer.normalize:
@@ -74,16 +89,53 @@ def trial(layer: Layer, ways: tuple[str, ...], threads: int, with_scipy: bool = 
             return Way(partial(bank, pixels, weight / 255))
         return Way(partial(bank, x, weight))
 
-    # The last image and a spread of filters show a wrong result at a fraction of the cost.
-    rows = np.unique(np.linspace(0, layer.filters - 1, 12).astype(int))
-    maps = np.concatenate([rows, rows + layer.filters]) if layer.activation == "split_relu" else rows
-    error = error_against(layer.reference(x[-1], weight, bias, rows), (-1, maps))
+    error = layer.error(x, weight, bias)
     peers = layer_peers(layer, arrays, threads)
     if with_scipy and threads == 1 and installed("scipy"):
         peers = chain(peers, [("scipy.signal", partial(scipy_layer, layer, arrays))])
     return Trial(
         {name: way(name) for name in ways}, peers, error, 1e-3 if layer.dtype == "float32" else 1e-11
     )
+
+
+def bank_trial(layer: Layer, threads: int) -> Trial:
+    """Against the peer to beat: ncnn on images, and torch on volumes."""
+    arrays = x, weight, bias = layer.data()
+    peers = ncnn_peers(layer, arrays, threads) if layer.axes == 2 else torch_peers(layer, arrays, len(x))
+    ours = Way(lambda: partial(fc.FilterBank(weight, bias, **layer.options), x))
+    return Trial({"FilterBank": ours}, peers, layer.error(*arrays), 1e-3)
+
+
+def banks(layers: list[Layer], target: float) -> list[Case]:
+    return [
+        Case(str(one), partial(bank_trial, one), target=target, flops=one.flops)
+        for one in dict.fromkeys(layers)
+    ]
+
+
+def plain_trial(layer: Layer, last: bool, threads: int) -> Trial:
+    """conv1d, conv2d or conv3d against torch's function of that name, both with unprepared filters."""
+    arrays = x, weight, bias = layer.data()
+    name, options = f"conv{layer.axes}d", layer.options | {"layout": "NHWC" if last else "NCHW"}
+    call = partial(getattr(fc, name), channels_last(x) if last else x, weight, bias, **options)
+    order = (0, layer.axes + 1, *range(1, layer.axes + 1))
+    ours = Way(lambda: (lambda: call().transpose(order)) if last else call)
+    return Trial({name: ours}, torch_in_the_same_layout(layer, arrays, last), layer.error(*arrays), 1e-3)
+
+
+def drawn(seed: int) -> Iterator[Case]:
+    for layer, last in plain_layers(seed):
+        depthwise = layer.groups == layer.batch[1] > 1
+        kinds = {
+            f"{layer.axes}-D": True,
+            "channels last" if last else "channels first": True,
+            "depthwise" if depthwise else "grouped": layer.groups > 1,
+            "strided": layer.stride > 1,
+            "dilated": layer.dilation > 1,
+            "pointwise": max(layer.taps) == 1,
+        }
+        name, build = f"{layer}{', channels last' * last}", partial(plain_trial, layer, last)
+        yield Case(name, build, target=0.8, flops=layer.flops, kinds=tuple(filter(kinds.get, kinds)))
 
 
 def case(
@@ -110,13 +162,29 @@ def ways_in(seed: int) -> Iterator[Case]:
 SUITES = [
     Suite("layers", "Well-known layers", well_known),
     Suite(
+        "drawn",
+        "500 drawn convolutions against torch in the same layout",
+        drawn,
+        mean_target=2.5,
+        losing_target=0.03,
+        effort=0.2,
+        shows_memory=False,
+    ),
+    Suite(
+        "deep",
+        "Deep 3x3 banks against ncnn",
+        lambda seed: banks(DEEP + deep_layers(seed, 2, 8), 1),
+        mean_target=1.4,
+    ),
+    Suite("deep-3d", "3x3x3 banks against torch", lambda seed: banks(VOLUMES + deep_layers(seed, 3, 4), 3.5)),
+    Suite(
         "similar",
         "Drawn layers like the headline",
         lambda seed: [case(layer, 3) for layer in layers_like_the_headline(seed)],
     ),
     Suite(
         "random",
-        "Drawn layers of every kind",
+        "Drawn layers with activations and pooling",
         lambda seed: [case(layer, 0.95) for layer in any_layers(seed)],
         mean_target=2,
     ),

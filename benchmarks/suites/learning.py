@@ -129,7 +129,7 @@ def features_trial(threads: int) -> Trial:
 def cases(seed: int) -> Iterator[Case]:
     if installed("sklearn"):
         shape = f"{PATCHES:,} patches, {VISIBLE}-{HIDDEN}-{VISIBLE}"
-        yield Case("Autoencoder cost and gradient", cost_trial, shape, target=2)
+        yield Case("Autoencoder cost and gradient", cost_trial, shape, target=2.5)
         yield Case(
             f"Autoencoder, {STEPS} L-BFGS steps with their line searches", steps_trial, shape, target=2
         )
@@ -137,4 +137,4 @@ def cases(seed: int) -> Iterator[Case]:
         yield Case("Coates-Ng features", features_trial, shape, target=5)
 
 
-SUITES = [Suite("learning", "The learning pipeline", cases, threads=(2,))]
+SUITES = [Suite("learning", "The learning pipeline", cases)]

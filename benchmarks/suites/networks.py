@@ -1,4 +1,4 @@
-"""Gradients of the well-known layers, and LeNet-5's training and prediction."""
+"""LeNet-5's training and prediction."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,71 +6,11 @@ from typing import Any
 
 import numpy as np
 
-import fastconv as fc
-from benchmarks.case import Call, Case, Suite, Trial, Way, error_against, installed, ready
-from benchmarks.layer import Layer
+from benchmarks.case import Call, Case, Suite, Trial, Way, installed, ready
 from benchmarks.peers.graphs import Engine, Graph, engines
-from benchmarks.suites.layers import WELL_KNOWN
 from fastconv import nn
 
-FEW_CHANNELS = 8
 EPOCH_IMAGES, BATCH_SIZE, LEARNING_RATE, MOMENTUM = 60_000, 64, 0.01, 0.9
-
-
-def torch_backward(layer: Layer, arrays: tuple[np.ndarray, ...], channels_last: bool) -> Call:
-    import torch
-
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    tensors = [torch.from_numpy(array).contiguous(memory_format=layout) for array in arrays]
-    geometry = [[value] * 2 for value in (layer.stride, layer.padding, layer.dilation)]
-    arguments = (*tensors, [layer.filters], *geometry, False, [0, 0], layer.groups, [True] * 3)
-    return lambda: tuple(result.numpy() for result in torch.ops.aten.convolution_backward(*arguments))
-
-
-def backward_trial(layer: Layer, threads: int) -> Trial:
-    x, weight, _ = layer.data()
-    dy = np.random.default_rng(1).random((len(x), layer.filters, *layer.maps), x.dtype.type) - 0.5
-    ours = Way(ready(fc.conv2d_backward, dy, x, weight, **layer.geometry))
-    if not installed("torch"):
-        return Trial({"conv2d_backward": ours})
-    peers = [("torch", partial(torch_backward, layer, (dy, x, weight), last)) for last in (True, False)]
-    # In float64 the largest of these would take gigabytes, so the two libraries check each other.
-    return Trial({"conv2d_backward": ours}, peers, error_against(peers[0][1]()()), 1e-3)
-
-
-def backward_cases(seed: int) -> Iterator[Case]:
-    for name, (layer, _) in WELL_KNOWN.items():
-        if name != "Headline, unpooled":
-            bare = Layer(layer.batch, layer.filters, layer.kernel, dtype=layer.dtype, **layer.geometry)
-            target = 2 if layer.batch[1] <= FEW_CHANNELS else 1
-            yield Case(name, partial(backward_trial, bare), str(bare), target, flops=2 * bare.flops)
-
-
-def torch_pool_backward(kind: str, dy: np.ndarray, x: np.ndarray, size: int, stride: int, last: bool) -> Call:
-    """Unlike fastconv, torch is given the positions of the maxima, which its forward pass keeps."""
-    import torch
-
-    layout = torch.channels_last if last else torch.contiguous_format
-    dy, x = (torch.from_numpy(array).contiguous(memory_format=layout) for array in (dy, x))
-    y = getattr(torch.nn.functional, f"{kind}_pool2d")(x.requires_grad_(), size, stride)
-    return lambda: torch.autograd.grad(y, x, dy, retain_graph=True)[0].numpy()
-
-
-def pool_trial(kind: str, shape: tuple[int, ...], size: int, stride: int, threads: int) -> Trial:
-    x = np.random.default_rng(0).random(shape, np.float32)
-    arguments = fc.avg_pool2d(x, size, stride), x, size, stride
-    ways = {"backward": Way(ready(getattr(fc, f"{kind}_pool2d_backward"), *arguments))}
-    if not installed("torch"):
-        return Trial(ways)
-    peers = [("torch", partial(torch_pool_backward, kind, *arguments, last)) for last in (True, False)]
-    return Trial(ways, peers, error_against(peers[0][1]()()))
-
-
-def pool_cases(seed: int) -> Iterator[Case]:
-    for shape, size, stride in ((64, 6, 28, 28), 2, 2), ((8, 64, 112, 112), 2, 2), ((8, 64, 112, 112), 3, 2):
-        for kind in ("max", "avg"):
-            name = f"{'x'.join(map(str, shape))}, {kind} {size}, stride {stride}"
-            yield Case(name, partial(pool_trial, kind, shape, size, stride))
 
 
 def digits(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -160,7 +100,5 @@ def lenet_cases(seed: int) -> Iterator[Case]:
 
 
 SUITES = [
-    Suite("gradients", "Gradients of well-known layers", backward_cases, threads=(2,)),
-    Suite("unpooling", "Gradients of pooling", pool_cases, threads=(2,)),
     Suite("lenet", "The modern LeNet-5", lenet_cases, threads=(2,)),
 ]

@@ -10,8 +10,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import fastconv as fc
 from benchmarks.case import Call, Case, Setup, Suite, Trial, Way, error_against, installed, ready
+from benchmarks.draw import pools
+from benchmarks.layer import channels_last_view
 from benchmarks.peers.graphs import Graph, engines
 from benchmarks.peers.layers import graph_call
+from benchmarks.timing import one_read
 
 WINDOWS = [  # input, window, stride
     ((8, 400, 57, 57), 19, 19),
@@ -79,16 +82,18 @@ def pool_trial(
     shape: tuple[int, ...], kind: str, window: int, stride: int, dtype: str, last: bool, threads: int
 ) -> Trial:
     x = np.random.default_rng(0).random(shape, np.float32).astype(dtype, copy=False)
-    stored = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x
+    stored = channels_last_view(x) if last else x
     windows = sliding_window_view(x[-1, -1, :256].astype(float), (window, window))[::stride, ::stride]
     truth = (np.max if kind == "max" else np.mean)(windows, axis=(2, 3))
     ours = Way(ready(getattr(fc, f"{kind}_pool2d"), stored, window, stride))
-    peers = pool_peers(x, kind, window, stride, threads)
-    return Trial({"pool2d": ours}, peers, error_against(truth, (-1, -1, slice(len(truth)))), floor=x.max)
+    peers = list(pool_peers(x, kind, window, stride, threads))
+    error = error_against(truth, (-1, -1, slice(len(truth))))
+    return Trial({"pool2d": ours}, peers, error, floor=one_read(x, threads))
 
 
 def pooling(seed: int) -> Iterator[Case]:
     rows = [(*row, "float32", False) for row in WINDOWS] + OTHER_WINDOWS
+    rows += [(*row[:3], "float32", index % 2 == 1) for index, row in enumerate(pools(seed))]
     for (shape, window, stride, dtype, last), kind in product(rows, ("max", "avg")):
         name = f"{kind}_pool2d, {times(shape)}, window {window}, stride {stride}"
         name += ", channels last" * last + f", {dtype}" * (dtype != "float32")
@@ -106,7 +111,10 @@ def block_trial(
     error = error_against(block_reduce(image[: 4 * block[0]].astype(float), block, function), slice(4))
     peers = [("scikit-image", ready(block_reduce, image, block, function))]
     return Trial(
-        {"block_reduce": Way(ready(fc.block_reduce, image, block, function))}, peers, error, floor=image.max
+        {"block_reduce": Way(ready(fc.block_reduce, image, block, function))},
+        peers,
+        error,
+        floor=one_read(image, threads),
     )
 
 
@@ -131,7 +139,9 @@ def volume_trial(block: tuple[int, int, int], threads: int) -> Trial:
 
         peers = [("tinybrain", ready(lambda: downsample_with_averaging(volume, block)[0]))]
     # tinybrain truncates its means to uint8, so the tolerance is one level.
-    return Trial(ways, peers, error_against(corner, np.s_[:32, :32]), 1 / corner.max(), floor=volume.max)
+    return Trial(
+        ways, peers, error_against(corner, np.s_[:32, :32]), 1 / corner.max(), floor=one_read(volume, threads)
+    )
 
 
 def volumes(seed: int) -> Iterator[Case]:
@@ -142,7 +152,14 @@ def volumes(seed: int) -> Iterator[Case]:
 
 
 SUITES = [
-    Suite("pooling", "Pooling", pooling, floor_target=1.5),
+    Suite(
+        "pooling",
+        "Pooling against torch, ONNX Runtime and OpenVINO",
+        pooling,
+        mean_target=2,
+        floor_target=1.5,
+        effort=0.5,
+    ),
     Suite("blocks", "block_reduce against scikit-image", blocks, (1,), mean_target=20),
     Suite("volumes", "block_reduce on a microscopy volume", volumes, (1,)),
 ]

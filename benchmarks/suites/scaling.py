@@ -69,7 +69,7 @@ def size_scaling(seed: int) -> Iterator[Case]:
     for name in ("Headline", "LeNet C1", "VGG", "Gabor bank"):
         layer = WELL_KNOWN[name][0]
         images, channels, height, width = layer.batch
-        taller = 10 * (height + 2 * layer.padding - layer.span + 1) + layer.span - 1 - 2 * layer.padding
+        taller = 10 * (height + 2 * layer.padding - layer.kernel + 1) + layer.kernel - 1 - 2 * layer.padding
         batches = {
             "images": (10 * images, channels, height, width),
             "pixels": (images, channels, taller, width),

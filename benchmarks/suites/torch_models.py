@@ -1,4 +1,4 @@
-"""Whole PyTorch models under fastconv.torch, beside torch in both layouts, ONNX Runtime and OpenVINO."""
+"""Whole PyTorch models under fastconv.torch, beside torch, ONNX Runtime, OpenVINO and ncnn."""
 
 import copy
 import io
@@ -11,13 +11,14 @@ import numpy as np
 
 from benchmarks.case import Call, Case, Setup, Suite, Trial, Way, error_against, installed
 from benchmarks.peers.graphs import Engine, engines
+from benchmarks.peers.ncnn_nets import model_call
 
 # The input, the batches' sizes, and the targets over torch and over the engines.
 CASES = {
     "ResNet-18": ((3, 224, 224), (1, 4), 2, 1.5),
     "VGG-11": ((3, 224, 224), (1,), 2, 1.5),
-    "ResNet-50": ((3, 224, 224), (1,), 1.3, None),
-    "MobileNetV2": ((3, 224, 224), (1, 4), 1, None),
+    "ResNet-50": ((3, 224, 224), (1,), 1.3, 1),
+    "MobileNetV2": ((3, 224, 224), (1, 4), 1, 1),
     "2-D U-Net": ((1, 176, 208), (1,), 2, None),
     "3-D U-Net": ((1, 40, 40, 48), (1,), 3, None),
 }
@@ -62,6 +63,7 @@ def trial(name: str, batch: int, against_engines: bool, threads: int) -> Trial:
     peers: list[tuple[str, Setup]] = [("torch", partial(in_layout, model, x, last)) for last in (True, False)]
     if against_engines:
         peers = [(peer, partial(exported, run, model, x, threads)) for peer, run in engines(np.dtype("f4"))]
+        peers += [("ncnn", partial(model_call, model, x, threads))] * installed("ncnn")
     return Trial(
         {"accelerate": Way(partial(accelerated, model, x))}, peers, error_against(model(x[:1]), slice(1))
     )
@@ -76,5 +78,5 @@ def cases(against_engines: bool, seed: int) -> Iterator[Case]:
 
 SUITES = [
     Suite("models", "PyTorch models against torch's better layout", partial(cases, False)),
-    Suite("engines", "PyTorch models against ONNX Runtime and OpenVINO", partial(cases, True)),
+    Suite("engines", "PyTorch models against ONNX Runtime, OpenVINO and ncnn", partial(cases, True)),
 ]
