@@ -27,6 +27,9 @@ struct Levels {
   // (Winograd).
   static constexpr Level kFourierRange = (sizeof(T) == 4 ? 6 : 14) * kOctave;
   static constexpr Level kWinogradRange = (sizeof(T) == 4 ? 4 : 12) * kOctave;
+  static constexpr Level kWideRange = (sizeof(T) == 4 ? 34 : 14) * kOctave;  // of an FFT in float64
+  // Values this much further down fit in what is left of the allowance, so their terms may be left out.
+  static constexpr Level kNegligible = (sizeof(T) == 4 ? 20 : 36) * kOctave;
 
   // Data and weights within so many octaves of 1 have spectra that neither overflow nor lose digits.
   static constexpr int kOrdinaryData = kBias * 2 / 5, kOrdinaryWeights = kBias / 4;

@@ -21,7 +21,13 @@ enum Remedy : Level {
   kFirstPass = -6,  // on the data as it is; later passes count down from here
 };
 
-constexpr Index kMostPasses = 160;  // enough to step through all of float64
+constexpr Index kMostPasses = 160;                         // enough to step through all of float64
+constexpr Level kSetAside = kFirstPass - 1 - kMostPasses;  // the caller has a remedy of its own
+
+struct LaterPass {
+  Level ceiling;
+  bool wide;  // in float64, for float32 data
+};
 
 struct Remedies {
   bool first_pass, direct, infinities;  // whether any output needs these
@@ -32,18 +38,19 @@ struct Remedies {
 struct RemedyPrices {
   double pass, direct_sum;
   Index most_later_passes;
+  double wide_pass = 0, wide_setup = 0;  // if the caller has such passes; the first pays for the set-up
 };
 
 template <class T>
 class Survey {
-  static constexpr Index kStep = kLanes<Level>;
+  static constexpr Index kStep = kLanes<Level>, kPiece = 2048;
 
  public:
   // `axes` are packed by phase, for the largest box.
   Survey(const PackedAxis* axes, Arena& arena) : axes_{axes[0], axes[1], axes[2]} {
     const Index width = round_up(axes[2].length, kStep), size = axes[0].length * axes[1].length * width;
-    line_ = arena.take<T>(width);
-    loudest_ = arena.take<Bits<T>>(width);
+    line_ = arena.take<T>(min(width, kPiece));
+    loudest_ = arena.take<Bits<T>>(min(width, kPiece));
     floors_ = arena.take<Level>(width);
     grid_ = arena.take<Level>(size + width + kStep);
     remedies_ = arena.take<Level>(size);
@@ -78,17 +85,16 @@ class Survey {
       Level peak = beyond;
       for (Index i = x, end = min(x + length, lengths_[2]); i < end; ++i) peak = max(peak, floors_[i]);
       const Level floor = Levels<T>::is_ordinary(peak) ? peak - range : Levels<T>::kInfinite;
-      for (Index i = x, end = min(x + step, count_[2]); i < end; ++i) floors_[i] = floor;
+      fill_run(floors_ + x, min(step, count_[2] - x), floor);
     }
     fill_run(floors_ + count_[2], pitch - count_[2], Levels<T>::kInfinite);
   }
 
-  // The highest level under the topmost gap of so many levels, or 0 if the finite windows have no such gap.
+  // The highest level under the topmost gap of so many levels, or 0 if there is no such gap near the top.
   Level below_gap(Level gap) const {
-    for (Level level = highest(Levels<T>::kInfinite), next; (next = highest(level - gap / 2)) > 0;
-         level = next) {
-      const Level above = lowest(next);
-      if (above - next >= gap) return next;
+    Level level = highest(Levels<T>::kInfinite);
+    for (Level step = 0, next; step < 6 && (next = highest(level - gap / 2)) > 0; ++step, level = next) {
+      if (lowest(next) - next >= gap) return next;
     }
     return 0;
   }
@@ -99,8 +105,15 @@ class Survey {
            limit);
   }
 
-  // Replaces each level with a remedy, and lists the ceilings of the later passes.
-  FC_NOINLINE Remedies decide(Level range, const RemedyPrices& prices, Level* ceilings) {
+  // From the dimmest window that needs a sum to the brightest.
+  int spread() const { return highest(Levels<T>::kInfinite) - lowest(0); }
+
+  // These two are for a box of one row. Its inputs' levels last until set_floors().
+  const Level* input_levels() const { return floors_; }
+  void set_aside(Inside outputs) { fill_run(remedies_ + outputs.first, outputs.count(), kSetAside); }
+
+  // Replaces each level with a remedy, and lists the later passes.
+  FC_NOINLINE Remedies decide(Level range, const RemedyPrices& prices, LaterPass* passes) {
     const auto is_worth_a_pass = [&](Index outputs) { return outputs * prices.direct_sum > prices.pass; };
     Remedies chosen = {};
     chosen.infinities = sort_out();
@@ -110,7 +123,13 @@ class Survey {
     const auto pending = [](Vec<Level> levels, Index) { return levels > 0; };
     Index left = count(pending);
     const Index first = count(above_its_floor);
-    chosen.first_pass = is_worth_a_pass(first);
+    double wide_price = prices.wide_pass + prices.wide_setup;
+    const auto is_worth_a_wide_pass = [&] {
+      return prices.wide_pass && left * prices.direct_sum > wide_price &&
+             outweighs(wide_price, range, prices, left);
+    };
+    bool wide = is_worth_a_wide_pass();
+    chosen.first_pass = !wide && is_worth_a_pass(first);
     if (chosen.first_pass && is_worth_a_pass(left - first)) {
       // A later pass will run anyway. Where NaNs spoil only some tiles, it serves the others too.
       const Level floor = max(highest(Levels<T>::kInfinite) - range, 1);
@@ -123,16 +142,18 @@ class Survey {
         assign(pending, kDirect), chosen.direct = true;
         break;
       }
-      const Level ceiling = highest(Levels<T>::kInfinite), floor = max(ceiling - range, 1);
+      const Level ceiling = highest(Levels<T>::kInfinite),
+                  floor = max(ceiling - (wide ? Levels<T>::kWideRange : range), 1);
       const auto in_range = [floor](Vec<Level> levels, Index) { return levels >= floor; };
       const Index served = count(in_range);
       if (is_worth_a_pass(served)) {
-        ceilings[chosen.later_passes++] = ceiling;
+        passes[chosen.later_passes++] = {ceiling, wide};
+        if (wide) wide_price = prices.wide_pass;
         assign(in_range, kFirstPass - chosen.later_passes);
       } else {
         assign(in_range, kDirect), chosen.direct = true;
       }
-      left -= served;
+      left -= served, wide = is_worth_a_wide_pass();
     }
     return chosen;
   }
@@ -147,31 +168,53 @@ class Survey {
       store(target + i, max(load<Level>(target + i), load<Level>(source + i)));
   }
 
+  // Whether passes and direct sums would cost more than this, for the windows that a wide pass would serve.
+  bool outweighs(double price, Level range, const RemedyPrices& prices, Index left) const {
+    const Level ceiling = highest(Levels<T>::kInfinite), least = max(ceiling - Levels<T>::kWideRange, 1);
+    Index served = 0;
+    for (Level floor = ceiling; floor > least && served < left && price >= 0;) {
+      floor = max<int>(floor - range, least);
+      const Index more = count([floor](Vec<Level> levels, Index) { return levels >= floor; }) - served;
+      price -= min(prices.pass, more * prices.direct_sum), served += more;
+    }
+    return price < 0;
+  }
+
   // The largest level of any channel, at each input of one phase.
   void read_levels(const Outputs<T>& box, const Index* runs) {
     Samples samples[3];
     for (int a = 0; a < 3; ++a) samples[a] = axes_[a].samples(runs[a], box.first[a], box.count[a]);
     const Index width = width_;
-    Bits<T>* __restrict loudest = loudest_;
-    const T* __restrict values = line_;
-    fill_run(line_, width, T(0));
-    Level* __restrict row = grid_;
+    fill_run(line_, min(width, kPiece), T(0));
+    Level* row = grid_;
     for (Index z = 0; z < lengths_[0]; ++z) {
       for (Index y = 0; y < lengths_[1]; ++y, row += width) {
         const char* line = box.source.line(box.volume, samples[0].start + z * samples[0].step,
                                            samples[1].start + y * samples[1].step);
-        for (Index c = 0; c < box.channels; ++c) {
-          box.source.read_line(line ? line + c * box.source.array.strides[1] : line, samples[2], line_);
-          for (Index x = 0; x < width; x += kLanes<T>) {
-            const Vec<Bits<T>> magnitudes = load<Bits<T>>(values + x) & Levels<T>::kNoSign;
-            store(loudest + x, c ? max(magnitudes, load<Bits<T>>(loudest + x)) : magnitudes);
-          }
+        for (Index x = 0; x < width; x += kPiece) {
+          const auto [start, step, count] = samples[2];
+          read_piece(box, line, {start + x * step, step, min(count - x, kPiece)}, row + x);
         }
-        for (Index x = 0; x < width / kStep * kStep; ++x) row[x] = Levels<T>::of(loudest[x]);
         raise(floors_, row, width);
       }
     }
     fill_run(row, width + kStep, Level(0));
+  }
+
+  FC_INLINE void read_piece(const Outputs<T>& box, const char* line, Samples samples,
+                            Level* __restrict levels) {
+    const Index width = round_up(samples.count, kStep);
+    Bits<T>* __restrict loudest = loudest_;
+    const T* values = line_;
+    if (width_ > kPiece) fill_run(line_ + samples.count, width - samples.count, T(0));
+    for (Index c = 0; c < box.channels; ++c) {
+      box.source.read_line(line ? line + c * box.source.array.strides[1] : line, samples, line_);
+      for (Index x = 0; x < width; x += kLanes<T>) {
+        const Vec<Bits<T>> magnitudes = load<Bits<T>>(values + x) & Levels<T>::kNoSign;
+        store(loudest + x, c ? max(magnitudes, load<Bits<T>>(loudest + x)) : magnitudes);
+      }
+    }
+    for (Index x = 0; x < width / kStep * kStep; ++x) levels[x] = Levels<T>::of(loudest[x]);
   }
 
   // Widens each level to the largest of `taps`, by doubling. What runs over the end of a row reaches no

@@ -15,13 +15,14 @@ template <class T>
 class StripGuard {
   using V = Vec<T>;
   static constexpr Index kSites = 48;  // summed directly at a time
+  static constexpr Index kProbedTaps = 24;
 
  public:
   struct Verdict {
     Extremes data;
     bool plain;  // the first pass serves every output
     Remedies remedies;
-    Level ceilings[kMostLayerPasses];
+    LaterPass passes[kMostLayerPasses];
   };
 
   // What the transform is like. Its price is that of a pass over one tile, in multiplications.
@@ -61,8 +62,10 @@ class StripGuard {
     if ((own.plain = passes_screen(outputs(strip), own.data.peak, tiles_.range))) return;
     survey_.look(outputs(strip));
     survey_.set_floors(tiles_.step, tiles_.length, tiles_.range);
-    const RemedyPrices prices = {strip.tiles * tiles_.price, 1.2 * patch_.taps + 6, tiles_.later_passes};
-    own.remedies = survey_.decide(tiles_.range, prices, own.ceilings);
+    // A pass also transforms its input again, and sorts its sums.
+    const RemedyPrices prices = {1.3 * strip.tiles * tiles_.price, 1.2 * patch_.taps + 6,
+                                 tiles_.later_passes};
+    own.remedies = survey_.decide(tiles_.range, prices, own.passes);
     own.plain = true;
     for (Index y = 0; y < strip.rows; ++y) {
       const Level* found = survey_.remedies(0, y);
@@ -83,7 +86,8 @@ class StripGuard {
   void keep(const Strip& strip, Index pass, Index column, Index top, const Sums<T>& sums,
             FilterTraits<V> filters) {
     const Verdict& own = verdict(strip);
-    const V root = filters.root * Levels<T>::root_of_scale(own.ceilings[pass - 1], Levels<T>::kOrdinaryData);
+    const V root =
+        filters.root * Levels<T>::root_of_scale(own.passes[pass - 1].ceiling, Levels<T>::kOrdinaryData);
     const V floor = own.data.negative ? broadcast(-T(__builtin_inf())) : filters.floor;
     for (Index y = 0; y < sums.rows; ++y) {
       const std::int8_t* remedy = remedies(strip, top + y);
@@ -95,57 +99,100 @@ class StripGuard {
     }
   }
 
-  FC_NOINLINE void sum_directly(const Strip& strip, const V* weights, Index columns) {
-    const T* sites[kSites];
-    Index places[kSites], count = 0;
-    const auto flush = [&] {
-      if (count % 2) sites[count] = sites[0];
-      multiply<Operand::scalar, false>(Product<T>{.sites = sites,
-                                                  .rows = round_up(count, 2),
-                                                  .offsets = patch_.offsets,
-                                                  .depth = patch_.taps,
-                                                  .weights = weights,
-                                                  .columns = columns,
-                                                  .out = direct_sums_,
-                                                  .spill = direct_sums_ + columns * kSites,
-                                                  .out_size = columns * kSites,
-                                                  .row_step = 1,
-                                                  .column_step = kSites});
-      for (Index column = 0; column < columns; ++column) {
-        for (Index i = 0; i < count; ++i)
-          mended_[column * area_ + places[i]] = direct_sums_[column * kSites + i];
-      }
-      count = 0;
-    };
+  // A lone column's sums wait for mend(), which saves them a trip through memory.
+  void sum_directly(const Strip& strip, const V* weights, Index columns) {
     if (std::exchange(patched_, &strip) != &strip) patch_.read(outputs(strip));
-    for (Index y = 0; y < strip.rows; ++y) {
-      if (!(row_remedies(strip)[y] & (bit(kDirect) | bit(kInfinity)))) continue;
-      if (patch_.taps > 4096 && abandoned()) return;
-      const std::int8_t* remedy = remedies(strip, y);
-      for (Index x = 0; x < strip.width; ++x) {
-        if (remedy[x] != kDirect && remedy[x] != kInfinity) continue;
-        sites[count] = patch_.site(0, y, x), places[count] = y * width_ + x;
-        if (++count == kSites) flush();
-      }
-    }
-    if (count) flush();
+    weights_ = weights, columns_ = columns;
+    if (columns > 1) sum_rows(strip, 0, strip.rows, mended_, width_);
   }
 
   // Replaces the sums that the first pass does not serve.
-  FC_NOINLINE void mend(const Strip& strip, Index column, Index top, const Sums<T>& sums) const {
+  FC_NOINLINE void mend(const Strip& strip, Index column, Index top, const Sums<T>& sums) {
+    const Remedies& all = verdict(strip).remedies;
+    const bool sums_now = (all.direct || all.infinities) && columns_ == 1;
+    const int done = bit(kFirstPass) | (sums_now ? bit(kDirect) | bit(kInfinity) : 0);
     for (Index y = 0; y < sums.rows; ++y) {
-      if (row_remedies(strip)[top + y] == bit(kFirstPass)) continue;
+      if (!(row_remedies(strip)[top + y] & ~done)) continue;
       const std::int8_t* remedy = remedies(strip, top + y);
       const V* mended = mended_ + column * area_ + (top + y) * width_;
       V* row = sums.values + y * sums.pitch;
       for (Index x = 0, width = strip.width; x < width; ++x) {
-        if (remedy[x] == kFirstPass) continue;
+        if (bit(remedy[x]) & done) continue;
         row[x] = remedy[x] == kZero ? V{} : remedy[x] == kNan ? broadcast(T(__builtin_nan(""))) : mended[x];
       }
     }
+    if (sums_now) sum_rows(strip, top, sums.rows, sums.values, sums.pitch);
   }
 
  private:
+  struct Sites {
+    // Returns whether it is full.
+    FC_INLINE bool add(const T* site, Index place) {
+      sites[count] = site, places[count] = place;
+      return ++count == kSites;
+    }
+
+    const T* sites[kSites];
+    Index places[kSites], count = 0;
+  };
+
+  FC_NOINLINE void sum_rows(const Strip& strip, Index top, Index rows, V* target, Index pitch) {
+    Sites whole, probed;
+    const auto finish = [&] { sum(whole, patch_.taps, target); };
+    const auto add = [&](const T* site, Index place) FC_LAMBDA_INLINE {
+      if (whole.add(site, place)) finish();
+    };
+    // Among infinities, the first few terms mostly make every sum a NaN already.
+    const auto probe = [&] {
+      for (Index i = 0, count = sum(probed, kProbedTaps, target); i < count; ++i) {
+        bool is_open = false;
+        for (Index column = 0; column < columns_; ++column) {
+          const V sums = target[column * area_ + probed.places[i]];
+          is_open |= any_bits(sums == sums);
+        }
+        if (is_open) add(probed.sites[i], probed.places[i]);
+      }
+    };
+    const bool probes = patch_.taps >= 3 * kProbedTaps;
+    for (Index y = top; y < top + rows; ++y) {
+      if (!(row_remedies(strip)[y] & (bit(kDirect) | bit(kInfinity)))) continue;
+      if (patch_.taps > 4096 && abandoned()) return;
+      const std::int8_t* remedy = remedies(strip, y);
+      const T* const site = patch_.site(0, y, 0);
+      for (Index x = 0, width = strip.width, place = (y - top) * pitch; x < width; ++x) {
+        if (remedy[x] == kDirect || (remedy[x] == kInfinity && !probes)) {
+          add(site + x, place + x);
+        } else if (remedy[x] == kInfinity && probed.add(site + x, place + x)) {
+          probe();
+        }
+      }
+    }
+    probe(), finish();
+  }
+
+  // Sums the first taps of a list's outputs, and empties it. Returns how many there were.
+  FC_NOINLINE Index sum(Sites& list, Index taps, V* target) {
+    const Index count = std::exchange(list.count, 0), columns = columns_;
+    if (count == 0) return 0;
+    if (count % 2) list.sites[count] = list.sites[0];
+    multiply<Operand::scalar, false>(Product<T>{.sites = list.sites,
+                                                .rows = round_up(count, 2),
+                                                .offsets = patch_.offsets,
+                                                .depth = taps,
+                                                .weights = weights_,
+                                                .columns = columns,
+                                                .out = direct_sums_,
+                                                .spill = direct_sums_ + columns * kSites,
+                                                .out_size = columns * kSites,
+                                                .row_step = 1,
+                                                .column_step = kSites});
+    for (Index column = 0; column < columns; ++column, target += area_) {
+      const V* const sums = direct_sums_ + column * kSites;
+      for (Index i = 0; i < count; ++i) target[list.places[i]] = sums[i];
+    }
+    return count;
+  }
+
   static PackedAxis phases(const Window& window, Index outputs) {
     return {window, phase_count(window), window.dilation, window.stride, 1, outputs};
   }
@@ -180,7 +227,8 @@ class StripGuard {
   std::int8_t* const remedies_;
   std::uint16_t* const row_remedies_;  // a bit for each remedy in a row
   V *const mended_, *const direct_sums_;
-  Index set_;
+  const V* weights_;
+  Index set_, columns_;
   const Strip *strips_, *patched_;
 };
 

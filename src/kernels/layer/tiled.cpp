@@ -193,7 +193,7 @@ class TiledStage {
   FC_NOINLINE typename Planes<T>::Gathered gather_limited(Index first, Index lanes, Index pass) {
     Limiter<T> limiter;
     for_each_lane(first, lanes, [&](Index lane, const auto& verdict) {
-      if (pass <= verdict.remedies.later_passes) limiter.set(lane, verdict.ceilings[pass - 1]);
+      if (pass <= verdict.remedies.later_passes) limiter.set(lane, verdict.passes[pass - 1].ceiling);
     });
     if (!any_bits(limiter.scale)) return {};
     const auto gathered = planes_.gather(first, lanes);

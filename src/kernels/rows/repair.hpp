@@ -10,6 +10,15 @@
 namespace fastconv {
 namespace {
 
+template <class Stored>
+Array packed_array(Stored* data, DType dtype, const Index (&shape)[5]) {
+  Array array = {};
+  array.data = reinterpret_cast<char*>(data), array.dtype = dtype, array.rank = 5;
+  Index stride = array.itemsize = sizeof(Stored);
+  for (int a = 4; a >= 0; stride *= shape[a--]) array.shape[a] = shape[a], array.strides[a] = stride;
+  return array;
+}
+
 template <class T>
 class TileRepair {
   static constexpr Index L = kLanes<T>;
@@ -30,21 +39,23 @@ class TileRepair {
         patch_(axes_, box.channels, arena),
         sums_(arena.take<T>(filters * rows() * pitch_)),
         weights_(arena.take<T>(patch_.taps)),
-        running_(arena.take<RunningSums>(patch_.taps / box.windows[2].kernel * (box.windows[2].kernel + 1))),
-        settled_(arena.take<Index>(rows())) {}
+        running_(arena.take<RunningSums>(patch_.taps / box.windows[2].kernel * (box.windows[2].kernel + 1))) {
+  }
 
   // Rows count through the box's planes.
   Index rows() const { return box_.count[0] * box_.count[1]; }
+  Index input_count() const { return box_.channels * axes_[0].length * axes_[1].length * axes_[2].length; }
   Index taps() const { return patch_.taps; }
   T* sums(Index filter, Index row) const { return sums_ + (filter * rows() + row) * pitch_; }
 
   // Keeps those sums of a pass that it serves. They are multiplied by `root` twice.
-  void keep(Index filter, Index row, Index x, const T* __restrict values, Index count, Level pass,
-            T root) const {
+  template <class U>
+  void keep(Index filter, Index row, Index x, const U* __restrict values, Index count, Level pass,
+            U root) const {
     const Level* __restrict remedy = survey.remedies(0, row) + x;
     T* __restrict target = sums(filter, row) + x;
     for (Index i = 0; i < count; ++i) {
-      const T served = values[i] * root * root, other = target[i];
+      const T served = T(values[i] * root * root), other = target[i];
       target[i] = remedy[i] == pass ? served : other;
     }
   }
@@ -61,13 +72,18 @@ class TileRepair {
     const Level limit = survey.below_gap(gap);
     if (!limit) return 0;
     read_input();
+    return terms_are_quicker(limit, 2 * pass_cycles) ? limit : 0;
+  }
+
+  // Whether add_terms() takes under so many cycles for each filter.
+  FC_NOINLINE bool terms_are_quicker(Level limit, double cycles) const {
     const Index width = box_.windows[2].kernel, lines = taps() / box_.channels / width;
-    double cycles = 0;
     for_each_run(limit, [&](Index, Index, Index, Index first, Index last, T) {
-      cycles += lines * (20 + (last - first < kShortRun ? (last - first) * width / L
+      cycles -= lines * (20 + (last - first < kShortRun ? (last - first) * width / L
                                                         : 4 * width + (last - first) / L));
+      return cycles > 0;
     });
-    return cycles < 2 * pass_cycles ? limit : 0;
+    return cycles > 0;
   }
 
   FC_NOINLINE void sum_directly(Index filter, const Array& weight, Index index) const {
@@ -89,17 +105,30 @@ class TileRepair {
     if (count) sum_sites(filter, sites, places, count);
   }
 
+  // Starts the sums of the windows that hold an infinity. Returns whether that has settled them.
+  FC_NOINLINE bool start_infinities(Index filter, const Array& weight, Index index) {
+    read_filters(weight, index, 1, weights_);
+    const T common = common_term(Levels<T>::kInfinite - 1);
+    const Level* __restrict remedy = survey.remedies(0, 0);
+    T* __restrict target = sums(filter, 0);
+    for (Index i = 0, count = rows() * pitch_; i < count; ++i)
+      target[i] = remedy[i] == kInfinity ? common : target[i];
+    return common != 0;
+  }
+
+  // Marks the inputs that equal a value, in a packed array that it returns. Its data is null if none does.
+  Array mark(T value, std::uint8_t* __restrict marks) const {
+    const T* __restrict inputs = patch_.site(0, 0, 0);
+    std::uint8_t any = 0;
+    for (Index i = 0, count = input_count(); i < count; ++i) any |= marks[i] = inputs[i] == value;
+    return packed_array(any ? marks : nullptr, DType::u8,
+                        {1, box_.channels, axes_[0].length, axes_[1].length, axes_[2].length});
+  }
+
   // Adds the terms of the values above a level, NaNs aside. A run of one value costs little more than its
   // ends.
   FC_NOINLINE void add_terms(Index filter, const Array& weight, Index index, Level limit) {
     read_filters(weight, index, 1, weights_);
-    const bool only_infinities = limit == Levels<T>::kInfinite - 1;
-    const T common = only_infinities ? common_term(limit) : 0;
-    for (Index i = 0; i < rows() * pitch_; ++i) {
-      if (survey.remedies(0, 0)[i] == kInfinity) sums(filter, 0)[i] = common;
-    }
-    if (common != 0) return;
-    fill_run(settled_, rows(), Index(0));
     const Index depth = box_.windows[0].kernel, height = box_.windows[1].kernel,
                 width = box_.windows[2].kernel;
     RunningSums* running = running_;
@@ -108,14 +137,17 @@ class TileRepair {
       for (Index i = 0; i < width; ++i, ++tap, ++running)
         running[1] = {running->weights + *tap, running->signs + (*tap > 0) - (*tap < 0)};
     }
+    for (T* row = weights_; row < weights_ + taps(); row += width) {
+      for (Index i = 0; i < width / 2; ++i) row[i] = std::exchange(row[width - 1 - i], row[i]);
+    }
     for_each_run(limit, [&](Index channel, Index z, Index y, Index first, Index last, T value) {
       for (Index dz = max<Index>(z - box_.count[0] + 1, 0); dz <= min(z, depth - 1); ++dz) {
         for (Index dy = max<Index>(y - box_.count[1] + 1, 0); dy <= min(y, height - 1); ++dy) {
-          const Index row = (z - dz) * box_.count[1] + y - dy;
-          if (only_infinities && is_settled(filter, row, last)) continue;
-          add_run((channel * depth + dz) * height + dy, first, last, value, sums(filter, row));
+          add_run((channel * depth + dz) * height + dy, first, last, value,
+                  sums(filter, (z - dz) * box_.count[1] + y - dy));
         }
       }
+      return true;
     });
   }
 
@@ -162,21 +194,15 @@ class TileRepair {
     for (Index i = 0; i < taps(); ++i) signs += (weights_[i] > 0) - (weights_[i] < 0);
     if (max(signs, -signs) < taps()) return 0;
     T total = 0;
-    for_each_run(limit, [&](Index, Index, Index, Index, Index, T value) { total += value; });
+    for_each_run(limit, [&](Index, Index, Index, Index, Index, T value) {
+      total += value;
+      return total == total;
+    });
     return total == total ? total * T(signs) : 0;
   }
 
-  // Whether no infinity can change a row's outputs up to `end`. Among many, they soon are all NaN.
-  FC_INLINE bool is_settled(Index filter, Index row, Index end) const {
-    const T* sum = sums(filter, row);
-    Index& x = settled_[row];
-    for (end = min(end, box_.count[2]); x < end; ++x) {
-      if (survey.remedies(0, row)[x] == kInfinity && sum[x] == sum[x]) return false;
-    }
-    return true;
-  }
-
-  // Calls visit(channel, z, y, first, last, value) for each run of one value above a level.
+  // Calls visit(channel, z, y, first, last, value) for each run of one value above a level, while it
+  // returns true.
   template <class Visitor>
   void for_each_run(Level limit, Visitor visit) const {
     const Index length = axes_[2].length, height = axes_[1].length, depth = axes_[0].length;
@@ -190,7 +216,7 @@ class TileRepair {
         if (!(value > largest || value < -largest)) continue;
         while (last + L <= length && !any_bits(load<T>(inputs + last) != value)) last += L;
         while (last < length && inputs[last] == value) ++last;
-        visit(line / (depth * height), line / height % depth, line % height, first, last, value);
+        if (!visit(line / (depth * height), line / height % depth, line % height, first, last, value)) return;
       }
     }
   }
@@ -199,10 +225,14 @@ class TileRepair {
   void add_run(Index line, Index first, Index last, T value, T* __restrict outputs) const {
     const Index width = box_.windows[2].kernel, count = box_.count[2];
     if (last - first < kShortRun) {
-      const T* __restrict weights = weights_ + line * width;
       for (Index at = first; at < last; ++at) {
-        for (Index i = max<Index>(at - width + 1, 0), end = min(at + 1, count); i < end; ++i)
-          outputs[i] += value * weights[at - i];
+        Index i = max<Index>(at - width + 1, 0);
+        const T* reversed = weights_ + (line + 1) * width - 1 - at + i;
+        const Index end = min(at + 1, count);
+        for (; i + L < end; i += L, reversed += L)
+          store(outputs + i, load<T>(outputs + i) + value * load<T>(reversed));
+        store_first(outputs + i,
+                    load_first<T>(outputs + i, end - i) + value * load_first<T>(reversed, end - i), end - i);
       }
       return;
     }
@@ -236,7 +266,6 @@ class TileRepair {
   PlainPatch<T> patch_;
   T *const sums_, *const weights_;
   RunningSums* const running_;  // along each row of weights
-  Index* const settled_;        // how many outputs at the start of each row
 };
 
 }  // namespace

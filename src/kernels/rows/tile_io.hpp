@@ -1,9 +1,9 @@
 // Moves rows between arrays and the strips of a complex tile.
 #pragma once
 
-#include "kernels/io/pack.hpp"
+#include "kernels/guard/screen.hpp"
+#include "kernels/io/sink.hpp"
 #include "kernels/math/epilogue.hpp"
-#include "kernels/rows/repair.hpp"
 #include "kernels/rows/tile_fft.hpp"
 
 namespace fastconv {
@@ -20,6 +20,11 @@ struct Placement {
   Strips strips;
   bool streams = false;  // whether the array is too large for the caches
 };
+
+FC_INLINE char* target_of(const Array& out, const Placement& box, Index channel, Position at) {
+  const Position& origin = box.origin;
+  return address_of(out, box.image, box.channel + channel, origin.z + at.z, origin.y + at.y, origin.x + at.x);
+}
 
 // Where in its tile the real (half 0) or imaginary (half 1) part of a complex row starts.
 template <class T>
@@ -46,7 +51,7 @@ FC_INLINE void prefetch_row(const char* row, const Array& array, Index count) {
   for (Index i = 0; i < count * array.itemsize + 63; i += 64) __builtin_prefetch(row + i, 0, 2);
 }
 
-// Fills rows [first, last) of a tile, through a limiter if there is one. `lines` holds two rows.
+// Fills rows [first, last) of a tile, through a limiter or else the screen. `lines` holds two rows.
 template <class T>
 FC_NOINLINE Extremes pack_rows(const TileFft<T>& fft, const Source<T>& source, const Placement window,
                                T scale, const Limiter<T>* limiter, Index first, Index last, Complex<T>* tile,
@@ -55,7 +60,7 @@ FC_NOINLINE Extremes pack_rows(const TileFft<T>& fft, const Source<T>& source, c
   const Index skipped = window.strips.first * L, strips = window.strips.last - window.strips.first;
   const Index count = strips * L, pitch = fft.strip_pitch;
   const char* volume = source.volume(window.image, window.channel);
-  const bool in_place = source.native && source.array.strides[4] == sizeof(T) && !limiter;
+  const bool in_place = source.native && source.array.strides[4] == sizeof(T);
   const bool prefetches = !fft.folded && window.streams;
   const auto read = [&](Position at, T* buffer) FC_LAMBDA_INLINE -> const char* {
     const Index x = window.origin.x + at.x + skipped;
@@ -65,7 +70,6 @@ FC_NOINLINE Extremes pack_rows(const TileFft<T>& fft, const Source<T>& source, c
     if (line && prefetches) prefetch_row(line + x * source.array.strides[4], source.array, count);
     if (line && in_place && x >= 0 && x + count <= source.array.shape[4]) return line + x * sizeof(T);
     source.read_line(line, {x, 1, count}, buffer);
-    for (Index i = 0; limiter && i < count; i += L) store(buffer + i, (*limiter)(load<T>(buffer + i)));
     return reinterpret_cast<const char*>(buffer);
   };
   tile += window.strips.first * pitch;
@@ -74,11 +78,18 @@ FC_NOINLINE Extremes pack_rows(const TileFft<T>& fft, const Source<T>& source, c
     const char* upper = read(row_start(fft, z, y, 0), lines);
     const char* lower = read(row_start(fft, z, y, 1), lines + fft.width);
     const T cos = fft.twists[y].cos * scale, sin = fft.twists[y].sin * scale;
-    for (Index s = 0; s < strips; ++s) {
-      const Complex<T> values = {load<T>(upper + s * kVectorBytes), load<T>(lower + s * kVectorBytes)};
-      const Complex<T> point = values.times(cos, sin);
-      tile[s * pitch + row].re = point.re, tile[s * pitch + row].im = point.im;
-      screen.add(values.re, values.im);
+    const auto put = [&](auto seen) FC_LAMBDA_INLINE {
+      for (Index s = 0; s < strips; ++s) {
+        const Complex<T> point =
+            seen(load<T>(upper + s * kVectorBytes), load<T>(lower + s * kVectorBytes)).times(cos, sin);
+        tile[s * pitch + row].re = point.re, tile[s * pitch + row].im = point.im;
+      }
+    };
+    if (limiter) {
+      put([limit = *limiter](Vec<T> re, Vec<T> im)
+              FC_LAMBDA_INLINE { return Complex<T>{limit(re), limit(im)}; });
+    } else {
+      put([&](Vec<T> re, Vec<T> im) FC_LAMBDA_INLINE { return screen.add(re, im), Complex<T>{re, im}; });
     }
   });
   for (Index row = max(first, fft.depth * fft.height); row < last; ++row) {
