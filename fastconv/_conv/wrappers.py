@@ -17,6 +17,7 @@ from fastconv._core.dtypes import FLOAT64
 from fastconv._core.window import Window, ceil_div
 
 _MOST_SUBGRIDS = 1024
+_MOST_RERUNS = 6  # of an image with connections; past this, a plan for each filter is quicker
 
 
 class Wrapper(Plan):
@@ -142,15 +143,53 @@ class Connected(Wrapper):
     ) -> None:
         self.inner.run(x, out, prepared[0], threads, None, residual)
         if x.dtype.kind == "f" and out.size and not self.job.is_scaled and np.isnan(out.max()):
-            self._run_apart(x, out, prepared[1], threads, residual)
+            [(x, out, residual)] = self.chunks(x.size, x, out, residual)
+            self._mend(x, out, residual, prepared, threads)
+
+    def _mend(self, x: np.ndarray, out: np.ndarray, residual: Term, prepared: Any, threads: int) -> None:
+        """A zero weight passes on a NaN or an infinity, so run again without the channels that leak one."""
+        job, table = self.job, prepared[1].connections
+        axis = x.ndim - 1 if job.options.channels_last else 1
+        pixels = np.moveaxis(x, axis, 1).reshape(len(x), job.groups, job.channels, -1)
+        # A pixel that is NaN in every channel rightly spoils every filter.
+        leaks = (~np.isfinite(pixels) & ~np.isnan(pixels).all(2, keepdims=True)).any(3)
+        unread, crowded = ~table.reshape(job.groups, job.filters, -1), []
+        for i in np.flatnonzero(leaks.any((1, 2))):
+            # Filters that must be spared the same channels share a run.
+            runs: dict[bytes, list[int]] = {}
+            spared = (unread & leaks[i, :, None]).reshape(table.shape)
+            for k in np.flatnonzero(spared.any(1)).tolist():
+                runs.setdefault(spared[k].tobytes(), []).append(k)
+            if len(runs) > _MOST_RERUNS:
+                crowded.append(i)
+                continue
+            for filters in runs.values():
+                image, again = x[i : i + 1].copy(), np.empty_like(out[i : i + 1])
+                np.moveaxis(image, axis, 0)[np.tile(spared[filters[0]], job.groups)] = 0
+                self.inner.run(
+                    image,
+                    again,
+                    prepared[0],
+                    threads,
+                    None,
+                    None if residual is None else residual[i : i + 1],
+                )
+                maps = np.add.outer(range(0, job.options.maps, len(table)), filters).ravel()
+                np.moveaxis(out[i], axis - 1, 0)[maps] = np.moveaxis(again[0], axis - 1, 0)[maps]
+        if crowded:
+            again = out[crowded]
+            self._run_apart(
+                x[crowded], again, prepared[1], threads, None if residual is None else residual[crowded]
+            )
+            out[crowded] = again
 
     def _run_apart(
         self, x: np.ndarray, out: np.ndarray, filters: Filters, threads: int, residual: Term
     ) -> None:
-        """A zero weight passes on a NaN or an infinity, so give each filter only its own channels."""
+        """Give each filter only its own channels."""
         job, (weight, bias, table) = self.job, filters
         assert table is not None
-        [arrays] = self.chunks(x.size, x, out, residual)
+        arrays: list[Any] = [x, out, residual]
         x, out, residual = (
             a if a is None or not job.options.channels_last else np.moveaxis(a, -1, 1) for a in arrays
         )

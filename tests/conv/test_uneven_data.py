@@ -112,3 +112,70 @@ def test_normalising_uneven_data(kind):
     gains = abs(weight).sum((1, 2, 3))[:, None, None]
     result, expected = fc.conv2d(x, weight, normalize=1e-8), reference.layer(x, weight, normalize=1e-8)
     np.testing.assert_allclose(result / gains, expected / gains, rtol=0, atol=1e-4)
+
+
+@ALGORITHMS
+@pytest.mark.parametrize(
+    "scales", [(1e155, 1e155), (1e-155, 1e-155), (1e200, 1e-200), (3e307, 1), (1, 1e-315)]
+)
+@pytest.mark.parametrize("eps", [0, 1e-300, 0.1])
+def test_normalising_values_whose_squares_do_not_fit(algorithm, scales, eps):
+    rng = np.random.default_rng(7)
+    x, weight = rng.uniform(-4, 4, (2, 2, 20, 40)), rng.standard_normal((5, 2, 5, 5))
+    left, right = np.s_[..., :16], np.s_[..., 20:]
+    x *= np.repeat(scales, 20)
+    result = fc.conv2d(x, weight, normalize=eps, algorithm=algorithm)
+    assert np.isfinite(result).all()
+    for part, data, scale in zip((left, right), np.split(x, 2, -1), scales, strict=True):
+        if (scaled_eps := eps / scale / scale) < np.inf:
+            expected = reference.layer(data / scale, weight, normalize=scaled_eps).astype(float)
+            np.testing.assert_allclose(result[part], expected, rtol=0, atol=1e-9)
+
+
+@ALGORITHMS
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"stride": 2, "padding": 3, "groups": 2, "activation": "split_relu"},
+        {"dilation": 2, "pool": "max", "pool_size": 3, "layout": "NHWC", "activation": "tanh"},
+    ],
+)
+def test_normalising_detail_on_several_levels(algorithm, dtype, options):
+    rng = np.random.default_rng(8)
+    levels = [0, 1e12, -3e9, 5e11] if dtype == "d" else [0, 1e5, -3e5, 1e-4]
+    x = (rng.integers(0, 64, (3, 2, 24, 80)) / 64 + np.repeat(levels, 20)).astype(dtype)
+    x[1] = rng.random(x.shape[1:])
+    x = np.moveaxis(x, 1, -1) if "layout" in options else x
+    weight, bias = rng.standard_normal((6, 2 // options.get("groups", 1), 5, 5), dtype), rng.random(6, dtype)
+    result = fc.conv2d(x, weight, bias, normalize=1e-8, algorithm=algorithm, **options)
+    expected = reference.layer(x, weight, bias, normalize=1e-8, **options).astype(float)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4 if dtype == "f" else 1e-9)
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": 2, "activation": "split_relu"}, {"layout": "NHWC"}])
+def test_a_value_that_is_not_finite_reaches_only_connected_filters(options):
+    rng = np.random.default_rng(9)
+    x, weight = rng.random((5, 6 * options.get("groups", 1), 12, 12)), rng.standard_normal((20, 6, 3, 3))
+    table = (rng.random((20, 6)) < 0.4) | (np.arange(6) == 0)
+    x[0, 2, 5, 5], x[1, :, 3, 3], x[2, -1, 0, 0], x[2, 3, 8, 8] = np.nan, np.nan, np.inf, np.nan
+    x[3, range(6), range(0, 12, 2), 4] = -np.inf
+    x = np.moveaxis(x, 1, -1) if "layout" in options else x
+    result = fc.conv2d(x, weight, connections=table, **options)
+    with np.errstate(invalid="ignore"):
+        expected = reference.layer(x, weight, connections=table, **options).astype(float)
+    np.testing.assert_allclose(result, expected, atol=1e-12)
+
+
+@FLOATS
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("padding_mode", ["zeros", "reflect"])
+def test_a_steep_line_among_several_channels_and_filters(isa, dtype, groups, padding_mode):
+    rng = np.random.default_rng(10)
+    reach = 80 if dtype == np.float32 else 690
+    x = (rng.standard_normal((1, 2 * groups, 5000)) * np.exp(np.linspace(reach, -reach, 5000))).astype(dtype)
+    x[0, 0, [3, 4990]] = np.nan, np.inf
+    weight = rng.standard_normal((2 * groups, 2, 1500), dtype) / 1500
+    options = {"padding": 700, "groups": groups, "padding_mode": padding_mode}
+    reference.assert_local(fc.conv1d(x, weight, algorithm="fft", **options), x, weight, **options)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import reference
+import scipy.ndimage
 import scipy.signal
 import uneven
 from hypothesis import given, settings
@@ -24,6 +25,33 @@ def test_each_output_is_as_good_as_its_own_window(isa, kind, dtype, shape, kerne
     padding = [(k - 1, k - 1) if len(shape) == 1 else (k // 2, k // 2) for k in kernel_shape]
     result = signal.fftconvolve(x, kernel, "full" if len(shape) == 1 else "same")
     reference.assert_local(result[None, None], x[None, None], np.flip(kernel)[None, None], padding=padding)
+
+
+FADES = {
+    "decay": lambda t: -t,
+    "bell": lambda t: -((2 * t - 1) ** 2),
+    "cliffs": lambda t: -(np.floor(60 * t) % 25) / 25,
+    "steep end": lambda t: -np.clip(30 * t - 10, 0, 1.2),
+}
+
+
+@pytest.mark.parametrize("fade", FADES)
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("weights", ["flat", "signed", "fading"])
+def test_a_line_that_fades_through_its_whole_type(isa, fade, dtype, weights):
+    rng = np.random.default_rng(0)
+    top, fall = (80, 170) if dtype == "f" else (690, 1400)
+    x = (np.exp(top + fall * FADES[fade](np.linspace(0, 1, 9000))) * rng.uniform(0.5, 1, 9000)).astype(dtype)
+    kernel = {"flat": np.ones(8000), "signed": rng.standard_normal(8000), "fading": 0.99 ** np.arange(8000)}
+    kernel = (kernel[weights] / 8000).astype(dtype)
+    result = signal.fftconvolve(x, kernel, workers=1)
+    np.testing.assert_array_equal(signal.fftconvolve(x, kernel, workers=3), result)
+    peaks = scipy.ndimage.maximum_filter1d(np.pad(x.astype(float), (7999, 7999)), 8000, origin=-4000)
+    error, gain = abs(result - np.convolve(x.astype(float), kernel)), abs(kernel).sum(dtype=float)
+    underflow = 8000 * float(np.finfo(dtype).smallest_subnormal)
+    assert (error <= (1e-4 if dtype == "f" else 1e-10) * gain * peaks[: len(result)] + underflow).all()
+    assert error.max() <= (4e-6 if dtype == "f" else 1e-14) * gain * x.max()
+    assert weights == "signed" or result.min() >= 0
 
 
 @pytest.mark.parametrize("dtype", "FD")
@@ -87,12 +115,14 @@ def test_scipy_sums_large_integers_directly_too(height, gain):
 @pytest.mark.parametrize("infinities", [[-np.inf], [np.inf], [np.inf, -np.inf]])
 @pytest.mark.parametrize("weights", [[1, 2], [-1, -2], [1] * 200 + [0], [1, -1]])
 @pytest.mark.parametrize("shapes", [((90, 110), (21, 25)), ((6000,), (700,))])
-def test_many_infinities(isa, shapes, weights, infinities, share):
+@pytest.mark.parametrize("dtype", "fd")
+def test_many_infinities(isa, shapes, weights, infinities, share, dtype):
     rng = np.random.default_rng(0)
     x, w = rng.random(shapes[0]), rng.choice(weights, shapes[1]).astype(float)
     x = np.where(rng.random(x.shape) < share, rng.choice(infinities, x.shape), x)
     expected = scipy.signal.convolve(x, w, "valid", "direct")
-    np.testing.assert_allclose(signal.fftconvolve(x, w, "valid"), expected, atol=1e-10)
+    result = signal.fftconvolve(x.astype(dtype), w.astype(dtype), "valid")
+    np.testing.assert_allclose(result, expected, atol=1e-10 if dtype == "d" else 4e-6 * abs(w).sum())
 
 
 @pytest.mark.parametrize(("x_bits", "weight_bits"), [(16, 16), (24, 24), (45, 3), (3, 45), (63, 63)])

@@ -62,6 +62,7 @@ def layer(
     patches = np.moveaxis(patches, 1, 1 + spatial)
     patches = patches.reshape(*patches.shape[: 1 + spatial], groups, weight[0].size)
     if normalize is not None:
+        patches = patches - patches[..., :1]  # or the mean of a high level would round off the detail
         patches = (patches - patches.mean(-1, keepdims=True)) / np.sqrt(
             patches.var(-1, keepdims=True) + normalize
         )
