@@ -18,6 +18,10 @@ using Clock = std::chrono::steady_clock;
 
 // Long enough to bridge the Python between two calls, short enough to leave the core to other libraries.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
+// A helper that has not run for this long has lost its core, and may not get it back for milliseconds.
+constexpr auto kStallTime = std::chrono::microseconds(30);
+// For this long afterwards it does not spin, which would use up its share of that core.
+constexpr auto kCrowdedTime = std::chrono::milliseconds(20);
 constexpr auto kInterruptInterval = std::chrono::milliseconds(50);
 
 std::atomic<int> default_threads{1};
@@ -32,8 +36,8 @@ void relax() {
 }
 
 template <class Condition>
-bool spin_until(Condition done) {
-  const auto deadline = Clock::now() + kSpinTime;
+bool spin_until(Condition done, Clock::duration longest) {
+  const auto deadline = Clock::now() + longest;
   while (!done()) {
     if (Clock::now() > deadline) return false;
     relax();
@@ -85,15 +89,7 @@ class Job {
   }
 
   // For the caller, while the others finish their last tasks.
-  template <class Condition>
-  Status wait_until(Condition done, Status status) {
-    Watch watch{abandoned_, true};
-    while (!spin_until(done)) {
-      if (watch.poll() && status == Status::ok) status = Status::interrupted;
-      std::this_thread::yield();
-    }
-    return status;
-  }
+  Watch callers_watch() { return {abandoned_, true}; }
 
   const int threads;
 
@@ -121,12 +117,15 @@ class Pool {
     if (taken_.exchange(true)) return job.work(0);
     while (hired_ < job.threads - 1 && hire()) {
     }
+    const int seats = std::min(hired_ + 1, job.threads);
     job_ = &job;
-    for (int seat = 1; seat <= std::min(hired_, job.threads - 1); ++seat) helpers_[seat].wake();
+    for (int seat = 1; seat < seats; ++seat) helpers_[seat].wake();
     Status status = job.work(0);
     // A helper announces itself before it looks for the job, so none can still be holding it after this.
     job_ = nullptr;
-    status = job.wait_until([&] { return working_ == 0; }, status);
+    Watch watch = job.callers_watch();
+    wait_for_helpers(watch);
+    if (watch.abandoned && status == Status::ok) status = Status::interrupted;
     taken_ = false;
     return status;
   }
@@ -134,23 +133,50 @@ class Pool {
  private:
   struct alignas(64) Helper {
     Pool* pool;
-    std::atomic<bool> called{false}, asleep{false};
+    std::atomic<bool> called{false}, asleep{false}, working{false};
+    std::atomic<Clock::time_point> crowded_until{Clock::time_point{}};
     os::Thread thread;
 
     void wake() {
+      thread.revise_cores();
       called = true;
       if (asleep) thread.wake();
     }
 
     void wait() {
-      if (!spin_until([&] { return called.load(); })) {
+      const bool crowded = Clock::now() < crowded_until.load();
+      if (crowded || !spin_until([&] { return called.load(); }, kSpinTime)) {
         asleep = true;
         thread.sleep_until(called);
         asleep = false;
       }
       called = false;
     }
+
+    // Another library's idle threads may spin on this helper's core. The caller's has nothing else to do.
+    void finish_on_callers_core(Watch& watch) {
+      crowded_until = Clock::now() + kCrowdedTime;
+      if (!thread.bring_here()) return;
+      while (working) {
+        crowded_until = Clock::now() + kCrowdedTime;
+        watch.poll();
+        std::this_thread::yield();
+      }
+      thread.send_away();
+    }
   };
+
+  void wait_for_helpers(Watch& watch) {
+    const auto start = Clock::now();
+    while (!spin_until([&] { return working_ == 0; }, kStallTime)) {
+      for (int seat = 1; seat <= hired_; ++seat) {
+        Helper& helper = helpers_[seat];
+        if (helper.working && helper.thread.has_stalled()) helper.finish_on_callers_core(watch);
+      }
+      watch.poll();
+      if (Clock::now() > start + kSpinTime) std::this_thread::yield();
+    }
+  }
 
   static void serve(void* argument) {
     Helper& helper = *static_cast<Helper*>(argument);
@@ -158,9 +184,11 @@ class Pool {
     const int seat = static_cast<int>(&helper - pool.helpers_);
     for (;;) {
       helper.wait();
+      helper.working = true;
       ++pool.working_;
       if (Job* job = pool.job_; job && seat < job->threads) job->work(seat);
       --pool.working_;
+      helper.working = false;
     }
   }
 

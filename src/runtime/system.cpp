@@ -13,6 +13,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <time.h>
 #endif
 
 namespace fastconv::os {
@@ -78,6 +79,25 @@ struct Thread::Native {
   pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t bell = PTHREAD_COND_INITIALIZER;
   pthread_t thread{};
+#if defined(__linux__)
+  timespec time_run{};
+  cpu_set_t allowed{}, narrowed{};
+  int core = -1;  // where bring_here() brought it, for as long as it is confined to `narrowed`
+
+  bool confine() { return pthread_setaffinity_np(thread, sizeof narrowed, &narrowed) == 0; }
+
+  // Someone else's choice stands, be it of other cores for this thread or to take the process off `core`.
+  bool set_free() {
+    if (core < 0) return true;
+    cpu_set_t own, askers;
+    if (pthread_getaffinity_np(thread, sizeof own, &own) == 0 && CPU_EQUAL(&own, &narrowed)) {
+      if (sched_getaffinity(0, sizeof askers, &askers) != 0 || !CPU_ISSET(core, &askers)) return false;
+      pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+    }
+    core = -1;
+    return true;
+  }
+#endif
 
   static void* run(void* self) {
     static_cast<Native*>(self)->body(static_cast<Native*>(self)->argument);
@@ -126,8 +146,43 @@ bool Thread::start(void (*body)(void*), void* argument) {
 
 #if defined(__linux__)
 void add_thread_core(int core) { CPU_SET(core, &named_cores); }
+
+bool Thread::has_stalled() {
+  const timespec before = native_->time_run;
+  timespec& now = native_->time_run;
+  clockid_t clock;
+  if (pthread_getcpuclockid(native_->thread, &clock) != 0 || clock_gettime(clock, &now) != 0) return false;
+  return now.tv_nsec == before.tv_nsec && now.tv_sec == before.tv_sec;
+}
+
+bool Thread::bring_here() {
+  Native& own = *native_;
+  const int core = sched_getcpu();
+  if (core < 0 || !own.set_free()) return false;
+  if (pthread_getaffinity_np(own.thread, sizeof own.allowed, &own.allowed) != 0) return false;
+  if (!CPU_ISSET(core, &own.allowed) || CPU_COUNT(&own.allowed) < 2) return false;
+  CPU_ZERO(&own.narrowed);
+  CPU_SET(core, &own.narrowed);
+  if (own.confine()) own.core = core;
+  return own.core >= 0;
+}
+
+void Thread::send_away() {
+  Native& own = *native_;
+  own.narrowed = own.allowed;
+  CPU_CLR(own.core, &own.narrowed);
+  if (!own.confine()) pthread_setaffinity_np(own.thread, sizeof own.allowed, &own.allowed);
+}
+
+void Thread::revise_cores() {
+  if (native_->core >= 0 && native_->core != sched_getcpu()) native_->set_free();
+}
 #else
 void add_thread_core(int) {}
+bool Thread::has_stalled() { return false; }
+bool Thread::bring_here() { return false; }
+void Thread::send_away() {}
+void Thread::revise_cores() {}
 #endif
 
 #if defined(MADV_HUGEPAGE)

@@ -30,6 +30,13 @@ class Thread {
   void sleep_until(const std::atomic<bool>& flag);
   void wake();
 
+  // The rest are for one other thread at a time, and do nothing but on Linux. They never let this thread
+  // onto a core that it was not allowed.
+  bool has_stalled();   // whether it has had no time on a core since this was last asked
+  bool bring_here();    // moves it to the asking thread's core, if it may run there
+  void send_away();     // after that: moves it to any other, and keeps it off this one
+  void revise_cores();  // allows it that core again, once the asking thread has left it
+
  private:
   struct Native;
   Native* native_ = nullptr;

@@ -12,6 +12,7 @@ from processes import run_python
 
 import fastconv as fc
 
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 # A call that is large enough to start the pool, and a check that it still gives the first answer.
@@ -44,7 +45,7 @@ def test_sixteen_threads_share_one_bank():
         assert list(threads.map(wrong_results, range(16))) == [[]] * 16
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=forks), "spawn"])
 def test_a_child_process_works_after_the_parent_has(method):
     run_python(
         WORK
@@ -57,6 +58,7 @@ assert all(np.array_equal(result, first) for result in results) and works()
     )
 
 
+@forks
 def test_a_fork_in_the_middle_of_another_threads_call():
     run_python(
         WORK
@@ -92,11 +94,65 @@ def test_beside_a_library_with_its_own_threads(library, before):
 {use}
 assert works()
 import os
-if not (child := os.fork()):
-    os._exit(0 if works() else 1)
-assert os.waitpid(child, 0)[1] == 0
+if hasattr(os, "fork"):
+    if not (child := os.fork()):
+        os._exit(0 if works() else 1)
+    assert os.waitpid(child, 0)[1] == 0
 """,
         first=use if before else "",
+    )
+
+
+# The cores that each of fastconv's helpers may run on.
+HELPER_CORES = """
+import os
+others = set(os.listdir("/proc/self/task"))
+{}
+def helper_cores():
+    return [os.sched_getaffinity(int(task)) for task in set(os.listdir("/proc/self/task")) - others]
+"""
+several_cores = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="pins threads"
+)
+
+
+@several_cores
+@pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
+def test_helpers_do_not_inherit_the_one_core_that_openmp_pins(before):
+    pytest.importorskip("sklearn")
+    cores = os.sched_getaffinity(0)
+    run_python(
+        f"""
+import os, sklearn
+assert len(os.sched_getaffinity(0)) == 1
+assert fc.runtime.usable_cores() == {fc.runtime.usable_cores()}
+{HELPER_CORES.format(WORK)}
+# A helper that was found stalled keeps off the caller's core.
+assert len(helper_cores()) == 2 and all(own | os.sched_getaffinity(0) == {cores} for own in helper_cores())
+""",
+        first="import sklearn" * before,
+        OMP_PROC_BIND="true",
+    )
+
+
+@several_cores
+def test_helpers_that_are_moved_about_stay_on_the_cores_that_they_were_given():
+    run_python(
+        HELPER_CORES.format(WORK + "cores = sorted(os.sched_getaffinity(0))[:2]")
+        + """
+def confine(caller, helpers):
+    for task in set(os.listdir("/proc/self/task")) - others:
+        os.sched_setaffinity(int(task), helpers)
+    os.sched_setaffinity(0, caller)
+
+# Three threads on two cores keep stalling each other. Then they are all confined, as by `taskset -a`.
+for caller, helpers in [(cores[:1], cores), (cores[1:], cores[1:]), (cores[:1], cores[:1])]:
+    confine(caller, helpers)
+    for _ in range(100):
+        assert works()
+        assert all(own <= set(helpers) for own in helper_cores())
+        assert os.sched_getaffinity(0) == set(caller)
+"""
     )
 
 
@@ -133,7 +189,7 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_works():
     run_python(
         WORK
         + f"""
-import os, signal, threading
+import signal, threading
 import fastconv.ndimage, fastconv.signal
 
 def endless(*shape):
@@ -143,7 +199,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts backg
 for call in {LONG_CALLS}:
     print(call, flush=True)
     try:
-        threading.Timer(0.4, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(0.4, signal.raise_signal, [signal.SIGINT]).start()
         eval("lambda: " + call)()  # an interrupt inside eval itself would set the exit status
     except KeyboardInterrupt:
         assert works()
