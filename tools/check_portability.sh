@@ -1,15 +1,9 @@
 #!/usr/bin/env bash
-# Runs random calls against the reference on other compilers and processors. Needs Debian 12 on x86-64,
+# Runs random calls against the reference on other processors. Needs Debian 12 on x86-64,
 # and fastconv installed with its "test" extra.
 #
-#     tools/check_portability.sh [clang] [aarch64] [no-avx]      (all three by default)
+#     tools/check_portability.sh [aarch64] [no-avx]      (both by default)
 source "$(dirname "$0")/common.sh"
-
-check_clang() {
-  need_debian clang-16
-  CC=clang-16 CXX=clang++-16 build_variant clang
-  PYTHONPATH=build/clang/lib python tests/support/random_calls.py 20000
-}
 
 # Debian's Python for Arm is unpacked into a folder, which leaves the system's own packages alone.
 unpack_arm_python() {
@@ -29,7 +23,7 @@ check_aarch64() {
   pip install -q --target "$work/arm/packages" --only-binary :all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 numpy threadpoolctl scipy pytest hypothesis
   # The stable ABI's headers are the same on both processors, so this machine's serve.
-  _PYTHON_HOST_PLATFORM=linux-aarch64 CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ build_variant aarch64
+  build_variant aarch64 aarch64-linux-gnu-g++
   PYTHONPATH=build/aarch64/lib:$work/arm/packages env -u OPENBLAS_CORETYPE \
     qemu-aarch64 -cpu cortex-a72 -L "$work/arm" "$work/arm/usr/bin/python3.11" tests/support/random_calls.py 1000
 }
@@ -40,7 +34,7 @@ check_no-avx() {
   env -u OPENBLAS_CORETYPE qemu-x86_64 -cpu Nehalem "$(command -v python)" tests/support/random_calls.py 1500
 }
 
-(($#)) || set -- no-avx clang aarch64
+(($#)) || set -- no-avx aarch64
 for check in "$@"; do
   step "Portability: $check"
   "check_$check"

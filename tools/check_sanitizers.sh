@@ -5,7 +5,7 @@
 source "$(dirname "$0")/common.sh"
 
 check_address() {
-  FASTCONV_CXXFLAGS="-O1 -g1 -fno-wrapv -fsanitize=address,undefined -fno-sanitize-recover=all" build_variant address
+  FASTCONV_CXXFLAGS="-O1 -g1 -fno-wrapv -fsanitize=address,undefined -fno-sanitize-recover=all" build_variant address g++
   # Python itself is not instrumented, so the sanitizer's library has to be loaded ahead of it.
   local sanitized=(env "LD_PRELOAD=$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
     "PYTHONPATH=$PWD/build/address/lib" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1

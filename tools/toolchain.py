@@ -58,7 +58,7 @@ class Target:
         if self.is_apple:
             system = ["-bundle", "-undefined", "dynamic_lookup"]
         elif self.is_windows:  # static, since Windows has no C++ library of its own
-            system = ["-shared", "-lpython3", *(["-static", "-s"] if "__MINGW32__" in self.macros else [])]
+            system = ["-shared", "-lpython3", *["-static", "-pthread", "-s"] * ("__MINGW32__" in self.macros)]
         else:
             system = ["-shared", "-pthread"]
         return [*self.compiler, *objects, *without_architectures(flags("LDFLAGS")), *system]

@@ -1,6 +1,5 @@
 import csv
 import errno
-import fcntl
 import io
 import os
 import re
@@ -16,6 +15,7 @@ from pictures import stripes, write_folder
 from PIL import Image
 
 from fastconv import learn
+from fastconv._core import system
 from fastconv._io import progress
 from fastconv.cli import extract, main
 
@@ -158,11 +158,12 @@ def test_extract_resumes_only_what_is_still_valid(paths, run, fails, change):
     assert_extracted(images)
 
 
-@pytest.mark.parametrize(("signum", "rows"), [(signal.SIGKILL, 8), (signal.SIGTERM, 12)])
+@pytest.mark.parametrize(("signum", "rows"), [(None, 8), (signal.SIGINT, 12), (system.STOP_SIGNAL, 12)])
 def test_extract_resumes_after_a_signal(paths, run, signum, rows):
     np.save("images.npy", IMAGES)
     script = f"""
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.path[:0] = [{str(Path(learn.__file__).parents[2])!r}]
 from fastconv.cli import extract, main
 from fastconv.datasets import dataset
@@ -171,11 +172,13 @@ def append_then_stop(self, *batch):
     extract._CHECKPOINT_SECONDS = -1 if self.rows < 8 else 99
     append(self, *batch)
     if self.rows == 12:
-        os.kill(os.getpid(), {int(signum)})
+        {f"signal.raise_signal({int(signum)})" if signum else "os._exit(9)"}
 extract._Output.append = append_then_stop
 sys.exit(main(["extract", "model.npz", "images.npy", "-o", "f.npy"]))
 """
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode in (-9, 130)
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == (
+        130 if signum else 9
+    )
     assert f"Resuming after {rows} of 20" in run("extract", "model.npz", "images.npy", "-o", "f.npy").err
     assert_extracted(IMAGES)
 
@@ -197,8 +200,7 @@ def test_extract_resumes_after_a_full_disk(paths, run, fails, monkeypatch):
 
 
 def test_two_extractions_do_not_share_an_output(paths, fails):
-    with open("f.npy.partial", "wb") as other:
-        fcntl.flock(other, fcntl.LOCK_EX)
+    with system.open_locked("f.npy.partial"):
         fails("another run", "extract", "model.npz", "data", "-o", "f.npy")
 
 

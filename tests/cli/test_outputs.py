@@ -1,7 +1,6 @@
 """No command writes over what it reads, and streams are appended to."""
 
 import errno
-import fcntl
 import os
 import shutil
 import stat
@@ -16,6 +15,7 @@ from pictures import idx_bytes, stripes
 from fastconv import learn
 
 IMAGES, LABELS = stripes(20)
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs /dev/fd, modes or flock")
 NUMBERS = np.arange(20) % 2
 
 
@@ -124,6 +124,7 @@ def test_streams_are_appended_to(paths, run, name):
     assert Path("all.csv").read_text() == f"earlier\n{rows}later\n"
 
 
+@posix_only
 def test_a_descriptor_other_than_standard_output_is_appended_to(paths, run):
     Path("all.csv").write_text("earlier\n")
     with open("all.csv", "a") as stream:
@@ -149,14 +150,15 @@ def test_standard_output_may_not_be_an_input(paths, fails):
     assert contents() == before
 
 
+@posix_only
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK])
 def test_a_file_system_without_locks_modes_or_fsync(paths, run, monkeypatch, code):
     def unsupported(*args, **options):
         raise OSError(code, os.strerror(code))
 
     os.chmod("model.npz", 0o600)
-    for module, name in ((fcntl, "flock"), (os, "chmod"), (os, "fchmod"), (os, "fsync")):
-        monkeypatch.setattr(module, name, unsupported)
+    for name in ("fcntl.flock", "os.chmod", "os.fchmod", "os.fsync"):
+        monkeypatch.setattr(name, unsupported)
     learn.save(learn.load("model.npz"), "model.npz")
     assert stat.S_IMODE(os.stat("model.npz").st_mode) == 0o600
     run("extract", "model.npz", "data", "-o", "f.npy")

@@ -17,7 +17,9 @@ ROOT = Path(__file__).parents[2]
 def checkout(tmp_path):
     """The sources in one folder, and the binary in another, as after `pip install .`."""
     for folder in ("fastconv", "src"):
-        shutil.copytree(ROOT / folder, tmp_path / "checkout" / folder, ignore=shutil.ignore_patterns("*.so"))
+        shutil.copytree(
+            ROOT / folder, tmp_path / "checkout" / folder, ignore=shutil.ignore_patterns("*.so", "*.pyd")
+        )
     (tmp_path / "installed" / "fastconv").mkdir(parents=True)
     (tmp_path / "installed" / "fastconv" / "__init__.py").touch()
     shutil.copy(kernels.__file__, tmp_path / "installed" / "fastconv")
@@ -27,8 +29,10 @@ def checkout(tmp_path):
 def start_python_in(checkout, first=""):
     code = f"{first}\nimport fastconv; print(fastconv.__file__, fastconv.conv1d([[1, 2]], [[[3, 4]]]))"
     environment = os.environ | {"PYTHONPATH": str(checkout.with_name("installed")), "PYTHONSAFEPATH": ""}
-    child = subprocess.run([sys.executable, "-c", code], cwd=checkout, env=environment, capture_output=True)
-    return (child.stdout + child.stderr).decode()
+    child = subprocess.run(
+        [sys.executable, "-c", code], cwd=checkout, env=environment, capture_output=True, text=True
+    )
+    return child.stdout + child.stderr
 
 
 def test_the_checkout_uses_the_installed_binary(checkout):

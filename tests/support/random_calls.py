@@ -71,16 +71,21 @@ SPOILED_ARRAYS = [
 ]
 
 
+def forbid(address, size):
+    if sys.platform == "win32":
+        no_access, previous = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(previous))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def fenced(array, at_end):
     """A copy beside an unreadable page, which catches overruns without a sanitizer."""
     page = mmap.PAGESIZE
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for start in (0, page + size):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0)
-            == 0
-        )
+        forbid(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page))
     copy = np.ndarray(array.shape, array.dtype, memory, page + (size - array.nbytes) * at_end)
     copy[...] = array
     return copy
