@@ -77,8 +77,10 @@ def direct_cycles(length: int, outputs: int, dtype: np.dtype) -> float:
 def _suits_the_row_kernels(length: float, rate: Rate, out: np.ndarray, cycles: float, lanes: int) -> bool:
     """`length` is the taps of a phase, and `cycles` the polyphase kernel's time."""
     (up, down, _), (_, count, inner) = rate, out.shape
-    if length > _LONGEST_PHASE or down > up * (4 * length + 64):
-        return True  # the other's table, or its copy of the input, would be large
+    if length > _LONGEST_PHASE:
+        return True  # the other's table would be large
+    if down >= up * max(length + 1, 16) and inner < _WIDE:
+        return False  # the other skips the input between two windows
     if cycles < 2 * up * _CALL_CYCLES:
         return False
     # Each phase is a pass over the arrays, which gathers at its stride. A short one leaves lanes idle.
@@ -92,7 +94,7 @@ def sum_directly(
     """The arrays are real, and none is empty."""
     on = machine.active
     length, lanes = len(taps) / rate.up, on.vector_bytes // out.itemsize
-    cycles = out.size * (4 + 1.2 * length / lanes + rate.down / rate.up / 2)
+    cycles = out.size * (4 + 1.2 * length / lanes + min(rate.down / rate.up, length + 32) / 2)
     if _suits_the_row_kernels(length, rate, out, cycles, lanes):
         return _sum_by_phase(x, taps, out, rate, boundary, threads)
     kernels.filter_polyphase(

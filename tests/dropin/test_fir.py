@@ -216,3 +216,14 @@ def test_bad_input_raises_what_scipy_raises(name, arguments):
         getattr(scipy_signal, name)(*arguments)
     with pytest.raises(theirs.type):
         getattr(signal, name)(*arguments)
+
+
+@pytest.mark.parametrize(("taps", "up", "down"), [(5, 1, 50), (31, 1, 1000), (301, 7, 1000), (3, 5, 161)])
+@pytest.mark.parametrize("dtype", "fdh")
+@pytest.mark.parametrize("mode", ["constant", "wrap"])
+def test_windows_that_skip_most_of_the_signal(isa, taps, up, down, dtype, mode):
+    rng = np.random.default_rng(0)
+    x, h = rng.integers(-99, 99, (2, 120_001)).astype(dtype), rng.integers(-9, 9, taps).astype(dtype)
+    for own, axis in (x, 1), (x.T.copy(), 0):
+        expected = scipy_signal.upfirdn(h, own, up, down, axis, mode)
+        np.testing.assert_array_equal(signal.upfirdn(h, own, up, down, axis, mode), expected)

@@ -6,7 +6,7 @@
 namespace fastconv {
 
 // out[m] is the sum of taps[k] * upsampled[m * down + start - k], where `upsampled` has the input at every
-// up-th place. The scratch grows with down / up.
+// up-th place.
 struct Polyphase {
   Array x, out;  // (1, 1, depth, height, time); `out` is f32 or f64, and sums run in its type
   Array taps;

@@ -39,8 +39,10 @@ class Resampler {
         whole_((longest_ - 1) / L * L),
         period_(round_up(L, plan.up / gcd(plan.up, plan.down))),
         stride_(period_ * plan.down / plan.up),
-        listed_(min(period_, count_) + L) {
-    const Index most = min(min(kBlockOutputs, kBlockInputs * plan.up / plan.down), kTaskProducts / longest_);
+        listed_(min(period_, count_) + L),
+        sparse_(plan.down / plan.up >= longest_) {
+    const Index most = min(sparse_ ? kBlockOutputs : min(kBlockOutputs, kBlockInputs * plan.up / plan.down),
+                           kTaskProducts / longest_);
     block_ = round_up(min(max<Index>(most, 1), count_), L);
     // Interleaved signals share cache lines, and short ones share a task.
     together_ = max<Index>(min<Index>(plan.out.shape[3], 4), most / block_);
@@ -78,7 +80,8 @@ class Resampler {
   }
 
   Buffers buffers(Arena& arena) const {
-    return {arena.take<T>(block_ * plan_.down / plan_.up + whole_ + 2 * L), arena.take<T>(block_)};
+    return {arena.take<T>(sparse_ ? L * (whole_ + L) : block_ * plan_.down / plan_.up + whole_ + 2 * L),
+            arena.take<T>(block_)};
   }
 
   // The list runs a vector past the period, so that any vector of outputs finds its phases side by side.
@@ -97,13 +100,15 @@ class Resampler {
     }
   }
 
-  FC_INLINE Vec<T> sum_vector(Index phase, const T* inputs, Index origin) const {
+  // Output i of the vector reads from run_of(i) on.
+  template <class RunOf>
+  FC_INLINE Vec<T> sum_vector(Index phase, RunOf run_of) const {
     const T* runs[L];
     Vec<T> sums[L], total{};
     const Vec<T>*taps = taps_ + phase, *last_taps = taps + whole_ / L * listed_;
     FC_UNROLL
     for (int i = 0; i < L; ++i) {
-      runs[i] = inputs + (origin + firsts_[phase + i]);
+      runs[i] = run_of(i);
       sums[i] = (Vec<T>)((Mask)load<T>(runs[i] + whole_) & masks_[phase + i]) * last_taps[i];
     }
     for (Index k = 0;;) {
@@ -118,6 +123,25 @@ class Resampler {
     }
   }
 
+  // Where most of the input meets no tap, each output's run is read in place, or copied alone.
+  FC_NOINLINE void sum_sparsely(const Source<T>& source, const char* line, Index first, Index count,
+                                Buffers own) const {
+    const bool in_place = source.native && source.array.strides[4] == sizeof(T);
+    for (Index m = 0, phase = first % period_, origin = first / period_ * stride_; m < count; m += L) {
+      const Index* firsts = firsts_ + phase;
+      const T* runs[L];
+      for (Index i = 0; i < L; ++i) {
+        const Index start = origin + firsts[i];
+        T* copy = own.inputs + i * (whole_ + L);
+        const bool is_inside = in_place && start >= 0 && start + whole_ + L <= source.array.shape[4];
+        runs[i] = is_inside ? reinterpret_cast<const T*>(line) + start : copy;
+        if (!is_inside) source.read_line(m + i < count ? line : nullptr, {start, 1, longest_}, copy);
+      }
+      store(own.sums + m, sum_vector(phase, [&](int i) FC_LAMBDA_INLINE { return runs[i]; }));
+      if ((phase += L) >= period_) phase -= period_, origin += stride_;
+    }
+  }
+
   void run_task(Index first_line, Index first_output, Worker& worker) const {
     Arena arena(worker.scratch);
     const Buffers own = buffers(arena);
@@ -128,10 +152,17 @@ class Resampler {
                             round_up(count, L) * plan_.down / plan_.up + longest_ + 1};
     for (Index line = first_line; line < min(first_line + together_, lines_); ++line) {
       const Index z = line / out.shape[3], y = line % out.shape[3];
-      source.read_line(source.line(source.volume(0, 0), z, y), inputs, own.inputs);
-      for (Index m = 0, phase = first_phase, origin = -firsts_[phase]; m < count; m += L) {
-        store(own.sums + m, sum_vector(phase, own.inputs, origin));
-        if ((phase += L) >= period_) phase -= period_, origin += stride_;
+      const char* signal = source.line(source.volume(0, 0), z, y);
+      if (sparse_) {
+        sum_sparsely(source, signal, first_output, count, own);
+      } else {
+        source.read_line(signal, inputs, own.inputs);
+        for (Index m = 0, phase = first_phase, origin = -firsts_[phase]; m < count; m += L) {
+          const auto run_of = [&](int i)
+                                  FC_LAMBDA_INLINE { return own.inputs + (origin + firsts_[phase + i]); };
+          store(own.sums + m, sum_vector(phase, run_of));
+          if ((phase += L) >= period_) phase -= period_, origin += stride_;
+        }
       }
       write_run<T, T>(own.sums, count, address_of(out, 0, 0, z, y, first_output), out.strides[4]);
     }
@@ -142,6 +173,7 @@ class Resampler {
   const Index longest_, whole_;  // the most taps of a phase, and those that fill vectors in every phase
   const Index period_, stride_;  // outputs, at least a vector of them, and the inputs after which all repeats
   const Index listed_;
+  const bool sparse_;       // whether the outputs' runs of input do not overlap
   Index block_, together_;  // the outputs and the lines of a task
   Index* firsts_;           // the first input of each phase
   Vec<T>* taps_;            // (vector, phase), in the order of the inputs and filled up with zeros
