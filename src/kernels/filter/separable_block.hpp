@@ -16,16 +16,21 @@ class Block {
     tail_slots_ = stage_.in_place ? halo - stage_.deep.before() : 0;
     ring_ = arena.take<T>(ring_slots_ * slab);
     tail_ = arena.take<T>(tail_slots_ * slab);
-    band_ = arena.take<T>(stage_.band * slab);
-    for (T*& spare : spares_) spare = arena.take<T>(slab);
+    band_ = arena.take<T>(stage_.deep.pass ? stage_.band * slab : 0);
+    spare_size_ = stage_.pass_count == 1 && job.stores_directly ? 0 : slab;
+    for (T*& spare : spares_) spare = arena.take<T>(spare_size_);
     started_ = arena.take<T>(stage_.streams_a_long_mean() ? slab : 0);
     int levels = 0;
     for (int p = 0; p < stage_.pass_count; ++p) {
       const LinePass& pass = stage_.passes[p];
       weights_[p] = arena.take<T>(pass.weights ? pass.size : 0);
-      if (!pass.weights && p != job.deep_step) levels = max(levels, mean_levels(pass.size));
+      if (!pass.weights && p != job.deep_step && !stage_.scans(pass))
+        levels = max(levels, mean_levels(pass.size));
     }
     levels_ = arena.take<T>(levels * (slab + kSlack) + kSlack);
+    const Index chunk =
+        stage_.across.pass && stage_.scans(*stage_.across.pass) ? scan_chunk<T>(stage_.across.pass->size) : 0;
+    scanned_ = arena.take<T>(chunk ? chunk + stage_.pitch / chunk + 2 : 0);
     deep_offsets_ = arena.take<Index>(ring_slots_);
     down_offsets_ = arena.take<Index>(rows);
     const Index column = job.turns
@@ -43,8 +48,8 @@ class Block {
   // Once for each thread. Lanes past the end of a row hold leftovers, and subnormal ones would be slow.
   void prepare() {
     const Index slab = stage_.slab;
-    fill_run<T>(ring_, ring_slots_ * slab, 0);
-    for (T* spare : spares_) fill_run<T>(spare, slab, 0);
+    if (stage_.pass_count > 1 || !stage_.scans(*stage_.passes)) fill_run<T>(ring_, ring_slots_ * slab, 0);
+    for (T* spare : spares_) fill_run<T>(spare, spare_size_, 0);
     for (int p = 0; p < stage_.pass_count; ++p) {
       const LinePass& pass = stage_.passes[p];
       for (Index k = 0; k < pass.size && pass.weights; ++k) weights_[p][k] = T(pass.weights[k]);
@@ -155,6 +160,9 @@ class Block {
       const TurnedPass<T> turned{step.sum,           finish,  weights_[p],    size, stage_.pixel, pitch,
                                  job_.longest_piece, column_, across_offsets_};
       turned.run(values, result.rows, result.width, target, ahead_);
+    } else if (stage_.scans(*step.pass)) {
+      for (Index y = 0; y < result.rows; ++y)
+        mean_by_scans(values + y * pitch, size, result.width, row(y), scanned_, finish);
     } else {
       for (Index y = 0; y < result.rows; ++y, values += pitch) {
         step.pass->form == LineForm::mean
@@ -198,9 +206,9 @@ class Block {
   const StageJob<T>& job_;
   const Stage<T>& stage_;
   Site<T> site_;
-  Index ring_slots_, tail_slots_, across_places_;
+  Index ring_slots_, tail_slots_, spare_size_, across_places_;
   T *column_, *column_end_;
-  T *ring_, *tail_, *band_, *spares_[2], *started_, *levels_, *weights_[3];
+  T *ring_, *tail_, *band_, *spares_[2], *started_, *levels_, *scanned_, *weights_[3];
   Index *deep_offsets_, *down_offsets_, *across_offsets_;
   double* merged_;
   Lookahead ahead_{};

@@ -39,6 +39,78 @@ void mean_by_levels(const T* source, Index step, Index size, Index count, T* tar
   sum_runs<LineForm::mean, T>({source, terms, nullptr, term_count, 1, count, target, 0}, finish, ahead);
 }
 
+// Along a row, a mean of so many terms takes running sums instead, in chunks of about the root of its size.
+constexpr Index kLeastScannedMean = 512;
+
+template <class T>
+Index scan_chunk(Index size) {
+  return round_up(2 * Index(__builtin_sqrt(double(size))), kRunVectors * kLanes<T>);
+}
+
+// Lanes move up or down, and those of the second vector take their places.
+template <int Lanes, int By>
+struct Moved {
+  static constexpr int lane(int i) { return i - By >= 0 && i - By < Lanes ? i - By : Lanes; }
+};
+template <int Lane>
+struct Repeated {
+  static constexpr int lane(int) { return Lane; }
+};
+
+// Each lane plus all those below it, or with a direction of -1 above it.
+template <int Direction, int By = 1, class V>
+FC_INLINE V running_sums(V value) {
+  constexpr int L = kLanes<Element<V>>;
+  if constexpr (By < L) {
+    return running_sums<Direction, 2 * By>(value + shuffle<Moved<L, Direction * By>>(value, V{}));
+  } else {
+    return value;
+  }
+}
+
+// In every lane.
+template <class T>
+FC_INLINE Vec<T> total_of(const T* values, Index count) {
+  constexpr Index L = kLanes<T>;
+  Vec<T> sums[2] = {};
+  Index i = 0;
+  for (; i + 2 * L <= count; i += 2 * L) sums[0] += load<T>(values + i), sums[1] += load<T>(values + i + L);
+  for (; i < count; i += L) sums[0] += load_first<T>(values + i, min(count - i, L));
+  return shuffle<Repeated<L - 1>>(running_sums<1>(sums[0] + sums[1]), Vec<T>{});
+}
+
+// A window is the rest of its first chunk, a middle that the chunk's windows share, and what follows that.
+// `room` holds a chunk, and a value for each chunk of the source.
+template <class T>
+FC_NOINLINE void mean_by_scans(const T* source, Index size, Index count, T* target, T* room,
+                               const Finish<T>& finish) {
+  constexpr int L = kLanes<T>;
+  const Index chunk = scan_chunk<T>(size), whole = size / chunk;
+  T *const rests = room, *const totals = room + chunk;
+  for (Index j = 1; j < ceil_div(count, chunk) + whole - 1; ++j)
+    totals[j] = total_of(source + j * chunk, chunk)[0];
+  for (Index first = 0; first < count; first += chunk, source += chunk) {
+    Vec<T> carry =
+        total_of(totals + first / chunk + 1, whole - 1) + total_of(source + whole * chunk, size % chunk);
+    for (Index i = chunk - L; i >= 0; i -= L) {
+      const Vec<T> sums = running_sums<-1>(load<T>(source + i));
+      store(rests + i, sums + carry);
+      carry += shuffle<Repeated<0>>(sums, sums);
+    }
+    carry = Vec<T>{};
+    for_each_tile<T>(0, min(chunk, count - first), [&](Index start, auto vectors) FC_LAMBDA_INLINE {
+      Vec<T> means[decltype(vectors)::value];
+      FC_UNROLL
+      for (int v = 0; v < decltype(vectors)::value; ++v) {
+        const Vec<T> sums = running_sums<1>(load<T>(source + size + start + v * L));
+        means[v] = load<T>(rests + start + v * L) + (shuffle<Moved<L, 1>>(sums, Vec<T>{}) + carry);
+        carry += shuffle<Repeated<L - 1>>(sums, sums);
+      }
+      finish.put(means, target, 0, first + start);
+    });
+  }
+}
+
 // A window is the end of one group of runs and the start of the next. This extends the start by `newest`.
 template <class T>
 FC_NOINLINE void mean_of_parts(const T* end, T* start, const T* newest, bool restarts, Index count, T* target,

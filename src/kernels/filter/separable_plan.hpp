@@ -51,6 +51,11 @@ class Stage {
     return deep.pass && deep.pass->form == LineForm::mean && deep.pass->size > kLongestPlainMean;
   }
 
+  bool scans(const LinePass& pass) const {
+    return &pass == across.pass && pixel == 1 && pass.form == LineForm::mean &&
+           pass.size >= kLeastScannedMean;
+  }
+
   const LinePass* passes;
   int pass_count;
   bool in_place;

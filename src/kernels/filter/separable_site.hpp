@@ -78,7 +78,8 @@ class Site {
  public:
   Site(const StageJob<T>& job, Arena& arena) : job_(job), stage_(job.stage) {
     const Index rows = stage_.down.block + stage_.down.halo();
-    margin_ = arena.take<Index>(stage_.across.halo() * stage_.pixel);
+    by_runs_ = stage_.pixel == 1 && stage_.across.halo() >= 64 && stage_.across.size > 2;
+    margin_ = arena.take<Index>(by_runs_ ? 0 : stage_.across.halo() * stage_.pixel);
     lines_ = arena.take<const char*>(job.looks_ahead ? 2 * stage_.band * rows * (stage_.pitch / 8 + 2) : 0);
   }
 
@@ -92,6 +93,7 @@ class Site {
       const StageAxis& axis = stage_.batches[b];
       x_ += task % axis.size * axis.from, out_ += task % axis.size * axis.to;
     }
+    if (by_runs_) return;
     Index* column = margin_;
     for_each_outside(places, [&](Index i) {
       const Index place = stage_.across.place(places.start + i);
@@ -134,6 +136,8 @@ class Site {
     const Index stride = stage_.across.from, start = across.start;
     const Inside within = across.within;
     job_.read(row + (start + within.first) * stride, stride, within.count(), target + within.first);
+    if (by_runs_)
+      return read_runs(row, 0, within.first, target), read_runs(row, within.last, across.length, target);
     const Index* columns = margin_;
     for_each_outside(across, [&](Index i) FC_LAMBDA_INLINE {
       const Index column = *columns++;
@@ -150,6 +154,23 @@ class Site {
   Part deep, down, across;
 
  private:
+  // A long margin is a few runs that go forwards or backwards, or one value throughout.
+  FC_NOINLINE void read_runs(const char* row, Index first, Index last, T* target) const {
+    const StageAxis& axis = stage_.across;
+    const Boundary boundary = axis.pass->boundary;
+    for (Index count; first < last; first += count) {
+      const Index place = axis.place(across.start + first);
+      if (boundary == Boundary::constant || boundary == Boundary::nearest) {
+        T value = job_.fill;
+        if (place >= 0) job_.read(row + place * axis.from, 0, 1, &value);
+        return fill_run(target + first, last - first, value);
+      }
+      const Index step = axis.place(across.start + first + 1) - place;
+      count = min(last - first, step == 1 ? axis.size - place : step == -1 ? place + 1 : 1);
+      job_.read(row + place * axis.from, step * axis.from, count, target + first);
+    }
+  }
+
   static Part cut(const StageAxis& axis, Index& task, Index pixel = 1) {
     const Index first = task % axis.blocks() * axis.block, count = min(axis.block, axis.size - first);
     const Samples read{(first - axis.before()) * pixel, 1, (count + axis.halo()) * pixel};
@@ -159,6 +180,7 @@ class Site {
 
   const StageJob<T>& job_;
   const Stage<T>& stage_;
+  bool by_runs_;
   Index* margin_;  // the column that each place outside the array repeats, or -1
   const char** lines_;
   const char* x_;
