@@ -11,6 +11,8 @@ import numpy as np
 from fastconv._core.arrays import Shape
 from fastconv._core.extension import kernels
 
+_AS_FLAGS = bytes([0] + [1] * 255)
+
 
 class Footprint(NamedTuple):
     """The taps of a window, in a form that can key a cache."""
@@ -20,7 +22,12 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, mask: np.ndarray) -> Footprint:
-        return cls(mask.shape, None if mask.all() else (mask != 0).tobytes())
+        return cls.of_bytes(mask.shape, (mask != 0).tobytes())
+
+    @classmethod
+    def of_bytes(cls, shape: Shape, flags: bytes) -> Footprint:
+        """Any byte but zero is a tap."""
+        return cls(shape, flags.translate(_AS_FLAGS) if 0 in flags else None)
 
     @property
     def size(self) -> int:

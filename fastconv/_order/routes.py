@@ -16,6 +16,8 @@ _MOST_CHANNELS = 4  # up to here, a size class is one length
 _LONGEST_UNSHARED = 16  # a longer rank along the row alone is turned, so that its windows share their sorting
 _SEGMENTS_AT_ONCE = 32
 _LONGEST_PADDED = 1 << 16
+# With no plan, the lanes run along the last axis. Only a tiny array bears a short one.
+_SHORT_AXIS, _TINY_SIZE = 4, 256
 
 
 class Filter(dict[tuple[Shape, Shape | None, bool], Run]):
@@ -23,9 +25,14 @@ class Filter(dict[tuple[Shape, Shape | None, bool], Run]):
 
     def __init__(self, selection: Selection) -> None:
         self.selection, self.least = selection, (1,) * len(selection.before)
+        self._most_unplanned = selection.most_unplanned()
+        self._unplanned: Run | None = None
 
     def run(self, x: np.ndarray, out: np.ndarray, fill: np.ndarray | None, threads: int) -> None:
         """`out` has the shape and type of `x`, in the machine's byte order. It is apart, and not empty."""
+        if x.size <= self._most_unplanned and (x.shape[-1] > _SHORT_AXIS or x.size <= _TINY_SIZE):
+            run = self._unplanned = self._unplanned or self.selection.unplanned()
+            return run(x, out, fill, threads)
         order = None
         if not out.flags.c_contiguous:
             order = tuple(sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis])))

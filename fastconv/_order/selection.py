@@ -18,6 +18,7 @@ from fastconv._order.ranks import rank_program
 
 MAX_RANK = 8
 LARGEST_BLOCK_BYTES = 2 << 20
+_MOST_UNPLANNED_PLACES, _MOST_UNPLANNED_PRODUCTS = 1 << 18, 300_000
 _ROW_START_BYTES = 512  # to start on a row costs about as much as to move these
 
 Run = Callable[[np.ndarray, np.ndarray, np.ndarray | None, int], None]  # x, out, fill, threads
@@ -48,6 +49,30 @@ class Selection(NamedTuple):
         """The same extreme of another box."""
         rank = math.prod(shape) - 1 if self.rank else 0
         return self._replace(footprint=Footprint(shape), before=before, rank=rank)
+
+    def most_unplanned(self) -> int:
+        """The size up to which to plan would take longer than SciPy does, and reading each tap is quick."""
+        (shape, flags), taps = self.footprint, self.footprint.size
+        if math.prod(shape) > _MOST_UNPLANNED_PLACES:
+            return 0
+        if self.rank in (0, taps - 1):
+            return min(_MOST_UNPLANNED_PRODUCTS // taps, 2048 if flags is None else 32768)
+        if taps >> 8 * self.dtype.itemsize:  # a lane could not count them
+            return 0
+        if flags is None and taps in (9, 25, 27, 49):  # their medians have networks ready
+            return 32
+        # A network takes longer to plan for each tap, the more taps it has.
+        return 400 + 15_000 // taps if taps < 64 else min(400 + 15 * taps, 2500 + taps // 6)
+
+    def unplanned(self) -> Run:
+        """A kernel for any layout, which reads every tap of every window."""
+        (shape, flags), before, is_line = self.footprint, self.before, len(self.before) == 1
+        if is_line:
+            shape, before = (1, *shape), (0, *before)
+        run = kernels.TapKernel(
+            shape, flags, before, self.rank, BOUNDARIES[self.boundary], self.on.isa
+        ).filter
+        return (lambda x, out, fill, threads: run(x[None], out[None], fill, threads)) if is_line else run
 
     def program(self, pixel: int = 1, dense_rows: bool = False) -> Program:
         if self.is_extreme:

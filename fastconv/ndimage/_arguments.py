@@ -94,6 +94,15 @@ def make_output(output: Any, x: np.ndarray, is_complex: bool = False) -> np.ndar
     if output is None:
         dtype = np.promote_types(x.dtype, np.complex64 if is_complex else x.dtype)
         return np.empty(x.shape, dtype) if x.size < LARGE_RESULT else empty_result(x.shape, dtype)
+    if (
+        type(output) is np.ndarray
+        and output.dtype is x.dtype
+        and output.shape == x.shape
+        and output.flags.writeable
+        and x.dtype.char in "fd"
+        and not is_complex
+    ):
+        return output  # the usual one, spared the questions below
     if isinstance(output, (type, np.dtype)) and is_complex and np.dtype(output).kind != "c":
         warnings.warn("promoting specified output dtype to complex", stacklevel=4)
         output = np.promote_types(output, np.complex64)
@@ -111,6 +120,8 @@ def make_output(output: Any, x: np.ndarray, is_complex: bool = False) -> np.ndar
 
 
 def _is_read(out: np.ndarray, array: np.ndarray) -> bool:
+    if out.flags.owndata and array.flags.owndata:
+        return out is array
     if out.base is None or array.base is None:  # then they cannot map one file, which takes longer to see
         return np.may_share_memory(out, array)
     return overlaps(out, array)

@@ -25,7 +25,7 @@ def footprint_key(footprint: Any) -> tuple[Shape, bytes] | None:
 
 
 def footprint_of(key: tuple[Shape, bytes]) -> Footprint:
-    return Footprint.of(np.frombuffer(key[1], np.uint8).reshape(key[0]))
+    return Footprint.of_bytes(*key)
 
 
 def is_compiled(dtype: np.dtype, rank: int) -> bool:
@@ -43,6 +43,8 @@ def placed(footprint: Footprint, axes: list[int], origin: Any, rank: int) -> tup
         raise RuntimeError(
             f"footprint.ndim ({len(footprint.shape)}) must match len(axes) ({len(axes)}), with no empty axis"
         )
+    if len(axes) == rank and type(origin) is int and origin == 0:
+        return footprint, tuple([size // 2 for size in footprint.shape])
     sizes = dict(zip(sorted(axes), footprint.shape, strict=True))
     listed = axes if len(axes) < rank else range(rank)
     origins = dict(zip(listed, for_each_axis(origin, len(axes), "origin"), strict=True))

@@ -5,6 +5,7 @@ from libc.stdint cimport int32_t
 cdef extern from "kernels/filter/order_interface.hpp" namespace "fastconv" nogil:
     cpdef enum class OrderMethod:
         minimum, maximum, network, median_3_rows_of_3, median_3_rows_of_9, median_5_rows_of_5, median_7_rows_of_7
+        by_taps
 
     cpdef enum class ExtremeStep:
         in_block, in_line, result
@@ -23,7 +24,7 @@ cdef extern from "kernels/filter/order_interface.hpp" namespace "fastconv" nogil
         OrderMethod method
         const int32_t* steps
         const int32_t* taps
-        Index tap_count, window_taps, tile_rows, network_vectors, packed_rows
+        Index tap_count, window_taps, rank, tile_rows, network_vectors, packed_rows
         int threads
 
     Status filter_by_order(Isa isa, const OrderFilter& job)
@@ -63,3 +64,30 @@ cdef class OrderKernel:
         with nogil:
             status = filter_by_order(self.isa, job)
         check(status)
+
+
+cdef class TapKernel(OrderKernel):
+    """Any rank of any footprint, with no program: one thread takes the whole array as one block."""
+
+    def __init__(self, tuple shape, bytes flags, tuple before, Index rank, int boundary, Isa isa):
+        cdef Index a, place, rest, places = 1, count = 0, axes = len(shape)
+        for a in range(axes):
+            self.job.windows[a] = Window(shape[a], 1, 1, before[a], 0)
+            self.job.block[a] = 1 << 40
+            places *= self.job.windows[a].kernel
+        self.taps = bytes(4 * axes * places)
+        cdef int32_t* taps = <int32_t*><char*>self.taps
+        cdef const char* chosen = NULL
+        if flags is not None:
+            chosen = flags
+        for place in range(places):
+            if chosen == NULL or chosen[place]:
+                rest = place
+                for a in reversed(range(axes)):
+                    taps[count * axes + a] = rest % self.job.windows[a].kernel
+                    rest //= self.job.windows[a].kernel
+                count += 1
+        self.job.method, self.job.taps, self.job.rank = OrderMethod.by_taps, taps, rank
+        self.job.tap_count = self.job.window_taps = count
+        self.job.tile_rows = self.job.packed_rows = self.job.pixel = 1
+        self.job.boundary, self.isa, self.outputs_per_thread = <Boundary>boundary, isa, 1e300

@@ -11,6 +11,7 @@ from reference import PAD_MODES, by_sorting
 import fastconv as fc
 from fastconv import ndimage, signal
 from fastconv._dropin.originals import this_thread
+from fastconv._order import routes
 
 scipy_ndimage = pytest.importorskip("scipy.ndimage")
 scipy_signal = pytest.importorskip("scipy.signal")
@@ -43,10 +44,13 @@ def some_origins(rng, sizes):
     return [int(rng.integers(-(k // 2), (k + 1) // 2)) for k in sizes]
 
 
-@pytest.fixture
-def compiled(monkeypatch):
+@pytest.fixture(params=["as chosen", "planned"])
+def compiled(request, monkeypatch):
     """Fails a test in which a call was left to SciPy, which short signals are only for speed."""
     monkeypatch.setattr(ndimage._ranks, "_suits_a_heap", lambda *arguments: False)
+    if request.param == "planned":  # which small arrays are not, otherwise
+        monkeypatch.setattr(routes, "_SHORT_AXIS", np.inf)
+        monkeypatch.setattr(routes, "_TINY_SIZE", 0)
     before = this_thread.hand_backs
     yield
     assert this_thread.hand_backs == before
@@ -283,3 +287,15 @@ def test_an_awkward_cval_keeps_nans_and_large_integers(name):
     assert np.isnan(function(y, 3, mode="constant", cval=0.1, output=float)).sum() == 9
     large = np.full((5, 5), 2**62 + 1)
     assert (function(large, 3, mode="constant", cval=-np.inf)[1:-1] == 2**62 + 1).all()
+
+
+@pytest.mark.parametrize("dtype", "BhfdL")
+def test_a_wide_rank_on_a_small_array_plans_no_network(isa, monkeypatch, dtype):
+    monkeypatch.setattr("fastconv._order.selection.rank_program", None)
+    rng = np.random.default_rng(0)
+    x, footprint = values(rng, (23, 30), dtype), rng.random((17, 19)) < 0.7
+    if x.dtype.kind == "f":
+        x[0, 0], x[15, 20:], x[20, 3] = np.nan, -np.inf, np.inf
+    for rank in 1, 100, footprint.sum() - 2:
+        result = ndimage.rank_filter(x, rank, footprint=footprint)
+        np.testing.assert_array_equal(result, by_sorting(x, rank, footprint))

@@ -10,7 +10,8 @@ BlockMethod method_of(const OrderFilter& job) {
   if (job.x.itemsize == 1) return rank_method<std::uint8_t>(job);
   if (job.x.itemsize == 2) return rank_method<std::uint16_t>(job);
   if (job.x.itemsize == 4) return rank_method<std::int32_t>(job);
-  return job.x.dtype == DType::f64 ? rank_method<double>(job) : rank_method<std::int64_t>(job);
+  const bool as_floats = job.x.dtype == DType::f64 && job.method != OrderMethod::by_taps;
+  return as_floats ? rank_method<double>(job) : rank_method<std::int64_t>(job);
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ enum class OrderMethod {
   median_3_rows_of_3,  // for these, the taps are those of the window's first row
   median_3_rows_of_9,
   median_5_rows_of_5,
-  median_7_rows_of_7
+  median_7_rows_of_7,
+  by_taps  // needs no steps, only the window's taps and a rank
 };
 
 // Each is followed by three numbers: taps in the line, taps in the block, and a count of extra columns.
@@ -50,6 +51,7 @@ struct OrderFilter {
   const std::int32_t* taps;  // their places along each axis, in the order that the steps take them
   Index tap_count;
   Index window_taps;      // a rank's list ends with so many that make up one window
+  Index rank;             // for by_taps
   Index tile_rows;        // the results of one run through a network
   Index network_vectors;  // its scratch
   Index packed_rows;  // one, or the window's height from three on; `windows` then gives one, and x has dense

@@ -3,6 +3,7 @@
 
 #include "kernels/filter/networks.hpp"
 #include "kernels/filter/order_blocks.hpp"
+#include "runtime/interrupt.hpp"
 
 namespace fastconv {
 namespace {
@@ -11,13 +12,13 @@ namespace {
 // ten, and integers compare faster than floats. The mapping is its own inverse.
 template <class T>
 class Keys {
-  static constexpr bool kDouble = std::is_same_v<T, double>, kMayBeFloat = std::is_same_v<T, std::int32_t>;
+  static constexpr bool kDouble = std::is_same_v<T, double>, kMayBeFloat = !kDouble && sizeof(T) >= 4;
 
  public:
   explicit Keys(DType dtype) {
     if constexpr (!kDouble) {
       if (changes_sign(dtype)) sign_ = broadcast(T(std::uint64_t(1) << (8 * sizeof(T) - 1)));
-      if (dtype == DType::f32) magnitude_ = broadcast(greatest());
+      if (dtype == DType::f32 || dtype == DType::f64) magnitude_ = broadcast(greatest());
     }
   }
 
@@ -34,7 +35,7 @@ class Keys {
   }
 
   FC_INLINE Vec<T> operator()(Vec<T> value) const {
-    if constexpr (kMayBeFloat) value ^= (value >> 31) & magnitude_;
+    if constexpr (kMayBeFloat) value ^= (value >> (8 * sizeof(T) - 1)) & magnitude_;
     if constexpr (!kDouble) value ^= sign_;
     return value;
   }
@@ -42,7 +43,8 @@ class Keys {
   // All bits are set in the lanes where an element is NaN, which makes them NaN too.
   FC_INLINE Vec<int> nan_lanes(Vec<T> element) const {
     if constexpr (kDouble) return (Vec<int>)(element != element);
-    if constexpr (kMayBeFloat) return (element & magnitude_) > 0x7f800000;
+    if constexpr (kMayBeFloat)
+      return (Vec<int>)((element & magnitude_) > T(sizeof(T) == 4 ? 0x7f800000 : 0x7ffll << 52));
     return Vec<int>{};
   }
 
@@ -188,6 +190,50 @@ void small_median(const OrderFilter& job, const Plane& given) {
   if (plane.has_nan) restore_nan<T>(job, given);
 }
 
+// Finds the key bit by bit from the top, by counting the taps below each guess.
+template <class T>
+FC_INLINE Vec<T> bisect(const char* corner, const Index* offsets, Index taps, Index rank) {
+  using Word = std::make_unsigned_t<T>;
+  Vec<T> key = broadcast(T(Keys<T>::greatest() + Word(1)));  // the least
+  for (Word bit = Word(1) << (8 * sizeof(T) - 1); bit; bit >>= 1) {
+    const Vec<T> guess = key ^ T(bit);
+    Vec<T> below[2] = {};
+    for (Index i = 0; i + 1 < taps; i += 2) {
+      FC_UNROLL
+      for (int k = 0; k < 2; ++k)
+        below[k] = load<T>(corner + offsets[i + k]) < guess ? below[k] + 1 : below[k];
+    }
+    if (taps % 2) below[0] = load<T>(corner + offsets[taps - 1]) < guess ? below[0] + 1 : below[0];
+    key = below[0] + below[1] <= T(rank) ? guess : key;
+  }
+  return key;
+}
+
+// For arrays too small to repay a plan. T must be able to count the taps of a rank.
+template <class T>
+void select_by_taps(const OrderFilter& job, const Plane& plane) {
+  const Keys<T> keys(job.x.dtype);
+  const Index taps = job.tap_count, rank = job.rank, *offsets = plane.offsets;
+  const Vec<T> most = broadcast(job.x.dtype == DType::b8 ? T(1) : Keys<T>::greatest());
+  for (Index y = 0; y < plane.rows && !(taps > 1024 && abandoned()); ++y) {
+    plane.for_each_vector([&](Index x) FC_LAMBDA_INLINE {
+      const char* corner = plane.in + y * plane.pitch + x;
+      Vec<T> key = load<T>(corner + offsets[0]), other = key;
+      if (rank > 0 && rank + 1 < taps) {
+        key = bisect<T>(corner, offsets, taps, rank);
+      } else {
+        for (Index i = 1; i < taps; ++i) {
+          const Vec<T> value = load<T>(corner + offsets[i]);
+          key = min(key, value), other = max(other, value);
+        }
+        if (rank) key = other;
+      }
+      store(plane.out + y * plane.out_pitch + x, keys(min(key, most)));
+    });
+  }
+  if (plane.has_nan) restore_nan<T>(job, plane);
+}
+
 template <class T>
 BlockMethod rank_method(const OrderFilter& job) {
   BlockMethod method{rank_by_network<T>};
@@ -196,6 +242,9 @@ BlockMethod rank_method(const OrderFilter& job) {
     if (job.method == OrderMethod::median_3_rows_of_9) method.filter_plane = small_median<T, 9, 3>;
     if (job.method == OrderMethod::median_5_rows_of_5) method.filter_plane = small_median<T, 5, 5>;
     if (job.method == OrderMethod::median_7_rows_of_7) method.filter_plane = small_median<T, 7, 7>;
+  }
+  if constexpr (std::is_integral_v<T>) {
+    if (job.method == OrderMethod::by_taps) method.filter_plane = select_by_taps<T>;
   }
   const DType dtype = job.x.dtype;
   if (dtype == DType::f32 || dtype == DType::f64 || Keys<T>::changes_sign(dtype))
