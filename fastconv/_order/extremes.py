@@ -94,4 +94,6 @@ def extreme_program(footprint: Footprint, greatest: bool, pixel: int, dense_rows
         steps.append((kind, len(shifts), len(places), extra * pixel))
         taps += along(len(outer), shifts) + places
     method = kernels.OrderMethod.maximum if greatest else kernels.OrderMethod.minimum
-    return Program(method, np.array(steps), np.array(taps) * [*[1] * len(outer), pixel], 4 + len(taps))
+    row_run = width if footprint.flags is None and pixel == max(outer) == 1 else 0
+    offsets = np.array(taps) * [*[1] * len(outer), pixel]
+    return Program(method, np.array(steps), offsets, 4 + len(taps), row_run=row_run)

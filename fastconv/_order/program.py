@@ -55,3 +55,4 @@ class Program(NamedTuple):
     tile_rows: int = 1
     network_vectors: int = 0
     packed_rows: int = 1
+    row_run: int = 0

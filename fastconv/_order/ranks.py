@@ -184,7 +184,7 @@ def rank_program(footprint: Footprint, rank: int, pixel: int, wide_integers: boo
 
     method = _IN_REGISTERS.get(rows.shape)
     if method is not None and footprint.flags is None and rank == rows.size // 2 and not wide_integers:
-        return Program(method, np.array([]), places(window), 1.2 * rows.size, len(window), tile_rows=8)
+        return Program(method, np.array([]), places(window), 1.2 * rows.size, len(window), tile_rows=16)
     network = _Network(rows)
     tile_rows = max(network.tile, _ROWS_THAT_SHARE if network.shares_rows else 4)
     for row in range(0, tile_rows, network.tile):

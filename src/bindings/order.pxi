@@ -24,7 +24,7 @@ cdef extern from "kernels/filter/order_interface.hpp" namespace "fastconv" nogil
         OrderMethod method
         const int32_t* steps
         const int32_t* taps
-        Index tap_count, window_taps, rank, tile_rows, network_vectors, packed_rows
+        Index tap_count, window_taps, rank, row_run, tile_rows, network_vectors, packed_rows
         int threads
 
     Status filter_by_order(Isa isa, const OrderFilter& job)
@@ -50,7 +50,7 @@ cdef class OrderKernel:
         self.job.method, self.job.tap_count = program.method, len(program.taps)
         self.job.window_taps, self.job.tile_rows = program.window_taps, program.tile_rows
         self.job.network_vectors, self.job.packed_rows = program.network_vectors, program.packed_rows
-        self.job.boundary, self.job.pixel = <Boundary>boundary, pixel
+        self.job.boundary, self.job.pixel, self.job.row_run = <Boundary>boundary, pixel, program.row_run
         self.isa, self.outputs_per_thread = isa, outputs_per_thread
 
     def filter(self, x, out, fill, int threads):

@@ -227,3 +227,16 @@ def test_very_long_means(isa, mode, length, size, dtype):
     sums = np.pad(padded.cumsum(1), [(0, 0), (1, 0)])
     expected = ((sums[:, size:] - sums[:, :-size]) / size).astype(dtype)
     np.testing.assert_array_equal(ndimage.uniform_filter1d(x, size, mode=mode, cval=7, origin=-5), expected)
+
+
+@pytest.mark.parametrize("dtype", "dfH")
+def test_every_short_pass_along_a_row(isa, dtype):
+    for size in range(2, 36):
+        x = np.random.default_rng(size).integers(0, 256, (3, 7 * size + 20)).astype(dtype)
+        sums = scipy_ndimage.correlate1d(x.astype(float), np.ones(size))
+        np.testing.assert_array_equal(ndimage.uniform_filter1d(x, size), (sums / size).astype(dtype))
+        for order, exact in (0, True), (1, True), (0, False), (1, False):
+            options = {"order": order, "radius": size // 2, "output": "d" if dtype == "d" else "f"}
+            result = ndimage.gaussian_filter1d(x, 2, exact=exact, **options)
+            expected = scipy_ndimage.gaussian_filter1d(x, 2, **options)
+            np.testing.assert_allclose(result, expected, rtol=0, atol=1e-12 if exact else 4e-6 * 255)

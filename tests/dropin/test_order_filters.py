@@ -299,3 +299,14 @@ def test_a_wide_rank_on_a_small_array_plans_no_network(isa, monkeypatch, dtype):
     for rank in 1, 100, footprint.sum() - 2:
         result = ndimage.rank_filter(x, rank, footprint=footprint)
         np.testing.assert_array_equal(result, by_sorting(x, rank, footprint))
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("name", ["maximum_filter", "minimum_filter"])
+def test_every_short_run_along_a_row(isa, dtype, name):
+    for size in range(2, 36):
+        x = values(np.random.default_rng(size), (20, 110 + 3 * size), dtype)
+        for box in (1, size), (5, size):
+            np.testing.assert_array_equal(
+                getattr(ndimage, name)(x, box), getattr(scipy_ndimage, name)(x, box)
+            )

@@ -3,6 +3,7 @@
 
 #include "kernels/filter/extreme_runs.hpp"
 #include "kernels/filter/order_blocks.hpp"
+#include "kernels/filter/shuffled_runs.hpp"
 
 namespace fastconv {
 namespace {
@@ -78,7 +79,39 @@ void combine_in_block(const OrderFilter& job, char* block, Index bytes, const In
   }
 }
 
+constexpr Index kShuffledBytes = 7 * kVectorBytes;
+
+// One short run along the row, of floats that are not NaN.
+template <class T, bool Greatest>
+FC_NOINLINE void combine_by_shuffles(const Plane plane, Index size) {
+  const Vec<T> neutral = broadcast(T(Greatest ? -__builtin_inf() : __builtin_inf()));
+  for (Index y = 0; y < plane.rows; ++y) {
+    for (Index start = 0; start < plane.width; start += kShuffledBytes) {
+      Index x = min(start, plane.width - kShuffledBytes);  // the last tile overlaps the one before it
+      Vec<T> results[kShuffledBytes / kVectorBytes];
+      combine_neighbours<(kLongestShuffledRun - 1) / kLanes<T>>(
+          results, reinterpret_cast<const T*>(plane.in + y * plane.pitch + x), size, neutral,
+          [](Vec<T> a, Vec<T> b) FC_LAMBDA_INLINE { return Extreme<T, Greatest, false>::combine(a, b); });
+      FC_UNROLL
+      for (const Vec<T>& result : results) {
+        __builtin_prefetch(plane.upcoming + y * plane.upcoming_pitch + x, 0, 2);
+        store(plane.out + y * plane.out_pitch + x, result), x += kVectorBytes;
+      }
+    }
+  }
+}
+
 void combine_in_rows(const OrderFilter& job, const Plane& plane) {
+  if constexpr (kShufflesRuns) {
+    const Index size = job.row_run;
+    const bool suits =
+        size > 3 && size <= kLongestShuffledRun && !plane.has_nan && plane.width >= kShuffledBytes;
+    const bool greatest = job.method == OrderMethod::maximum;
+    if (suits && job.x.dtype == DType::f32)
+      return (greatest ? combine_by_shuffles<float, true> : combine_by_shuffles<float, false>)(plane, size);
+    if (suits && job.x.dtype == DType::f64)
+      return (greatest ? combine_by_shuffles<double, true> : combine_by_shuffles<double, false>)(plane, size);
+  }
   const CombineRuns* combine = combiners(job, plane.has_nan).runs;
   const Pass* first = reinterpret_cast<const Pass*>(job.steps);
   const Index* first_offset = plane.offsets;

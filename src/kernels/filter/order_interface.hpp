@@ -50,9 +50,10 @@ struct OrderFilter {
   const std::int32_t* steps;
   const std::int32_t* taps;  // their places along each axis, in the order that the steps take them
   Index tap_count;
-  Index window_taps;      // a rank's list ends with so many that make up one window
-  Index rank;             // for by_taps
-  Index tile_rows;        // the results of one run through a network
+  Index window_taps;  // a rank's list ends with so many that make up one window
+  Index rank;         // for by_taps
+  Index row_run;      // the length of an extreme's one run along the row, if that is all that its steps do
+  Index tile_rows;    // the results of one run through a network
   Index network_vectors;  // its scratch
   Index packed_rows;  // one, or the window's height from three on; `windows` then gives one, and x has dense
                       // rows

@@ -165,10 +165,10 @@ class Block {
         mean_by_scans(values + y * pitch, size, result.width, row(y), scanned_, finish);
     } else {
       for (Index y = 0; y < result.rows; ++y, values += pitch) {
-        step.pass->form == LineForm::mean
+        step.pass->form == LineForm::mean && !job_.along_row
             ? mean(values, stage_.pixel, result.width, row(y))
-            : step.sum({values, across_offsets_, weights_[p], size, 1, result.width, row(y), 0}, finish,
-                       ahead_);
+            : (job_.along_row ? job_.along_row : step.sum)(
+                  {values, across_offsets_, weights_[p], size, 1, result.width, row(y), 0}, finish, ahead_);
       }
     }
     if (step.round) step.round(target, all_rows);

@@ -122,12 +122,13 @@ class Stage {
 
   void choose_slab(const SeparableFilter& filter) {
     // A band reads the ring once for all its slabs, which matters when the ring is too large for L1.
-    band = deep.halo() < 5 || streams_a_long_mean()
+    const bool is_short = deep.halo() < 2 || (deep.halo() < 5 && deep.pass->form == LineForm::mean);
+    band = is_short || streams_a_long_mean()
                ? 1
                : min<Index>(deep.size, deep.halo() < 48 ? kRunVectors : 2 * kRunVectors);
     const Index slabs = deep.halo() + 2 * band + 2, halo = across.halo() * pixel;
     const Index room = filter.l2_bytes / 2 / sizeof(T) / slabs;
-    const Index row = filter.l1_bytes / 4 / sizeof(T);
+    const Index row = filter.l1_bytes / (streams_a_long_mean() ? 8 : 4) / sizeof(T);
     Index width = down.pass ? max(row / 4, 4 * halo)
                             : max(min(row, room - halo), (deep.pass || halo > row / 4 ? 4 : 16) * halo);
     if (across.pass) width = min(width, Index(filter.longest_task_cycles * L / pass_cycles(*across.pass)));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/arena.hpp"
+#include "kernels/filter/separable_neighbours.hpp"
 #include "kernels/filter/separable_output.hpp"
 #include "kernels/filter/separable_plan.hpp"
 
@@ -27,9 +28,11 @@ struct StageJob {
       if (p + 1 < stage.pass_count && !step.finish.round_to(out.dtype))
         step.round = run_rounder<T>(out.dtype);
       if (step.pass == stage.deep.pass) deep_step = p;
+      if (step.pass == stage.across.pass && stage.pixel == 1) along_row = neighbour_summer<T>(*step.pass);
     }
-    turns = stage.across.pass && TurnedPass<T>::suits(*stage.across.pass, stage.pixel,
-                                                      stage.across.block * stage.pixel * stage.down.block);
+    turns = stage.across.pass && !along_row &&
+            TurnedPass<T>::suits(*stage.across.pass, stage.pixel,
+                                 stage.across.block * stage.pixel * stage.down.block);
     longest_piece = min(max<Index>(filter.l1_bytes / 2 / kVectorBytes, 2 * stage.across.halo() * stage.pixel),
                         stage.pitch);
     const LinePass* last = stage.passes + stage.pass_count - 1;
@@ -43,7 +46,8 @@ struct StageJob {
                                               : !turns);
     Index bytes = x.itemsize + out.itemsize;
     for (int a = 0; a < x.rank; ++a) bytes *= x.shape[a];
-    looks_ahead = bytes > 4 * filter.l2_bytes;
+    // Short whole rows follow one another closely enough for the processor to fetch them by itself.
+    looks_ahead = bytes > 4 * filter.l2_bytes && (stage.pitch > 256 || stage.across.blocks() > 1);
   }
 
   const Stage<T>& stage;
@@ -54,6 +58,7 @@ struct StageJob {
   const RunWriter<T> write = run_writer<T>(out);
   const RunMerger merger = run_merger(out.dtype);
   Step steps[3];
+  RunSummer<T> along_row = nullptr;  // for the pass across, if it has a loop of its own
   int deep_step = -1;
   bool looks_ahead, turns;
   bool stores_directly;  // whether the last pass writes the output itself
