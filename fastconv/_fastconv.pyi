@@ -149,6 +149,29 @@ class TapKernel(OrderKernel):
         self, shape: object, flags: bytes | None, before: object, rank: int, boundary: int, isa: Isa
     ) -> None: ...
 
+class ChannelOperation(enum.IntEnum):
+    filter = 0
+    largest = 1
+    mean = 2
+
+class ChannelGradientKernel:
+    def __init__(self, isa: Isa, **plan: object) -> None: ...
+    def run(
+        self,
+        x: object,
+        dy: object,
+        dx: object,
+        factors: object,
+        sums: object,
+        first_slice: int,
+        slices: int,
+        threads: int,
+    ) -> None: ...
+
+class UnpoolingKernel:
+    def __init__(self, isa: Isa, strips: object, permutations: object, /, **plan: object) -> None: ...
+    def run(self, x: object, dy: object, dx: object, divisors: object, threads: int) -> None: ...
+
 class FilterGradientKernel:
     def __init__(self, isa: Isa, **plan: object) -> None: ...
     def run(self, x: object, dy: object, sums: object, first_slice: int, threads: int) -> None: ...

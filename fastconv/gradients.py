@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastconv._conv.backward.depthwise import depthwise_gradients
 from fastconv._conv.backward.filters import filter_gradient
 from fastconv._conv.backward.transposed import Transposed
 from fastconv._conv.options import connection_table, parse_options, result_shape
@@ -70,6 +71,13 @@ def conv2d_backward(
         return dx, np.zeros(weight.shape, dtype), np.zeros(len(weight), dtype)
 
     dy = dy.astype(dtype, copy=False)
+    if table is None and options.groups == len(weight) and weight.shape[1] == 1:
+        batches = _as_batch(dy, channels_last), _as_batch(x, channels_last)
+        target = None if dx is None else _as_batch(dx, channels_last)
+        if found := depthwise_gradients(
+            *batches, weight, target, options.windows, channels_last, on, threads
+        ):
+            return dx, *found
     if dx is not None:
         transposed = Transposed(Filters(weight.astype(dtype, copy=False), None, table), options, reused=False)
         batch = np.s_[:] if dx.ndim == 4 else np.newaxis

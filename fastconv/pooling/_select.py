@@ -19,13 +19,15 @@ from fastconv.runtime import thread_count
 Selection = kernels.Selection
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Selector:
     shape: Shape  # of the pooled array
     dtype: np.dtype  # that the kernel works in
     order: Shape | None  # transposes an array to the order in which the kernel has it in memory
     back: Shape  # undoes that
     abutting: bool
+    channels: int  # that lie together at each pixel
+    machine: Machine
     kernel: kernels.SelectKernel | None  # None if there is nothing to do
 
     def dense(self, array: np.ndarray) -> np.ndarray:
@@ -121,4 +123,5 @@ def plan_selection(
             divisor=divisor or deep.kernel * down.kernel * across.kernel,
         )
     back = tuple(map(order.index, range(len(order))))
-    return Selector(pooled, dtype, None if list(order) == sorted(order) else order, back, abutting, kernel)
+    moved = None if list(order) == sorted(order) else order
+    return Selector(pooled, dtype, moved, back, abutting, channels, machine, kernel)

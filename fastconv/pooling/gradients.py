@@ -17,6 +17,10 @@ from fastconv._core.window import Window
 from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
 from fastconv.pooling._reduce import Operation, Reducer
 from fastconv.pooling._select import Selection, plan_selection
+from fastconv.pooling._unpool import plan_unpooling
+from fastconv.runtime import thread_count
+
+_LANES = 16  # the most that a kernel loads at once
 
 
 @lru_cache(PLANS_KEPT)
@@ -59,7 +63,10 @@ def max_pool2d_backward(
     plan = plan_selection(Selection.largest_gradient, x.shape, x.strides, working, pooling, machine.active)
     _check_shape(dy, x, plan.shape)
     dx = plan.empty(x.shape, plan.dtype)
-    plan.run(plan.dense(x), plan.dense(dy), dx, None, workers)
+    if found := plan_unpooling(True, x.shape, pooling, plan):
+        found[0](plan.dense(x), plan.dense(dy), dx, None, thread_count(workers))
+    else:
+        plan.run(plan.dense(x), plan.dense(dy), dx, None, workers)
     return dx.astype(dtype, copy=False)
 
 
@@ -89,6 +96,11 @@ def avg_pool2d_backward(
     )
     _check_shape(dy, x, plan.shape)
     dx = plan.empty(x.shape, plan.dtype)
+    if found := plan_unpooling(False, x.shape, pooling, plan):
+        unpool, repeats = found
+        counts = _divisors(x.shape, pooling, bool(count_include_pad), divisor, repeats, plan.dtype)
+        unpool(None, plan.dense(dy), dx, counts, thread_count(workers))
+        return dx.astype(dtype, copy=False)
     if plan.abutting or dx.size == 0:
         plan.run(None, plan.dense(dy), dx, None, workers)
         return dx.astype(dtype, copy=False)
@@ -100,6 +112,18 @@ def avg_pool2d_backward(
     np.divide(dy, divisors, out=shares[starts], dtype=plan.dtype)
     summation = _summation(windows, plan.dtype, machine.active)
     return summation.run(shares, dx.shape, dx, workers).astype(dtype, copy=False)
+
+
+@lru_cache(PLANS_KEPT)
+def _divisors(
+    shape: Shape, pooling: Pooling, count_padding: bool, divisor: int | None, repeats: int, dtype: np.dtype
+) -> np.ndarray:
+    """One for each row of means, and then for each column. A mean is divided by the product of its two."""
+    pooled, parts = pooling.result_shape(shape), []
+    for axis, window, fixed in zip(pooling.spatial(len(shape)), pooling.windows, (divisor, 1), strict=True):
+        counts = fixed if divisor else _counts(window, shape[axis], pooled[axis], count_padding)
+        parts.append(np.full(pooled[axis], counts, dtype))
+    return np.concatenate([parts[0], parts[1].repeat(repeats), np.ones(_LANES, dtype)])
 
 
 def _drawn_together(window: Window, size: int, outputs: int) -> Window:

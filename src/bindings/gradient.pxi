@@ -21,6 +21,42 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         Array dy, weight, dx
         int threads
 
+    cpdef enum class ChannelOperation:
+        filter, largest, mean
+
+    cdef struct ChannelGradientPlan:
+        ChannelOperation operation
+        Window vertical, horizontal
+        bint channels_last
+        Index band_rows, bands_per_slice, block_vectors
+
+    cdef struct ChannelGradient:
+        ChannelGradientPlan plan
+        Array x, dy, dx, factors, sums
+        Index first_slice, slices
+        int threads
+
+    cdef struct UnpooledStrip:
+        pass
+
+    cdef struct UnpoolingPlan:
+        DType type
+        Window vertical, horizontal
+        Index planes, rows, row_size, output_rows, output_row_size, strips, covers, band_planes, band_rows, ahead
+
+    cdef struct Unpooling:
+        UnpoolingPlan plan
+        const UnpooledStrip* strips
+        const char* permutations
+        const char* x
+        const char* dy
+        char* dx
+        const char* divisors
+        int threads
+
+    Status unpool_strips(Isa isa, const Unpooling& job)
+    Status gather_shares(Isa isa, const ChannelGradient& job)
+    Status scatter_to_largest(Isa isa, const ChannelGradient& job)
     Status input_gradient_by_images(Isa isa, const InputGradient& job)
     Status input_gradient_by_rows(Isa isa, const InputGradient& job)
     Status c_filter_gradient "fastconv::filter_gradient" (Isa isa, const FilterGradient& job)
@@ -37,6 +73,49 @@ def input_gradient(dy, weight, dx, *, Isa isa, windows, Index groups, bint by_ro
     with nogil:
         status = input_gradient_by_rows(isa, job) if by_rows else input_gradient_by_images(isa, job)
     check(status)
+
+
+cdef class UnpoolingKernel:
+    cdef Unpooling job
+    cdef Isa isa
+    cdef tuple tables  # keeps the arrays alive
+
+    def __init__(self, Isa isa, strips, permutations, /, **plan):
+        self.job.plan, self.isa, self.tables = plan, isa, (strips, permutations)
+        self.job.strips, self.job.permutations = <UnpooledStrip*>first_element(strips), first_element(permutations)
+
+    def run(self, x, dy, dx, divisors, int threads):
+        cdef Unpooling job = self.job
+        cdef Status status
+        job.x, job.dy, job.dx = first_element(x), first_element(dy), first_element(dx)
+        job.divisors, job.threads = first_element(divisors), threads
+        with nogil:
+            status = unpool_strips(self.isa, job)
+        check(status)
+
+
+cdef class ChannelGradientKernel:
+    cdef ChannelGradientPlan plan
+    cdef Isa isa
+
+    def __init__(self, Isa isa, **plan):
+        self.plan, self.isa = plan, isa
+
+    def run(self, x, dy, dx, factors, sums, Index first_slice, Index slices, int threads):
+        cdef ChannelGradient job
+        cdef Status status
+        view_volumes(x, &job.x)
+        view_volumes(dy, &job.dy)
+        view_volumes(dx, &job.dx, False, 0, True)
+        view(factors, &job.factors)
+        view(sums, &job.sums, True)
+        job.plan, job.first_slice, job.slices, job.threads = self.plan, first_slice, slices, threads
+        with nogil:
+            if job.plan.operation == ChannelOperation.largest:
+                status = scatter_to_largest(self.isa, job)
+            else:
+                status = gather_shares(self.isa, job)
+        check(status)
 
 
 cdef class FilterGradientKernel:

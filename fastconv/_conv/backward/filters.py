@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -104,16 +105,24 @@ def _plan(
     )
 
 
-def _sum_slices(
-    x: np.ndarray, dy: np.ndarray, plan: _Slices, first: int, count: int, threads: int
+def sum_slices(
+    run: Callable[[np.ndarray, int], None], count: int, length: int, dtype: np.dtype, first: int = 0
 ) -> np.ndarray:
-    if count > _WAVE_SLICES or (count > 1 and count * plan.sums * dy.itemsize > _WAVE_BYTES):
-        total = _sum_slices(x, dy, plan, first, count // 2, threads)
-        rest = _sum_slices(x, dy, plan, first + count // 2, count - count // 2, threads)
-        return np.add(total, rest, out=total)
-    sums = np.empty((count, plan.sums), dy.dtype)
-    plan.kernel.run(x, dy, sums, first, min(threads, plan.useful_threads))
-    return sums[0] if count == 1 else np.add.reduce(sums)
+    """`run(sums, first)` fills a row of `length` sums for each slice from the first on."""
+    if count > _WAVE_SLICES or (count > 1 and count * length * dtype.itemsize > _WAVE_BYTES):
+        sums = sum_slices(run, count // 2, length, dtype, first)
+        rest = sum_slices(run, count - count // 2, length, dtype, first + count // 2)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.add(sums, rest, out=sums)
+    sums = np.empty((count, length), dtype)
+    run(sums, first)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return sums[0] if count == 1 else np.add.reduce(sums)
+
+
+def split_sums(sums: np.ndarray, filters: int, windows: tuple[Window, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """dweight and dbias."""
+    return sums[:-filters].reshape(filters, -1, *(window.kernel for window in windows)), sums[-filters:]
 
 
 def _run(x: np.ndarray, dy: np.ndarray, plan: _Slices, threads: int) -> np.ndarray:
@@ -121,8 +130,10 @@ def _run(x: np.ndarray, dy: np.ndarray, plan: _Slices, threads: int) -> np.ndarr
     channels_last = plan.lanes_hold_filters and dy.transpose(0, 2, 3, 1).flags.c_contiguous
     if not (flags.aligned and (flags.c_contiguous or channels_last)):
         dy = dy.copy()
-    with np.errstate(invalid="ignore", over="ignore"):
-        return _sum_slices(x, dy, plan, 0, plan.number, threads)
+    threads = min(threads, plan.useful_threads)
+    return sum_slices(
+        lambda sums, first: plan.kernel.run(x, dy, sums, first, threads), plan.number, plan.sums, dy.dtype
+    )
 
 
 def filter_gradient(
@@ -135,5 +146,4 @@ def filter_gradient(
     if not plan.lanes_hold_filters and not np.isfinite(sums).all():
         # Lanes past the end of a row multiply x by zero, which spreads a NaN to taps that never read it.
         sums = _run(x, dy, _plan(*problem, True), threads)
-    filters = dy.shape[1]
-    return sums[:-filters].reshape(filters, -1, *(window.kernel for window in windows)), sums[-filters:]
+    return split_sums(sums, dy.shape[1], windows)

@@ -1,6 +1,7 @@
 // Pooling that singles out a place in each window: maxima with their indices, stochastic pooling, and
 // gradients.
 #include "kernels/pool/along.hpp"
+#include "kernels/pool/largest.hpp"
 #include "kernels/pool/sweep.hpp"
 #include "runtime/parallel.hpp"
 
@@ -24,16 +25,7 @@ class Selector {
   using Word = Bits<T>;
   using Places = Vec<Word>;
 
-  struct Choice {
-    Vec<T> value;
-    Places place;  // a position relative to the window's first
-
-    // The first of equal values wins, and the last of several NaNs.
-    FC_INLINE void offer(Vec<T> other, Places where) {
-      const auto wins = (other > value) | (other != other);
-      place = wins ? where : place, value = wins ? other : value;
-    }
-  };
+  using Choice = fastconv::Choice<T>;  // a place is a position relative to the window's first
 
  public:
   explicit Selector(const SelectArguments& arguments)
@@ -89,22 +81,8 @@ class Selector {
 
   FC_INLINE Choice largest(const Footprint& window, const Chunk& chunk) const {
     fetch(input_, window, chunk);
-    // Comparisons are the bottleneck, so these ignore NaN. A sum of the values shows whether there may be
-    // one.
-    Choice best{tap(chunk, 0), Places{}};
-    Vec<T> sum = best.value;
-    window.for_each([&](Index position) FC_LAMBDA_INLINE {
-      if (__builtin_constant_p(position) && position == 0) return;
-      const Vec<T> value = tap(chunk, position);
-      best.place = value > best.value ? broadcast(Word(position)) : best.place;
-      best.value = max(value, best.value);
-      if constexpr (std::is_floating_point_v<T>) sum += value;
-    });
-    if (__builtin_expect(any_nan(sum), false)) {
-      window.for_each([&](Index position)
-                          FC_LAMBDA_INLINE { best.offer(tap(chunk, position), broadcast(Word(position))); });
-    }
-    return best;
+    return find_largest<T>([&](auto visit) FC_LAMBDA_INLINE { window.for_each(visit); },
+                           [&](Index position) FC_LAMBDA_INLINE { return tap(chunk, position); });
   }
 
   // For windows so wide that few start within a vector: the lanes share one window instead.

@@ -1,0 +1,74 @@
+"""The kernel that gives all three gradients of a depthwise convolution in one pass."""
+
+import numpy as np
+import pytest
+import reference
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_backward import assert_close, problem
+
+import fastconv as fc
+
+
+def backward(dy, x, weight, last, **options):
+    if not last:
+        return fc.conv2d_backward(dy, x, weight, **options)
+    dy, x = (np.moveaxis(array, 1, 3).copy() for array in (dy, x))
+    dx, *others = fc.conv2d_backward(dy, x, weight, layout="NHWC", **options)
+    return None if dx is None else np.moveaxis(dx, 3, 1), *others
+
+
+@st.composite
+def cases(draw):
+    def axis():
+        kernel, dilation = draw(st.sampled_from([1, 2, 3, 3, 5])), draw(st.sampled_from([1, 1, 2, 3]))
+        span = (kernel - 1) * dilation + 1
+        pads = tuple(draw(st.integers(0, span - 1)) for _ in range(2))
+        size = max(span - sum(pads), 1) + draw(st.sampled_from([0, 1, 6, 13, 40]))
+        return kernel, size, draw(st.sampled_from([1, 1, 2, 3, 5])), pads, dilation
+
+    kernel, size, *geometry = zip(axis(), axis(), strict=True)
+    images, channels = draw(st.sampled_from([(1, 8), (3, 16), (2, 37), (40, 9)]))
+    options = dict(zip(("stride", "padding", "dilation"), geometry, strict=True), groups=channels)
+    return (images, channels, *size), (channels, 1, *kernel), options
+
+
+@settings(max_examples=50)
+@given(cases(), st.sampled_from([np.float32, np.float64]), st.booleans())
+def test_any_geometry_matches_the_definition(isa, case, dtype, last):
+    x_shape, weight_shape, options = case
+    arrays = problem(x_shape, weight_shape, dtype, **options)
+    assert_close(backward(*arrays, last, **options), reference.backward(*arrays, **options))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(2, 16, 300, 70), (1, 200, 14, 100), (1500, 8, 4, 4)], ids=["bands", "blocks", "waves"]
+)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_every_way_of_cutting_the_work(isa, shape, stride, last):
+    options = {"stride": (stride,) * 2, "padding": ((1, 1),) * 2, "groups": shape[1]}
+    arrays = problem(shape, (shape[1], 1, 3, 3), np.float32, **options)
+    results = backward(*arrays, last, **options, workers=1)
+    assert_close(results, reference.backward(*arrays, **options))
+    for result, other in zip(results, backward(*arrays, last, **options, workers=3), strict=True):
+        np.testing.assert_array_equal(result, other)
+    none, *others = backward(*arrays, last, **options, need_dx=False)
+    assert none is None and all(map(np.array_equal, others, results[1:]))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("spoiled", range(3), ids=["dy", "x", "weight"])
+def test_a_nan_reaches_only_the_gradients_that_read_it(isa, spoiled, value):
+    arrays = problem((2, 16, 9, 11), (16, 1, 3, 3), np.float32, groups=16)
+    arrays[spoiled][1, 0, 0, -1] = value
+    assert_close(backward(*arrays, False, groups=16), reference.backward(*arrays, groups=16))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 4e-6), (np.float64, 1e-14)])
+@pytest.mark.parametrize("shape", [(2, 16, 500, 250), (250, 16, 1000, 1), (2500, 16, 10, 10)])
+def test_long_sums_do_not_drift(isa, dtype, tolerance, shape):
+    x, dy = np.full(shape, 0.1, dtype), np.full(shape, 0.7, dtype)
+    _, dweight, dbias = fc.conv2d_backward(dy, x, np.ones((16, 1, 1, 1), dtype), groups=16)
+    np.testing.assert_allclose(dweight, 250_000 * float(dtype(0.1)) * float(dtype(0.7)), tolerance)
+    np.testing.assert_allclose(dbias, 250_000 * float(dtype(0.7)), tolerance)

@@ -1,0 +1,75 @@
+"""The kernels that are made for the gradients of small windows, on maps large enough to be cut up."""
+
+import numpy as np
+import pooling_reference as ref
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import fastconv as fc
+
+
+@st.composite
+def cases(draw):
+    def axis():
+        kernel, dilation = (
+            draw(st.sampled_from([1, 2, 2, 3, 3, 3, 4, 5, 7])),
+            draw(st.sampled_from([1, 1, 1, 1, 2])),
+        )
+        span = (kernel - 1) * dilation + 1
+        pads = draw(st.sampled_from([(0, 0), (span // 2, span // 2), (span - 1, 0), (0, span - 1)]))
+        return kernel, draw(st.sampled_from([1, 2, 2, 3, kernel, kernel])), pads, dilation
+
+    down = axis()
+    windows = zip(down, down if draw(st.booleans()) else axis(), strict=True)
+    sides = draw(st.sampled_from([(2, 3), (7, 7), (13, 14), (16, 33), (131, 17), (9, 150)]))
+    batch = draw(st.sampled_from([(1, 1), (3, 2), (2, 3), (1, 9), (20, 1), (2, 16), (1, 53)]))
+    case = ref.Case((*batch, *sides), *windows, draw(st.booleans()))
+    assume(case.is_valid())
+    return case
+
+
+def check(case, dtype, last, special):
+    x = ref.random_array(0, case.shape, dtype, special)
+    _, where = ref.max_pool(x, case)
+    dy = ref.random_array(1, where.shape, dtype, special)
+    shares = dy.astype("f8") / ref.divisors(case, False, None)
+    with np.errstate(invalid="ignore"):
+        means = sum(
+            ref.scatter(np.where(inside, shares, 0), index, x.shape) for index, inside, _ in case.taps()
+        )
+        maxima = ref.scatter(dy, where, x.shape)
+    arrays = [np.ascontiguousarray(ref.to_layout(array, last)) for array in (dy, x)]
+    options = {"dilation": case.dilation, "ceil_mode": case.ceil_mode, "layout": "NHWC" if last else "NCHW"}
+    for backward, expected, more in (
+        (fc.max_pool2d_backward, maxima, {}),
+        (fc.avg_pool2d_backward, means, {"count_include_pad": False}),
+    ):
+        dx = backward(*arrays, *case.arguments, **options, **more, workers=1)
+        ref.assert_close(ref.from_layout(dx, last), expected, ref.largest(expected) + ref.largest(dy))
+        np.testing.assert_array_equal(backward(*arrays, *case.arguments, **options, **more, workers=3), dx)
+
+
+@settings(max_examples=120)
+@given(cases(), st.sampled_from(["f4", "f4", "f8"]), st.booleans(), st.booleans())
+def test_any_small_window(isa, case, dtype, last, special):
+    check(case, dtype, last, special)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(2, 2, 1), (3, 1, 1), (3, 2, 1), (3, 3, 0), (7, 2, 3)]
+)
+def test_bands_of_a_tall_map(isa, kernel, stride, padding, last):
+    check(ref.Case((1, 40, 150, 45), (kernel,) * 2, (stride,) * 2, (padding,) * 2, (1, 1)), "f4", last, True)
+
+
+@pytest.mark.parametrize("value", [0, -np.inf])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_the_first_of_equal_values_has_it_all_and_padding_none(isa, layout, value):
+    x = np.full((1, 20, 20, 20), value, np.float32)
+    dx = fc.max_pool2d_backward(
+        np.ones_like(fc.max_pool2d(x, 3, 2, 1, layout=layout)), x, 3, 2, 1, layout=layout
+    )
+    firsts = np.isin(np.arange(20), [0, *range(1, 18, 2)])
+    assert (ref.from_layout(dx, layout == "NHWC") == np.outer(firsts, firsts)).all()
