@@ -25,6 +25,17 @@ PRICES = {
     "direct_overflow": 0.187,
     "direct_pack_lanes": 3.43,
     "direct_pack_line": 0.809,
+    # The same, in place.
+    "in_place_copy": 6.0,
+    "in_place_multiply": 0.5,
+    "in_place_pixel": 2.0,
+    "in_place_tap": 1.0,
+    "in_place_task": 500.0,
+    "depthwise_multiply": 0.8,
+    "dot_load": 0.3,
+    "dot_multiply": 0.5,
+    "dot_tap": 0.5,
+    "dot_total": 2.0,
     # Tiled algorithms: reading and transforming tiles.
     "setup": 6270.0,
     "gather": 6.54,

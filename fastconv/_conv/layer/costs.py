@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 
 from fastconv._conv.job import Job
 from fastconv._conv.layer.cuts import patch_length
-from fastconv._conv.layer.schedules import Schedule, Tile, planes
+from fastconv._conv.layer.schedules import Schedule, Tile, copied_pixels, planes
 from fastconv._core.machine import LINE_BYTES
-from fastconv._core.window import ceil_div
+from fastconv._core.window import Window, ceil_div
 
 Counts = dict[str, float]
 
@@ -32,7 +32,7 @@ def _output_counts(job: Job, schedule: Schedule) -> Counts:
     maps = blocks * options.maps // options.filters
     sums = maps * schedule.images * deep.covered * down.covered * across.covered
     outputs = maps * schedule.images * math.prod([cut.regions.number * cut.pieces for cut in schedule.cuts])
-    in_order = options.channels_last and (lanes == "filters" or (lanes == "groups" and job.filters == 1))
+    in_order = options.channels_last and (lanes in ("filters", "channels") or (lanes == "groups" and job.filters == 1))
     strip_width = schedule.strip * (schedule.tilings[1].step if schedule.tilings else 1)
     rows_at_once = 2 if schedule.algorithm == "winograd" else 1
     return {
@@ -54,7 +54,7 @@ def _direct_counts(job: Job, schedule: Schedule) -> Counts:
     packed, products = schedule.sets * schedule.units * patch, pixels * blocks * job.taps
     vector_loads = products / schedule.columns * (lanes != "filters")
     slides = lanes != "filters" and blocks == 1 and job.windows[2].stride == job.windows[2].dilation == 1
-    whole_pixels = last and lanes == "filters" and channels >= 8
+    whole_pixels = last and lanes == "filters"
     counted = {
         "direct_multiply": products,
         "direct_multiply_narrow": products * (schedule.columns == 1 and not slides),
@@ -69,6 +69,44 @@ def _direct_counts(job: Job, schedule: Schedule) -> Counts:
         counted["direct_groups_last"] = packed + pixels * blocks * (blocks > 1)
     if last and lanes == "images" and channels * job.groups > 1:
         counted["direct_images_last"] = packed
+    return counted
+
+
+def _taps_met(window: Window, size: int, outputs: int, together: int = 1) -> float:
+    """The mean number of taps that meet the input, for any of so many adjacent outputs."""
+    if not window.before or window.kernel > 64:
+        return window.kernel
+    met = 0.0
+    for start in range(-window.before, window.span - window.before, window.dilation):
+        meeting = min(outputs, ceil_div(size - start, window.stride)) - max(0, -(start // window.stride))
+        met += min(meeting + together - 1, outputs) if meeting > 0 else 0
+    return met / outputs
+
+
+def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
+    lanes, (deep, down, across), blocks = schedule.lanes, schedule.cuts, schedule.blocks
+    pixels = schedule.sets * schedule.images * deep.covered * down.covered * across.covered
+    taps = pixels * math.prod(map(_taps_met, job.windows, job.sizes, job.outputs, (1, 1, 6)))
+    panels, vectors = ceil_div(blocks, schedule.columns), ceil_div(job.channels, job.lanes)
+    counted = {
+        "in_place_pixel": pixels * panels,
+        "in_place_tap": taps * panels,
+        "in_place_task": schedule.sets * panels * ceil_div(schedule.units, schedule.wave),
+        "strip": panels * pixels / schedule.strip,
+    }
+    if lanes == "filters":
+        counted["in_place_multiply"] = taps * job.channels * blocks
+        counted["direct_multiply_narrow"] = taps * job.channels * (schedule.columns == 1)
+    elif lanes == "groups":
+        counted["depthwise_multiply"] = taps * blocks
+    else:
+        counted["dot_multiply"] = taps * vectors * job.filters
+        counted["dot_load"] = taps * vectors * ceil_div(job.filters, job.machine.tile_columns)
+        counted["dot_tap"] = taps * ceil_div(job.filters, job.machine.tile_columns)
+        counted["dot_total"] = pixels * job.filters
+    if not job.options.channels_last:
+        unit = copied_pixels(job, (deep.extent, down.extent, across.extent)) * vectors
+        counted["in_place_copy"] = schedule.sets * schedule.units * unit
     return counted
 
 
@@ -182,6 +220,8 @@ class _Tiled:
 
 def counts(job: Job, schedule: Schedule) -> Counts:
     common = memory_counts(job) | _output_counts(job, schedule)
+    if schedule.in_place:
+        return common | _in_place_counts(job, schedule)
     if schedule.algorithm == "direct":
         return common | _direct_counts(job, schedule)
     tiled = _Tiled(job, schedule)

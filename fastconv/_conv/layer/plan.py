@@ -52,6 +52,7 @@ class LayerPlan(Plan):
             reduction=kernels.Reduction[options.pool or "none"],
             split=options.activation == "split_relu",
             compensated=options.pool != "max" and additions > _LONGEST_PLAIN_SUM,
+            in_place=schedule.in_place,
             fused_product=schedule.fused_product,
             keep_spectra=schedule.keep_spectra,
             columns=schedule.columns,
@@ -67,7 +68,7 @@ class LayerPlan(Plan):
         )
         # Where a tap lies in a transformed tile depends on the steps between taps.
         spectra = schedule.keep_spectra and (schedule.algorithm, tile, schedule.fused_product, job.windows)
-        key = job.machine, job.dtype, job.reused, schedule.lanes, schedule.columns, spectra
+        key = job.machine, job.dtype, job.reused, schedule.lanes, schedule.in_place, schedule.columns, spectra
         super().__init__(job, cycles, method, key)
 
     def prepare(self, filters: Filters, threads: int) -> Any:
@@ -104,6 +105,7 @@ def candidates(job: Job, algorithm: str, cycles_to_beat: float) -> Iterator[Cand
     """The longer the call, the more tiles are counted in full. With nothing to beat, all of them are."""
     if algorithm == "direct":
         yield from (_priced(job, schedules.direct(job, lanes)) for lanes in schedules.direct_lanes(job))
+        yield from (_priced(job, schedules.in_place(job, lanes)) for lanes in schedules.in_place_lanes(job))
         return
     if cycles_to_beat < costs.least_cycles(job, algorithm):
         return

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from fastconv._conv.job import Job, Weights
 from fastconv._conv.layer.cuts import Cut, Tiling, cut, fourier_tilings, patch_length, tiling
 from fastconv._core.fft_sizes import Transform
-from fastconv._core.machine import Machine
-from fastconv._core.window import ceil_div, even_part
+from fastconv._core.machine import LINE_BYTES, Machine
+from fastconv._core.window import Window, ceil_div, even_part
 
 MOST_FUSED_PLANES = 8  # as in the kernels
 _KEPT_SPECTRA_BYTES = 44 << 20  # a bank with more than this remakes its spectra as it goes
 _TASK_CYCLES = 400_000  # short enough to share out evenly, long enough to hide the hand-over
 _DIRECT_BATCH = 120  # pixels: whole register tiles of every height, whose sums stay in L1
+_SHALLOW_BATCH = 96  # the same, where a sum has few steps and its pointers take room too
 _LARGEST_DIRECT_UNIT = (8, 256, 2048)  # outputs; whole rows make the best stores
 _MOST_UNIT_PIXELS = 4096  # a pooled unit's totals stay in L2
 _STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their rows
@@ -23,7 +24,7 @@ _STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their 
 
 class Schedule(NamedTuple):
     algorithm: str
-    lanes: str  # "filters", "groups" or "images"
+    lanes: str  # "filters", "groups", "images" or "channels"
     cuts: tuple[Cut, ...]
     sets: int
     blocks: int  # in each set
@@ -36,6 +37,7 @@ class Schedule(NamedTuple):
     tilings: tuple[Tiling, ...] = ()
     fused_product: bool = False
     keep_spectra: bool = False
+    in_place: bool = False
 
     @property
     def tile(self) -> tuple[int, ...]:
@@ -66,11 +68,11 @@ def _longest_pieces(job: Job) -> tuple[int, int, int]:
     return 4, side, side
 
 
-def _direct_extents(job: Job, pixel_bytes: int, pixel_cycles: float) -> list[int]:
+def _direct_extents(job: Job, pixel_cycles: float, packed_bytes: Callable[[list[int]], int]) -> list[int]:
     """Halve the depth, then the height, until a unit is a fair task."""
     machine, extents = job.machine, list(map(min, job.outputs, _LARGEST_DIRECT_UNIT))
     while (pixels := math.prod(extents)) > 1:
-        cycles, size = pixels * pixel_cycles, pixel_bytes * math.prod(map(patch_length, job.windows, extents))
+        cycles, size = pixels * pixel_cycles, packed_bytes(extents)
         roomy = size > _patch_bytes(machine) or cycles > _TASK_CYCLES or pixels > _MOST_UNIT_PIXELS
         fits = size < _wave_bytes(machine)
         if fits and cycles < machine.longest_task_cycles and not (roomy and pixels > 2 * _DIRECT_BATCH):
@@ -79,6 +81,12 @@ def _direct_extents(job: Job, pixel_bytes: int, pixel_cycles: float) -> list[int
         axis = 0 if extents[0] > 1 else 2 if mostly_halo or extents[1] == 1 else 1
         extents[axis] = ceil_div(extents[axis], 2)
     return extents
+
+
+def _pixel_strip(job: Job, cuts: tuple[Cut, ...], batch: int) -> int:
+    width = even_part(cuts[2].extent, batch)
+    rows, window = batch // width, job.regions[1].stride
+    return width * (rows - rows % window if 1 < window <= rows else even_part(cuts[1].extent, rows))
 
 
 def direct(job: Job, lanes: str) -> Schedule:
@@ -90,19 +98,63 @@ def direct(job: Job, lanes: str) -> Schedule:
     pixel_bytes = job.channels * (job.itemsize if lanes == "filters" else machine.vector_bytes)
     pixel_cycles = (job.taps / 2 + 4) * columns
 
-    extents = _direct_extents(job, pixel_bytes, pixel_cycles)
+    extents = _direct_extents(job, pixel_cycles, lambda tried: pixel_bytes * math.prod(map(patch_length, job.windows, tried)))
     deep, down, across = cuts = tuple(map(cut, job.regions, extents, _longest_pieces(job), (True,) * 3))
     extents = [deep.extent, down.extent, across.extent]
     pixels, units = math.prod(extents), images * deep.units * down.units * across.units
     patch_bytes = pixel_bytes * math.prod(map(patch_length, job.windows, extents))
     share = min(_patch_bytes(machine) // patch_bytes, int(_TASK_CYCLES / 8 / (pixels * pixel_cycles)))
     wave = max(share, min(ceil_div(batch, pixels), _wave_bytes(machine) // patch_bytes), 1)
-    width = even_part(across.extent, batch)
-    rows, window = batch // width, job.regions[1].stride
-    strip = width * (rows - rows % window if 1 < window <= rows else even_part(down.extent, rows))
+    strip = _pixel_strip(job, cuts, batch)
     return Schedule(
         "direct", lanes, cuts, sets, blocks, images, units, columns, min(wave, units), strip, batch
     )
+
+
+def copied_pixels(job: Job, extents: Iterable[int]) -> int:
+    """The input under a unit, without padding."""
+    return math.prod(map(min, job.sizes, map(Window.reach, job.windows, extents)))
+
+
+def in_place(job: Job, lanes: str) -> Schedule:
+    machine, depthwise = job.machine, lanes == "groups"
+    blocks = ceil_div(job.groups if depthwise else job.filters, job.lanes)
+    sets, images = 1 if depthwise else job.groups, job.images or 1
+    columns = 1 if lanes == "channels" else even_part(blocks, machine.tile_columns)
+    batch = _DIRECT_BATCH if lanes == "filters" else _SHALLOW_BATCH
+    pixel_cycles = (job.taps / 2 + 4) * columns * (min(job.filters / job.lanes, 1) if lanes == "channels" else 1)
+    if job.options.channels_last:
+        # Every set and panel reads the same lines of input and of output, while they are still in L2.
+        spacing = math.prod([min(window.stride, window.kernel) for window in job.windows])
+        pixel_bytes = job.groups * (job.channels * spacing + job.filters) * job.itemsize
+        most = min(_patch_bytes(machine) / pixel_bytes, _TASK_CYCLES / pixel_cycles, _MOST_UNIT_PIXELS)
+        most = max(most, min(batch, machine.longest_task_cycles / pixel_cycles), 1)
+        extents = list(job.outputs)
+        for axis in range(3):
+            extents[axis] = max(1, min(extents[axis], int(most / math.prod(extents[axis + 1 :]))))
+    else:
+        pixel_bytes = max(job.channels * job.groups // sets * job.itemsize, LINE_BYTES)
+        extents = _direct_extents(job, pixel_cycles, lambda tried: pixel_bytes * copied_pixels(job, tried))
+        most = math.prod(extents) * min(_patch_bytes(machine) // (pixel_bytes * copied_pixels(job, extents)), 8)
+    deep, down, across = cuts = tuple(map(cut, job.regions, extents, _longest_pieces(job), (True,) * 3))
+    units = images * deep.units * down.units * across.units
+    wave = max(1, min(int(most) // (deep.extent * down.extent * across.extent), units))
+    strip = _pixel_strip(job, cuts, batch)
+    return Schedule(
+        "direct", lanes, cuts, sets, blocks, images, units, columns, wave, strip, batch, in_place=True
+    )
+
+
+def in_place_lanes(job: Job) -> Iterator[str]:
+    if job.options.boundary != "constant":
+        return
+    if job.groups > 1 == job.channels == job.filters:
+        yield from ["groups"] * (job.options.channels_last and not job.is_scaled)
+        return
+    if job.options.channels_last or job.windows[2].before > 1:
+        yield "filters"
+    if job.filters < 3 * job.lanes and job.filters % job.lanes and job.channels > 3:
+        yield "channels"
 
 
 def direct_lanes(job: Job) -> Iterator[str]:

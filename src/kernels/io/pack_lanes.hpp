@@ -14,10 +14,12 @@ void pack_pixels(const Source<T>& source, const char* volume, const Box& box, In
   const Index size = source.array.itemsize;
   pack(source, box, target, [&](Index offset, Index rows, Index count, T* to) {
     const Index together = box.stride == channels * size && target.cell == channels ? count : 1;
-    for (Index y = 0; y < rows; ++y) {
+    const Index stride = box.stride, cell = target.cell, length = together * channels;
+    const bool native = source.native;
+    for (Index y = 0; y < rows; ++y, offset += box.row_stride, to += target.pitch) {
       for (Index x = 0; x < count; x += together) {
-        source.read(volume + offset + y * box.row_stride + x * box.stride, size, together * channels,
-                    to + y * target.pitch + x * target.cell);
+        const char* from = volume + offset + x * stride;
+        native ? copy_run<T>(from, length, to + x * cell) : source.read(from, size, length, to + x * cell);
       }
     }
   });

@@ -1,6 +1,7 @@
 // The direct algorithm: copies each unit's input into a padded patch, then sums over channels and taps.
 #include "kernels/io/pack_lanes.hpp"
 #include "kernels/layer/driver.hpp"
+#include "kernels/layer/in_place.hpp"
 #include "kernels/layer/product.hpp"
 
 namespace fastconv {
@@ -16,17 +17,17 @@ PackedAxis patch_axis(const LayerPlan& plan, int axis) {
 constexpr Index kChannelsAhead = 8;
 
 template <class T>
-class DirectStage {
+class PatchStage : public PixelStrips {
   using V = Vec<T>;
   static constexpr Index L = kLanes<T>;
 
  public:
-  DirectStage(const LayerCall& call, Arena& arena)
+  PatchStage(const LayerCall& call, Arena& arena)
       : plan_(*call.plan),
         source_(call.x, plan_.boundary),
         axes_{patch_axis(plan_, 0), patch_axis(plan_, 1), patch_axis(plan_, 2)},
         scalar_data_(plan_.lanes == Lanes::filters),
-        channels_last_(scalar_data_ && plan_.channels >= 8 && call.x.strides[1] == call.x.itemsize),
+        channels_last_(scalar_data_ && plan_.channels > 1 && call.x.strides[1] == call.x.itemsize),
         depth_(FilterLayout<T>(plan_).taps),
         rows_(round_up(plan_.batch, 2)) {
     slides_ = !scalar_data_ && plan_.filters == 1 && depth_ <= kChunk && plan_.windows[2].kernel > 1 &&
@@ -48,14 +49,12 @@ class DirectStage {
     if (offsets_) list_taps(axes_, steps_, channel_step_, depth_, offsets_);
   }
 
-  // A strip takes whole rows while they fit, so that narrow maps need few calls.
-  static Index strip_width(const LayerPlan& plan) { return min(plan.strip, plan.regions[2].extent); }
-  static Index strip_rows(const LayerPlan& plan) { return plan.strip / strip_width(plan); }
-  static Index tiles(const Strip& strip) { return strip.rows * strip.width; }
   Index most_sums() const { return plan_.strip; }
+  Index column_step() const { return rows_ + 1; }
 
-  static Index spectra_size(const LayerPlan&) { return 0; }
-  void transform_filters(const Panel&, const V*, V*) {}
+  void pack_filters(const FilterLayout<T>& layout, const Panel& panel, const T* weight, V* packed) const {
+    layout.pack(panel, weight, packed);
+  }
 
   void load(Index set, const Wave& wave) {
     units_ = wave.units;
@@ -66,7 +65,7 @@ class DirectStage {
     weights_ = packed, columns_ = panel.columns, set_ = panel.set, first_panel_ = panel.index == 0;
   }
 
-  void compute(const Strip* strips, Index count) {
+  Computed compute(const Strip* strips, Index count, const Output<T>&) {
     const Index across = axes_[2].spacing * steps_[2], down = axes_[1].spacing * steps_[1];
     const T** site = sites_;
     V* sums = sums_;
@@ -83,7 +82,7 @@ class DirectStage {
         }
       }
     }
-    if (slides_) return;
+    if (slides_) return Computed::sums;
     if ((site - sites_) % 2) *site++ = sites_[0];
     Product<T> product{.sites = sites_,
                        .rows = site - sites_,
@@ -98,6 +97,7 @@ class DirectStage {
                        .column_step = rows_ + 1};
     if (depth_ == plan_.channels && first_panel_) aim_at_next_wave(*strips, product);
     scalar_data_ ? multiply<Operand::scalar, false>(product) : multiply<Operand::vector, false>(product);
+    return Computed::sums;
   }
 
   Sums<T> sums(const Strip& strip, Index first_tile, Index column, Index) const {
@@ -165,11 +165,16 @@ class DirectStage {
   bool first_panel_;
 };
 
+template <class T>
+Status run_direct(const LayerCall& call) {
+  return call.plan->in_place ? run_layer<T, InPlaceStage<T>>(call) : run_layer<T, PatchStage<T>>(call);
+}
+
 }  // namespace
 
 Status FC_ISA::direct_layer(const LayerCall& call) {
-  return call.plan->dtype == DType::f32 ? run_layer<float, DirectStage<float>>(call)
-                                        : run_layer<double, DirectStage<double>>(call);
+  return call.plan->dtype == DType::f32 ? run_direct<float>(call)
+                                        : run_direct<double>(call);
 }
 
 }  // namespace fastconv

@@ -1,9 +1,10 @@
 // The loop nest that all algorithms share. A Stage turns input into sums:
 //
 //   strip_rows, strip_width    the most outputs in a strip
+//   pack_filters(...)          puts a panel's weights in the order that it multiplies them
 //   load(set, wave)            packs or transforms a wave's input
 //   select(panel, ...)         takes a panel's filters
-//   compute(strips, count)     multiplies one batch
+//   compute(strips, ...)       multiplies one batch, and may store its results too
 //   sums(strip, ..., y)        finishes some of a strip's rows, from y on
 #pragma once
 
@@ -16,10 +17,21 @@
 namespace fastconv {
 namespace {
 
+enum class Computed { sums, stored };
+
 struct Wave {
   Unit* units;
   Strip* strips;
   Index unit_count, strip_count;
+};
+
+// What the direct stages share. Their tiles are pixels, and a batch has the sums of all its columns at once.
+struct PixelStrips {
+  // A strip takes whole rows while they fit, so that narrow maps need few calls.
+  static Index strip_width(const LayerPlan& plan) { return min(plan.strip, plan.regions[2].extent); }
+  static Index strip_rows(const LayerPlan& plan) { return plan.strip / strip_width(plan); }
+  static Index tiles(const Strip& strip) { return strip.rows * strip.width; }
+  static Index spectra_size(const LayerPlan&) { return 0; }
 };
 
 template <class Stage>
@@ -31,6 +43,8 @@ Index strips_per_unit(const LayerPlan& plan) {
 // One thread's state. It lives at the start of that thread's scratch.
 template <class T, class Stage>
 class Workspace {
+  static constexpr bool kPixelStrips = std::is_base_of_v<PixelStrips, Stage>;
+
  public:
   Workspace(const LayerCall& call, Arena& arena)
       : call_(call),
@@ -69,12 +83,10 @@ class Workspace {
   void prepare(const Panel& panel, Vec<T>* prepared) {
     const T* weight = reinterpret_cast<const T*>(call_.weight.data);
     Vec<T>* packed = prepared + layout_.packed_offset(panel);
-    for (Index column = 0; column < panel.columns; ++column) {
-      const auto [first, step, count] = layout_.filters(panel.set, panel.first_block + column);
-      interleave<T>(reinterpret_cast<const char*>(weight + first * layout_.taps),
-                    step * layout_.taps * sizeof(T), count, layout_.taps, {packed + column, panel.columns});
+    stage_.pack_filters(layout_, panel, weight, packed);
+    if constexpr (!kPixelStrips) {
+      if (plan_.keep_spectra) stage_.transform_filters(panel, packed, spectra(panel, prepared));
     }
-    if (plan_.keep_spectra) stage_.transform_filters(panel, packed, spectra(panel, prepared));
   }
 
   void load(Index set, Index first_unit, Index count) {
@@ -104,8 +116,15 @@ class Workspace {
     for (const Strip* strip = begin; strip < end;) {
       const Strip* last = strip;
       for (Index tiles = 0; last < end && (tiles += last->tiles) <= plan_.batch;) ++last;
-      stage_.compute(strip, last - strip);
+      if (stage_.compute(strip, last - strip, output_) == Computed::stored) strip = last;
       for (Index tile = 0; strip < last; tile += strip->tiles, ++strip) {
+        if constexpr (kPixelStrips) {
+          if (output_.stores_pixels) {
+            output_.store_pixels(*strip, 0, {0, panel.columns}, stage_.sums(*strip, tile, 0, 0),
+                                 stage_.column_step());
+            continue;
+          }
+        }
         const bool opens = strip == begin || strip[-1].unit != strip->unit;
         const bool closes = strip + 1 == end || strip[1].unit != strip->unit;
         if (opens) strip->unit->overflowed = false;
@@ -197,9 +216,12 @@ Status run_layer(LayerCall call) {
   const Index units = Space::unit_count(call);
   Index waves = ceil_div(units, plan.wave);
   while (waves < units && panels * waves < 8 * call.threads && panels * waves % call.threads) ++waves;
+  const bool sets_share_lines = call.x.strides[1] == call.x.itemsize;
   return parallel_for(panels * waves, call.threads, scratch_bytes, [&](Index task, Worker& worker) {
     Space& space = Space::of(call, worker);
-    const Index input = task / layout.panels, set = input / waves, wave = input % waves;
+    const Index input = task / layout.panels;
+    const Index set = sets_share_lines ? input % layout.sets : input / waves;
+    const Index wave = sets_share_lines ? input / layout.sets : input % waves;
     if (worker.holds != input) {
       space.load(set, wave * (units / waves) + min(wave, units % waves),
                  units / waves + (wave < units % waves));

@@ -3,6 +3,8 @@
 
 #include "kernels/arena.hpp"
 #include "kernels/io/pack_lanes.hpp"
+#include "kernels/io/sink.hpp"
+#include "kernels/layer/pixel_store.hpp"
 #include "kernels/layer/work.hpp"
 #include "kernels/math/reducers.hpp"
 #include "kernels/simd/tile.hpp"
@@ -103,6 +105,11 @@ class Output {
         staging_(arena.take<V>(call.residual.data ? most_sums : 0)),
         partial_(arena.take<V>(pooled_ ? plan_.regions[2].span : 0)),
         totals_(arena.take<V>(plan_.columns * halves_ * cells_ * (plan_.compensated ? 2 : 1))) {
+    stores_pixels = !pooled_ && !plan_.split && !call.scale.data && call.out.strides[1] == sizeof(T) &&
+                    (FilterLayout<T>(plan_).adjacent || (plan_.lanes == Lanes::groups && plan_.filters == 1));
+    one_pass = stores_pixels &&
+               (plan_.activation == kActivation<Identity> || plan_.activation == kActivation<Relu>) &&
+               (!call.residual.data || (residual_.native && call.residual.strides[1] == sizeof(T)));
     overlapping_ = !deferred_ && plan_.regions[2].size > plan_.regions[2].stride;
     const bool activated = deferred_ || overlapping_;  // elsewhere than in the reduction
     Activations::visit(activated ? kActivation<Identity> : plan_.activation, [&](auto entry) {
@@ -145,6 +152,7 @@ class Output {
 
   // Takes the strip's rows from `y` on.
   void add(const Strip& strip, Index y, Index column, const Sums<T>& sums) {
+    if (stores_pixels) return store_pixels(strip, y, {column, column + 1}, sums, 0);
     const Unit& unit = *strip.unit;
     const Index at[3] = {unit.start[0] + strip.z, unit.start[1] + strip.y + y, unit.start[2] + strip.x};
     if (call_.scale.data) scale(unit.image, at, strip.width, sums);
@@ -161,6 +169,38 @@ class Output {
         pool(strip, strip.y + y, sums, affine, totals_of(column, half));
       }
     }
+  }
+
+  // The same for several columns, whose sums are `column_step` apart, if the result's channels are adjacent.
+  void store_pixels(const Strip& strip, Index y, Range columns, const Sums<T>& sums, Index column_step) {
+    const Unit& unit = *strip.unit;
+    const Index at[3] = {unit.start[0] + strip.z, unit.start[1] + strip.y + y, unit.start[2] + strip.x};
+    const auto pixels = [&](const Array& array) {
+      return PixelRows{address_of(array, unit.image, channel(columns.start, 0), at[0], at[1], at[2]),
+                       array.strides[3], array.strides[4]};
+    };
+    for (Index column = columns.start; !one_pass && column < columns.stop; ++column) {
+      const Sums<T> own = {sums.values + (column - columns.start) * column_step, sums.rows, sums.pitch};
+      if (call_.residual.data) add_residual(unit, column, at, strip.width, own);
+      epilogue_.apply(own, strip.width, affines_[column], own.values, own.pitch);
+    }
+    store_pixel_columns<kMaxColumns, T>({.finish = finish(columns),
+                                         .sums = sums,
+                                         .width = strip.width,
+                                         .columns = columns.stop - columns.start,
+                                         .column_step = column_step,
+                                         .target = pixels(call_.out),
+                                         .residual = one_pass && call_.residual.data ? pixels(call_.residual) : PixelRows{},
+                                         .ahead = bytes_to_next(sums.rows, strip.width)});
+  }
+
+  PixelFinish<T> finish(Range columns) const {
+    PixelFinish<T> finish;
+    for (Index column = columns.start; column < columns.stop; ++column)
+      finish.bias[column - columns.start] = one_pass ? affines_[column].bias : -V{};
+    finish.floor = one_pass && plan_.activation == kActivation<Relu> ? 0 : -T(__builtin_inf());
+    finish.last_lanes = filters_[columns.stop - 1].count;
+    return finish;
   }
 
   // Returns false if a mean is not finite, and might be if its terms were shrunk.
@@ -183,7 +223,14 @@ class Output {
     return finite;
   }
 
+  bool stores_pixels;
+  bool one_pass;  // finish() does all that there is to do
+
  private:
+  Index bytes_to_next(Index rows, Index width) const {
+    return call_.out.shape[3] > 1 ? rows * call_.out.strides[3] : width * call_.out.strides[4];
+  }
+
   V identity() const { return is_max_ ? Max<T>::identity() : Sum<T>::identity(); }
 
   Index channel(Index column, Index half) const {
@@ -283,10 +330,9 @@ class Output {
   void write(const Unit& unit, Index column, Index half, const Index* at, Index rows, Index width,
              const V* values) const {
     const Index* strides = call_.out.strides;
-    char* target = call_.out.data + unit.image * strides[0] + channel(column, half) * strides[1] +
-                   at[0] * strides[2] + at[1] * strides[3] + at[2] * strides[4];
+    char* target = address_of(call_.out, unit.image, channel(column, half), at[0], at[1], at[2]);
     const auto [lanes, lane_stride] = lanes_in(call_.out, unit, column);
-    const Index ahead = call_.out.shape[3] > 1 ? rows * strides[3] : width * strides[4];
+    const Index ahead = bytes_to_next(rows, width);
     if (strides[3] == width * strides[4]) width *= rows, rows = 1;
     for (Index y = 0; y < rows; ++y) {
       deinterleave<T>(values + y * width, width, lanes, target + y * strides[3], lane_stride, strides[4],

@@ -55,6 +55,10 @@ class TiledStage {
     return traits_offset(plan) + round_up(2 * plan.columns, 4);
   }
 
+  void pack_filters(const FilterLayout<T>& layout, const Panel& panel, const T* weight, V* packed) const {
+    layout.pack(panel, weight, packed);
+  }
+
   void transform_filters(const Panel& panel, const V* packed, V* spectra) {
     const Index size = traits_offset(plan_);
     const Index point_step = plan_.fused_product ? kParts : size / points_;
@@ -106,11 +110,12 @@ class TiledStage {
       has_floors_ |= any_bits(traits_[column].floor == 0), has_scales_ |= any_bits(traits_[column].root != 1);
   }
 
-  void compute(const Strip* strips, Index count) {
+  Computed compute(const Strip* strips, Index count, const Output<T>&) {
     const T** site = sites_;
     for (const Strip* strip = strips; strip < strips + count; ++strip)
       site = list_sites(*strip, strip->tiles, 0, site);
     if (site > sites_) multiply_and_invert_columns(site - sites_, middles_);
+    return Computed::sums;
   }
 
   Sums<T> sums(const Strip& strip, Index first_tile, Index column, Index y) {

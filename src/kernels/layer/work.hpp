@@ -3,6 +3,7 @@
 
 #include "kernels/layer/interface.hpp"
 #include "kernels/math/epilogue.hpp"
+#include "kernels/simd/interleave.hpp"
 #include "kernels/window.hpp"
 
 namespace fastconv {
@@ -74,7 +75,8 @@ struct FusedProduct {
   Index weight_step;
 };
 
-// A set is what shares its input: one group or, if groups lie in the lanes, one vector of groups.
+// A set is what shares its input: one group or, if groups lie in the lanes, one vector of groups. In
+// place, all the groups of a depthwise layer are one set.
 struct Panel {
   Index set, index, first_block, columns;
 };
@@ -91,9 +93,18 @@ struct FilterLayout {
   explicit FilterLayout(const LayerPlan& plan)
       : plan(plan),
         taps(plan.channels * plan.windows[0].kernel * plan.windows[1].kernel * plan.windows[2].kernel),
-        sets(plan.lanes == Lanes::groups ? ceil_div(plan.groups, L) : plan.groups),
-        blocks(plan.lanes == Lanes::filters ? ceil_div(plan.filters, L) : plan.filters),
-        panels(ceil_div(blocks, plan.columns)) {}
+        depthwise(plan.in_place && plan.lanes == Lanes::groups),
+        adjacent(depthwise || plan.lanes == Lanes::filters || plan.lanes == Lanes::channels),
+        set_filters(depthwise ? plan.groups : plan.filters),
+        sets(depthwise                     ? 1
+             : plan.lanes == Lanes::groups ? ceil_div(plan.groups, L)
+                                           : plan.groups),
+        blocks(adjacent ? ceil_div(set_filters, L) : plan.filters),
+        panels(ceil_div(blocks, plan.columns)),
+        block_size(plan.in_place +
+                   (plan.lanes == Lanes::channels
+                        ? taps / plan.channels * ceil_div(plan.channels, L) * min(L, plan.filters)
+                        : taps)) {}
 
   // Panels are of nearly equal width, because a narrow one multiplies slowly.
   Panel panel(Index set, Index index) const {
@@ -102,22 +113,30 @@ struct FilterLayout {
   }
 
   BlockFilters filters(Index set, Index block) const {
-    switch (plan.lanes) {
-      case Lanes::filters:
-        return {set * plan.filters + block * L, 1, min(L, plan.filters - block * L)};
-      case Lanes::groups:
-        return {set * L * plan.filters + block, plan.filters, min(L, plan.groups - set * L)};
-      default:
-        return {set * plan.filters + block, 0, L};
+    if (adjacent) return {set * set_filters + block * L, 1, min(L, set_filters - block * L)};
+    if (plan.lanes == Lanes::images) return {set * plan.filters + block, 0, L};
+    return {set * L * plan.filters + block, plan.filters, min(L, plan.groups - set * L)};
+  }
+
+  // Packs a panel's weights as [tap][column].
+  void pack(const Panel& panel, const T* weight, Vec<T>* packed) const {
+    for (Index column = 0; column < panel.columns; ++column) {
+      const auto [first, step, count] = filters(panel.set, panel.first_block + column);
+      interleave<T>(reinterpret_cast<const char*>(weight + first * taps), step * taps * sizeof(T), count, taps,
+                    {packed + column, panel.columns});
     }
   }
 
-  // In vectors. A panel's weights are packed as [tap][column].
-  Index packed_offset(const Panel& panel) const { return (panel.set * blocks + panel.first_block) * taps; }
-  Index packed_size() const { return sets * blocks * taps; }
+  // In vectors.
+  Index packed_offset(const Panel& panel) const {
+    return (panel.set * blocks + panel.first_block) * block_size;
+  }
+  Index packed_size() const { return sets * blocks * block_size; }
 
   const LayerPlan& plan;
-  const Index taps, sets, blocks, panels;
+  const Index taps;
+  const bool depthwise, adjacent;  // the second: a block holds consecutive filters
+  const Index set_filters, sets, blocks, panels, block_size;
 };
 
 // Strides of an odd number of cache lines spread a walk over all of the cache's sets.

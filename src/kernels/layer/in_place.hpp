@@ -1,0 +1,311 @@
+// Direct sums that read a channels-last input where it lies. Any other input is first copied to that form, a
+// unit at a time and with no padding.
+#pragma once
+
+#include "kernels/io/sink.hpp"
+#include "kernels/layer/driver.hpp"
+#include "kernels/layer/tap_product.hpp"
+
+namespace fastconv {
+namespace {
+
+template <class T>
+class InPlaceStage : public PixelStrips {
+  using V = Vec<T>;
+  using Words = Vec<Address>;  // unsigned, so that a position before the array compares as one past it
+  static constexpr Index L = kLanes<T>, kWords = kLanes<Address>;
+  static constexpr Index kSpare = 16;  // places past the end of a list, which a tile prefetches from
+
+ public:
+  InPlaceStage(const LayerCall& call, Arena& arena)
+      : call_(call),
+        plan_(*call.plan),
+        source_(call.x),
+        channels_(plan_.lanes == Lanes::groups ? plan_.groups : plan_.channels),
+        copies_(!source_.native || !is_aligned(call.x) || (channels_ > 1 && call.x.strides[1] != sizeof(T))),
+        window_(FilterLayout<T>(plan_).taps / plan_.channels),
+        steps_(plan_.lanes == Lanes::channels ? ceil_div(channels_, L) : plan_.channels),
+        taps_in_chunk_(min(max<Index>(kChunk / steps_, 1), window_)),
+        parts_(ceil_div(steps_, kChunk)),
+        rows_(round_up(plan_.batch, max<Index>(L, 4))),
+        most_columns_(plan_.lanes == Lanes::channels ? min(L, plan_.filters) : plan_.columns) {
+    Index bytes = odd_lines(ceil_div(channels_, L)) * kVectorBytes;
+    for (int a = 2; a >= 0; --a) {
+      strides_[a] = copies_ ? bytes : call.x.strides[2 + a];
+      bytes *= min(call.x.shape[2 + a], reach(plan_.windows[a], plan_.regions[a].extent));
+    }
+    copy_bytes_ = copies_ ? bytes : 0;
+    copy_ = arena.take<char>(plan_.wave * copy_bytes_);
+    zeros_ = arena.take<T>(max(plan_.channels, kMaxColumns * L));
+    if (zeros_) fill_run(zeros_, max(plan_.channels, kMaxColumns * L), T(0));
+    origins_ = arena.take<Address>(plan_.wave);
+    for (auto& list : lists_) list = arena.take<Address>(rows_ + kSpare);
+    pixels_ = arena.take<Address>(taps_in_chunk_ * rows_ + kSpare);
+    taps_ = arena.take<Tap<T>>(taps_in_chunk_);
+    sums_ = arena.take<V>(most_columns_ * column_step());
+    totals_ = arena.take<V>(ceil_div(window_, taps_in_chunk_) * parts_ > kChunksInBundle
+                                ? most_columns_ * column_step()
+                                : 0);
+  }
+
+  Index most_sums() const { return plan_.strip; }
+  Index column_step() const { return rows_ + 1; }
+
+  // A panel's weights are [tap][step][column], and then a vector that is NaN unless all of them are finite.
+  void pack_filters(const FilterLayout<T>& layout, const Panel& panel, const T* weight, V* packed) const {
+    const bool by_channel = plan_.lanes == Lanes::channels;
+    const Index columns = columns_of(layout, panel), tap_step = steps_ * columns;
+    for (Index column = 0; column < columns; ++column) {
+      const BlockFilters filters = layout.filters(panel.set, panel.first_block + (by_channel ? 0 : column));
+      const T* from = weight + (filters.first + (by_channel ? column : 0)) * layout.taps;
+      if (!by_channel) {
+        interleave<T>(reinterpret_cast<const char*>(from), layout.taps * sizeof(T), filters.count, layout.taps,
+                      {packed + column, tap_step, window_, columns});
+      }
+      for (Index k = 0; by_channel && k < steps_; ++k, from += L * window_) {
+        V* const target = packed + k * columns + column;
+        const Index lanes = min(L, channels_ - k * L);
+        if (window_ == 1) *target = load_first<T>(from, lanes);
+        if (window_ > 1)
+          interleave<T>(reinterpret_cast<const char*>(from), window_ * sizeof(T), lanes, window_,
+                        {target, tap_step});
+      }
+    }
+    Vec<Bits<T>> not_finite = {};
+    for (Index i = 0; is_padded() && i < window_ * tap_step; ++i)
+      not_finite |= (Vec<Bits<T>>)(packed[i] - packed[i]);
+    packed[window_ * tap_step] = (V)not_finite;
+  }
+
+  void load(Index set, const Wave& wave) {
+    units_ = wave.units;
+    for (Index i = 0; i < wave.unit_count; ++i) {
+      const char* volume = source_.volume(units_[i].image, set * plan_.channels);
+      origins_[i] = copies_ ? copy_unit(units_[i], volume, copy_ + i * copy_bytes_) : Address(volume);
+    }
+  }
+
+  void select(const Panel& panel, const V* packed, const V*) {
+    const FilterLayout<T> layout(plan_);
+    weights_ = packed, columns_ = columns_of(layout, panel);
+    first_filter_ = layout.filters(panel.set, panel.first_block).first;
+    // Zero times an infinite weight is NaN.
+    skips_ = !any_nan(packed[window_ * steps_ * columns_]);
+  }
+
+  Computed compute(const Strip* strips, Index count, const Output<T>& output) {
+    const bool by_channel = plan_.lanes == Lanes::channels, may_store = output.one_pass && !by_channel;
+    const Batch batch = list_pixels(strips, count, may_store);
+    const Index last_lanes = plan_.lanes == Lanes::groups
+                                 ? min(L, channels_ - first_filter_ - (columns_ - 1) * L)
+                                 : channels_ - (steps_ - 1) * L;
+    const PixelFinish<T> finish = output.finish({0, by_channel ? 1 : columns_});
+    TapProduct<T> product{.taps = taps_,
+                          .rows = batch.rows,
+                          .columns = columns_,
+                          .out = sums_,
+                          .column_step = column_step(),
+                          .targets = lists_[kTargets],
+                          .residuals = call_.residual.data ? lists_[kResiduals] : nullptr};
+    // Chunks and bundles end at the same taps whichever are skipped, so a sum ignores its neighbours.
+    Index chunk = 0, bundle = 0, bundles = 0;
+    const auto multiply_chunk = [&](bool last) {
+      for (Index part = 0, length = ceil_div(steps_, parts_); part < parts_; ++part) {
+        const Index own = (chunk * parts_ + part) / kChunksInBundle;
+        if (product.add && own != bundle) add_sums(sums_, totals_, bundles++ > 0), product.add = false;
+        product.first_step = part * length, product.steps = min(length, steps_ - part * length);
+        product.last_lanes = part + 1 == parts_ ? last_lanes : L;
+        if (last && part + 1 == parts_ && may_store && !bundles) product.finish = &finish;
+        multiply_taps(plan_.lanes, product);
+        bundle = own, product.add = true;
+      }
+      product.tap_count = 0;
+    };
+    for (Index z = batch.taps[0].first, end = 0; z < batch.taps[0].last; ++z) {
+      for (Index y = batch.taps[1].first; y < batch.taps[1].last; ++y) {
+        for (Index x = batch.taps[2].first; x < batch.taps[2].last; ++x) {
+          const Index tap = (z * plan_.windows[1].kernel + y) * plan_.windows[2].kernel + x;
+          if (tap >= end) {
+            if (product.tap_count) multiply_chunk(false);
+            chunk = tap / taps_in_chunk_, end = (chunk + 1) * taps_in_chunk_;
+          }
+          Tap<T>& own = taps_[product.tap_count];
+          own = point_at({z, y, x}, batch, pixels_ + product.tap_count++ * rows_);
+          own.weights = weights_ + tap * steps_ * columns_;
+        }
+      }
+    }
+    multiply_chunk(true);
+    if (bundles) add_sums(totals_, sums_, true);
+    if (by_channel) gather_filters(batch.rows);
+    return product.finish ? Computed::stored : Computed::sums;
+  }
+
+  Sums<T> sums(const Strip& strip, Index first_tile, Index column, Index) const {
+    return {sums_ + column * column_step() + first_tile, strip.rows, strip.width};
+  }
+
+ private:
+  // For each pixel of a batch: where its window starts on each axis and in memory, and where its result goes.
+  enum List { kStarts = 3, kTargets, kResiduals, kLists };
+
+  struct Batch {
+    Index rows;
+    Inside taps[3];   // outside these, every pixel meets padding
+    Inside whole[3];  // within these, none does
+  };
+
+  static bool is_aligned(const Array& array) {
+    Address bits = Address(array.data);
+    for (int a = 0; a < 5; ++a) bits |= array.shape[a] > 1 ? array.strides[a] : 0;
+    return bits % sizeof(T) == 0;
+  }
+
+  bool is_padded() const {
+    Index padding = 0;
+    for (const Window& window : plan_.windows) padding |= window.before | window.after;
+    return padding;
+  }
+
+  Index columns_of(const FilterLayout<T>& layout, const Panel& panel) const {
+    return plan_.lanes == Lanes::channels ? layout.filters(panel.set, panel.first_block).count : panel.columns;
+  }
+
+  // Returns the address that the array's first pixel would have in the copy.
+  Address copy_unit(const Unit& unit, const char* volume, char* copy) const {
+    const Index* from = call_.x.strides;
+    Address origin = Address(copy);
+    Index count[3];
+    for (int a = 0; a < 3; ++a) {
+      const Window& window = plan_.windows[a];
+      const Index start = input_position(window, unit.start[a]), first = max<Index>(start, 0);
+      count[a] = min(start + reach(window, unit.extent[a]), call_.x.shape[2 + a]) - first;
+      if (count[a] <= 0) return origin;
+      volume += first * from[2 + a], origin -= first * strides_[a];
+    }
+    if (from[3] == count[2] * from[4] && strides_[1] == count[2] * strides_[2])
+      count[2] *= count[1], count[1] = 1;
+    for (Index z = 0; z < count[0]; ++z) {
+      for (Index y = 0; y < count[1]; ++y) {
+        const char* line = volume + z * from[2] + y * from[3];
+        char* target = copy + z * strides_[0] + y * strides_[1];
+        if (source_.native && from[4] == sizeof(T)) {
+          for (Index c = 0; c < channels_; c += L)
+            interleave<T>(line + c * from[1], from[1], min(L, channels_ - c), count[2],
+                          {reinterpret_cast<V*>(target) + c / L, strides_[2] / kVectorBytes}, 128);
+        } else {
+          for (Index x = 0; x < count[2]; ++x, target += strides_[2])
+            source_.read(line + x * from[4], from[1], channels_, reinterpret_cast<T*>(target));
+        }
+      }
+    }
+    return origin;
+  }
+
+  // Lists first + y * down + x * across for the strip's pixels. It may write a vector past them.
+  static FC_INLINE void list(const Strip& strip, Address first, Address down, Address across, Address* to) {
+    const Words steps = lane_numbers<Address>() * across;
+    for (Index y = strip.rows, width = strip.width; y > 0; --y, first += down, to += width) {
+      Words values = first + steps;
+      for (Index x = 0; x < width; x += kWords, values += kWords * across) store(to + x, values);
+    }
+  }
+
+  Batch list_pixels(const Strip* strips, Index count, bool with_targets) {
+    const Window* windows = plan_.windows;
+    const Address down = windows[1].stride, across = windows[2].stride;
+    const bool padded = is_padded();
+    const int lists = kTargets + with_targets * (call_.residual.data ? 2 : 1);
+    Index least[3], most[3], row = 0;
+    for (const Strip* strip = strips; strip < strips + count; row += strip++->tiles) {
+      const Unit& unit = *strip->unit;
+      const Index at[3] = {unit.start[0] + strip->z, unit.start[1] + strip->y, unit.start[2] + strip->x};
+      const Index lengths[3] = {1, strip->rows, strip->width};
+      Address start = origins_[&unit - units_] + (plan_.lanes == Lanes::groups ? first_filter_ * sizeof(T) : 0);
+      for (int a = 0; a < 3; ++a) {
+        const Index first = input_position(windows[a], at[a]),
+                    last = input_position(windows[a], at[a] + lengths[a] - 1);
+        least[a] = row ? min(least[a], first) : first, most[a] = row ? max(most[a], last) : last;
+        start += Address(first) * strides_[a];
+        if (padded) list(*strip, first, a == 1 ? down : 0, a == 2 ? across : 0, lists_[a] + row);
+      }
+      list(*strip, start, down * strides_[1], across * strides_[2], lists_[kStarts] + row);
+      for (int i = kTargets; i < lists; ++i) {
+        const Array& array = i == kTargets ? call_.out : call_.residual;
+        list(*strip, Address(address_of(array, unit.image, first_filter_, at[0], at[1], at[2])),
+             array.strides[3], array.strides[4], lists_[i] + row);
+      }
+    }
+    // Spare rows repeat the last pixel, and store what it does.
+    Batch batch = {round_up(row, plan_.lanes == Lanes::channels ? 4 : fewest_rows(columns_))};
+    for (int i = padded ? 0 : kStarts; i < lists; ++i) fill_run(lists_[i] + row, 4, lists_[i][row - 1]);
+    for (int a = 0; a < 3; ++a) {
+      const Window& window = windows[a];
+      batch.taps[a] = batch.whole[a] = {0, window.kernel};
+      if (!(window.before | window.after)) continue;
+      const Inside early = inside({least[a], window.dilation, window.kernel}, call_.x.shape[2 + a]),
+                   late = inside({most[a], window.dilation, window.kernel}, call_.x.shape[2 + a]);
+      if (skips_) batch.taps[a] = {late.first, early.last};
+      batch.whole[a] = {early.first, late.last};
+    }
+    return batch;
+  }
+
+  // If the tap meets padding for some pixel, its own list goes in `pixels`.
+  FC_INLINE Tap<T> point_at(const Index (&tap)[3], const Batch& batch, Address* pixels) const {
+    Address shifts[3], sizes[3], bytes = 0;
+    bool whole = true;
+    for (int a = 0; a < 3; ++a) {
+      shifts[a] = tap[a] * plan_.windows[a].dilation, sizes[a] = call_.x.shape[2 + a];
+      bytes += shifts[a] * strides_[a];
+      whole &= tap[a] >= batch.whole[a].first && tap[a] < batch.whole[a].last;
+    }
+    if (whole) return {lists_[kStarts], Index(bytes)};
+    const Address* const lists[4] = {lists_[0], lists_[1], lists_[2], lists_[kStarts]};
+    const Words zeros = Words{} + Address(zeros_);
+    for (Index row = 0, rows = batch.rows; row < rows; row += kWords) {
+      Words addresses = fastconv::load<Address>(lists[kStarts] + row) + bytes;
+      FC_UNROLL
+      for (int a = 0; a < 3; ++a)
+        addresses = fastconv::load<Address>(lists[a] + row) + shifts[a] < sizes[a] ? addresses : zeros;
+      store(pixels + row, addresses);
+    }
+    return {pixels, 0, skips_ ? Address(zeros_) : 0};
+  }
+
+  void add_sums(const V* terms, V* target, bool add) const {
+    for (Index i = 0; i < columns_ * column_step(); ++i) target[i] = add ? target[i] + terms[i] : terms[i];
+  }
+
+  // Adds up each filter's lanes, and gives it a lane of the first column.
+  void gather_filters(Index rows) const {
+    for (Index row = 0; row < rows; row += L) {
+      V square[L] = {};
+      for (Index filter = 0; filter < columns_; ++filter)
+        square[filter] = lane_totals<L>(sums_ + filter * column_step() + row);
+      transpose(square);
+      FC_UNROLL
+      for (int i = 0; i < L; ++i) sums_[row + i] = square[i];
+    }
+  }
+
+  const LayerCall& call_;
+  const LayerPlan& plan_;
+  const Source<T> source_;
+  const Index channels_;  // that a set reads
+  const bool copies_;
+  const Index window_, steps_, taps_in_chunk_, parts_, rows_, most_columns_;
+  Index strides_[3], copy_bytes_;
+  char* copy_;
+  T* zeros_;
+  Address *origins_, *lists_[kLists], *pixels_;
+  Tap<T>* taps_;
+  V *sums_, *totals_;
+  const Unit* units_;
+  const V* weights_;
+  Index columns_, first_filter_;
+  bool skips_;
+};
+
+}  // namespace
+}  // namespace fastconv
