@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from fastconv._conv.bank import Bank, Progress
 from fastconv._conv.choose import Planner, planner
-from fastconv._conv.job import Weights
 from fastconv._conv.options import Options, check_bias, connection_table, parse_options
 from fastconv._conv.plan import Explanation, Filters
+from fastconv._conv.weights import Weights, classify
 from fastconv._core import machine
 from fastconv._core.arrays import Shape, as_array, check_out, empty_result
 from fastconv._core.checks import Padding, Sizes, are_plain, plain_values
@@ -105,7 +105,9 @@ def _convolution(spatial: int, axes: str) -> Callable[..., np.ndarray]:
         if residual is not None:
             residual = as_array(residual, "residual")
             plan, _ = Bank(filters, options, False).with_residual(residual, x.shape).plan(x.shape, x.dtype)
-        elif plan.method.algorithm != "direct":  # whether a transform may run depends on the weights' values
+        elif plan.method.algorithm != "direct" and not classify(plan.multiplied(filters)[0]).allow(
+            *plan.method[:2]
+        ):
             plan, _ = Bank(filters, options, reused=False).plan(x.shape, x.dtype)
         if out is None:
             out = empty_result(out_shape, plan.dtype, threads)

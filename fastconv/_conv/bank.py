@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from fastconv._conv.choose import planner
-from fastconv._conv.job import Weights
 from fastconv._conv.options import Options, check_residual
 from fastconv._conv.plan import Filters, Plan, Term
+from fastconv._conv.weights import Weights, classify
 from fastconv._core import machine
 from fastconv._core.arrays import Shape
 from fastconv._core.dtypes import check_real, float_type, layer_type
@@ -21,28 +20,6 @@ Progress = Callable[[int], object]
 _PROGRESS_CYCLES = 4e8  # about a tenth of a second for each thread
 _MOST_SHAPES = 64
 _MOST_PREPARED_BYTES = 64 << 20
-# On data of full amplitude, a 6x6 Winograd tile errs by up to 1.8 times the accuracy contract's bound
-# times the peakedness; smaller tiles stay under 0.7 times.
-_MOST_WINOGRAD_PEAKEDNESS = 0.42
-
-
-@np.errstate(all="ignore")
-def classify(weight: np.ndarray) -> Weights:
-    """A filter's peakedness is the ratio of its 2-norm to its 1-norm."""
-    taps = weight.reshape(len(weight), -1)
-    taps = taps if taps.dtype.char in "fd" else taps.astype(np.float64)
-    norms = np.sqrt(np.einsum("kt,kt->k", taps, taps))
-    if not (math.isfinite(norms.max()) and norms.min() > 1e-15):  # the squares have left the type's range
-        peaks = abs(taps).max(axis=1, keepdims=True)
-        if not np.isfinite(peaks).all():
-            return Weights.NOT_FINITE
-        taps = taps / np.where(peaks > 0, peaks, 1)
-        norms = np.sqrt(np.einsum("kt,kt->k", taps, taps))
-    # For a long, even filter, the first few taps settle it.
-    for part in taps[:, : 8 * math.isqrt(taps.shape[1]) + 8], taps:
-        if np.fmax.reduce(norms / abs(part).sum(axis=1), initial=0) <= _MOST_WINOGRAD_PEAKEDNESS:
-            return Weights.EVEN
-    return Weights.PEAKED
 
 
 class Bank:
@@ -87,7 +64,7 @@ class Bank:
             return plan, out_shape
         if self._weights is None:
             self._weights = classify(plan.multiplied(self.filters).weight)
-        if self._weights >= (Weights.PEAKED if plan.method.algorithm == "winograd" else Weights.NOT_FINITE):
+        if not self._weights.allow(*plan.method[:2]):
             return planner(*layer, self._weights).plan(x_shape)
         return plan, out_shape
 

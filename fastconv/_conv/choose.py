@@ -13,11 +13,12 @@ from dataclasses import replace
 import numpy as np
 
 from fastconv._conv import layer, rows
-from fastconv._conv.job import Job, Weights
+from fastconv._conv.job import Job
 from fastconv._conv.layer import costs
 from fastconv._conv.normalize import Normalized
 from fastconv._conv.options import Options, result_shape
 from fastconv._conv.plan import Candidate, Plan
+from fastconv._conv.weights import Weights
 from fastconv._conv.wrappers import Connected, Dilated
 from fastconv._core.arrays import Shape, check_result_size
 from fastconv._core.machine import Machine

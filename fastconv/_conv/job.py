@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,17 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastconv._conv.options import LAYER_ACTIVATIONS, Options
+from fastconv._conv.weights import Weights
 from fastconv._core.arrays import Shape
 from fastconv._core.machine import Machine
 from fastconv._core.window import POINT, Window, volume
-
-
-class Weights(enum.IntEnum):
-    """What the values of the filters allow."""
-
-    EVEN = 0  # any algorithm
-    PEAKED = 1  # a few taps outweigh the rest of some filter, so Winograd's round-off cannot average out
-    NOT_FINITE = 2  # direct sums only
 
 
 class Regions(NamedTuple):

@@ -26,7 +26,7 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
         double activation_parameter
         Reduction reduction
         bint split, compensated, in_place, fused_product, keep_spectra
-        Index columns, wave, strip, batch
+        Index columns, wave, strip, batch, tile_depth
         Index tile[2]
         Index radices[2][5]
 
@@ -39,8 +39,26 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
         Index* prepared_bytes
         Index* scratch_bytes
 
+    cdef struct WeightTraits:
+        double peakedness, repetition
+
+    cdef struct WeightQuery:
+        Array weight
+        WeightTraits* traits
+
+    Status survey_weights(Isa isa, const WeightQuery& query)
     Status direct_layer(Isa isa, const LayerCall& call)
     Status tiled_layer(Isa isa, const LayerCall& call)
+
+
+def weight_traits(Isa isa, weight):
+    cdef WeightQuery query
+    cdef WeightTraits traits
+    view(weight, &query.weight)
+    query.traits = &traits
+    with nogil:
+        survey_weights(isa, query)
+    return traits.peakedness, traits.repetition
 
 
 cdef class LayerKernel:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastconv._conv.bank import classify
 from fastconv._conv.choose import candidates, plan_job
 from fastconv._conv.job import Job
 from fastconv._conv.options import parse_options, result_shape
 from fastconv._conv.plan import Filters
+from fastconv._conv.weights import classify
 from fastconv._core import machine
 from fastconv._core.dtypes import layer_type
 from fastconv._core.extension import kernels

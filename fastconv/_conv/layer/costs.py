@@ -32,7 +32,9 @@ def _output_counts(job: Job, schedule: Schedule) -> Counts:
     maps = blocks * options.maps // options.filters
     sums = maps * schedule.images * deep.covered * down.covered * across.covered
     outputs = maps * schedule.images * math.prod([cut.regions.number * cut.pieces for cut in schedule.cuts])
-    in_order = options.channels_last and (lanes in ("filters", "channels") or (lanes == "groups" and job.filters == 1))
+    in_order = options.channels_last and (
+        lanes in ("filters", "channels") or (lanes == "groups" and job.filters == 1)
+    )
     strip_width = schedule.strip * (schedule.tilings[1].step if schedule.tilings else 1)
     rows_at_once = 2 if schedule.algorithm == "winograd" else 1
     return {
@@ -117,10 +119,17 @@ class _Tiled:
         self.job, self.schedule, self.fourier = job, schedule, schedule.algorithm == "fft"
         self.down, self.across = schedule.tilings
         self.height, self.width = schedule.tile
-        self.planes, self.blocks = planes(job), schedule.blocks
+        self.planes, self.blocks = planes(job, schedule.deep), schedule.blocks
+        self.depth, self.slices = (
+            (schedule.deep.transform.size, schedule.deep.step) if schedule.deep else (1, 1)
+        )
         self.panels = ceil_div(self.blocks, schedule.columns)
         self.tiles = (
-            job.groups * schedule.images * schedule.cuts[0].covered * self.down.tiles * self.across.tiles
+            job.groups
+            * schedule.images
+            * schedule.cuts[0].tiles(self.slices)
+            * self.down.tiles
+            * self.across.tiles
         )
         self.strips = self.tiles / schedule.strip
         self.waves = job.groups * ceil_div(schedule.units, schedule.wave)
@@ -131,7 +140,7 @@ class _Tiled:
             self.waves * math.ceil(self.strips / self.waves * self.planes / job.lanes) * schedule.strip
         )
         self.columns = self.width // 2 + 1 if self.fourier else self.width
-        self.values = self.height * self.columns * (2 if self.fourier else 1)  # in one spectrum
+        self.values = self.depth * self.height * self.columns * (2 if self.fourier else 1)  # in one spectrum
         self.spectra = self.values * self.planes * self.blocks  # of one group's filters
         self.results = self.tiles * self.blocks * self.values
 
@@ -146,12 +155,15 @@ class _Tiled:
         staged = (
             1.0 if stride > 1 and not last else share((job.lanes - math.gcd(channels, job.lanes)) / channels)
         )
-        rows, passes = self.forward * self.height, self.planes / channels * self.height / self.down.step
+        pixels = last and channels > 2
+        height = self.depth * self.height
+        rows, passes = self.forward * height, self.planes / channels * height / (self.down.step * self.slices)
         return {
             "setup": 1.0,
             "gather": rows * self.width,
-            "gather_line": self.strips * self.planes * self.height * staged,
-            "gather_staged": rows * self.across.step * staged * (4 if last else stride),
+            "gather_line": self.strips * self.planes * height * staged / (channels if pixels else 1),
+            "gather_staged": rows * self.across.step * staged * (4 if last else stride) * (not pixels),
+            "gather_pixels": rows * self.across.step * staged * max(job.lanes / channels, 2) * pixels,
             "gather_again": input_lines * (passes - 1),
         }
 
@@ -163,10 +175,11 @@ class _Tiled:
         if not self.fourier:
             inverse = "winograd_fused_inverse" if schedule.fused_product else "winograd_inverse"
             return {
-                inverse: self.results + self.blocks * self.tiles * down.step * self.width,
-                "winograd_forward": self.forward * self.values,
-                "filter_transform": remade * self.spectra * 3,
-                "strip": self.blocks * self.strips,
+                inverse: self.results * (self.depth > 1)
+                + self.blocks * self.tiles * self.slices * (self.height + down.step) * self.width,
+                "winograd_forward": self.forward * self.values * (1.5 if self.depth > 1 else 1),
+                "winograd_filter": remade * self.spectra,
+                "strip": self.blocks * self.strips * self.slices,
             }
 
         def cycles(rows: int) -> float:
@@ -187,14 +200,16 @@ class _Tiled:
         return {
             "matrix_multiply": (rows if self.fourier else rows + self.batches / 2) * self.spectra,
             "matrix_result": self.results,
-            "matrix_call": self.batches * self.height * self.columns * self.panels,
+            "matrix_call": self.batches * self.depth * self.height * self.columns * self.panels,
         }
 
     def cache_misses(self) -> Counts:
         job, machine, schedule, waves = self.job, self.job.machine, self.schedule, self.waves
         l2_bytes, spectra_bytes = machine.l2_bytes, self.spectra * machine.vector_bytes
         panel_bytes = spectra_bytes / self.blocks * schedule.columns
-        middle_bytes = self.values * schedule.columns * schedule.batch * machine.vector_bytes
+        middle_bytes = (
+            self.values * schedule.columns * schedule.batch * machine.vector_bytes * self.slices / self.depth
+        )
         input_bytes = self.tiles * self.values * self.planes * job.itemsize
         lines, input_lines = waves * spectra_bytes / LINE_BYTES, self.panels * input_bytes / LINE_BYTES
         counted = {
@@ -261,16 +276,19 @@ def least_cycles(job: Job, algorithm: str) -> float:
 
 def rough_cycles(job: Job, algorithm: str) -> Callable[[Tile], float]:
     """The leading terms of `counts`, at a twentieth of its time. They say which tiles to count in full."""
-    machine, count, parts = job.machine, planes(job), 2 if algorithm == "fft" else 1
-    blocks, volumes = ceil_div(job.filters, job.lanes), (job.images or 1) * job.outputs[0]
-    vectors, l2_vectors = count / job.lanes, machine.l2_bytes / machine.vector_bytes
+    machine, parts = job.machine, 2 if algorithm == "fft" else 1
+    blocks, images = ceil_div(job.filters, job.lanes), job.images or 1
+    l2_vectors = machine.l2_bytes / machine.vector_bytes
     l3_vectors = machine.l3_bytes / machine.vector_bytes
 
     def cycles(tile: Tile) -> float:
-        (down, across, fused), values = tile, tile.values(parts)
+        (down, across, fused, deep), values, count = tile, tile.values(parts), planes(job, tile.deep)
         height, width = down.transform.size, across.transform.size
         transform = (width // 2 + 1) * down.transform.cycles + height / 2 * across.transform.cycles + values
-        spectra, tiles = values * count * blocks, volumes * down.tiles * across.tiles
+        spectra, tiles = (
+            values * count * blocks,
+            images * (deep.tiles if deep else job.outputs[0]) * down.tiles * across.tiles,
+        )
         crowding = share(values * (count + 1) / l2_vectors - 0.7)
         product = 0.7 * parts + 1.8 * crowding if fused else 0.52 * parts + 2 / count + 0.1 * crowding
         each = spectra * product + blocks * (
@@ -281,6 +299,6 @@ def rough_cycles(job: Job, algorithm: str) -> Callable[[Tile], float]:
             if job.reused
             else 1.5 * count * blocks * transform
         )
-        return tiles * (each + vectors * (1.5 * transform + 7 * values)) + filters
+        return tiles * (each + count / job.lanes * (1.5 * transform + 7 * values)) + filters
 
     return cycles

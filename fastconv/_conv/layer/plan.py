@@ -29,6 +29,7 @@ _BYTE = np.dtype(np.uint8)
 class LayerPlan(Plan):
     def __init__(self, job: Job, schedule: Schedule, cycles: float) -> None:
         options, tile = job.options, schedule.tile or (1, 1)
+        tile = (schedule.deep.transform.size, *tile) if schedule.deep else tile
         depth, height, width = (ceil_div(cut.regions.size + 1, cut.pieces) for cut in schedule.cuts)
         additions = (depth - 1 or 1) * height * ceil_div(width, 32)
         radices = [tiling.transform.radices for tiling in schedule.tilings] or [(), ()]
@@ -59,7 +60,8 @@ class LayerPlan(Plan):
             wave=schedule.wave,
             strip=schedule.strip,
             batch=schedule.batch,
-            tile=tile,
+            tile=tile[-2:],
+            tile_depth=math.prod(tile[:-2]),
             radices=[factors + (0,) * (MOST_PASSES - len(factors)) for factors in radices],
         )
         self.run = self._kernel.run if job.reused else self._kernel.prepare_and_run  # type: ignore[method-assign]

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from fastconv._conv.job import Job, Weights
+from fastconv._conv.job import Job
 from fastconv._conv.layer.cuts import Cut, Tiling, cut, fourier_tilings, patch_length, tiling
+from fastconv._conv.weights import Weights
 from fastconv._core.fft_sizes import Transform
 from fastconv._core.machine import LINE_BYTES, Machine
 from fastconv._core.window import Window, ceil_div, even_part
@@ -19,6 +20,7 @@ _DIRECT_BATCH = 120  # pixels: whole register tiles of every height, whose sums 
 _SHALLOW_BATCH = 96  # the same, where a sum has few steps and its pointers take room too
 _LARGEST_DIRECT_UNIT = (8, 256, 2048)  # outputs; whole rows make the best stores
 _MOST_UNIT_PIXELS = 4096  # a pooled unit's totals stay in L2
+_DEPTH_TILES = (4, 6)
 _STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their rows
 
 
@@ -38,16 +40,17 @@ class Schedule(NamedTuple):
     fused_product: bool = False
     keep_spectra: bool = False
     in_place: bool = False
+    deep: Tiling | None = None  # if the depth is transformed too
 
     @property
     def tile(self) -> tuple[int, ...]:
         return tuple([tiling.transform.size for tiling in self.tilings])
 
 
-def planes(job: Job) -> int:
+def planes(job: Job, deep: Tiling | None = None) -> int:
     """The channels that a tiled algorithm sees: one for each depth tap and phase of the stride."""
     depth, down, across = job.windows
-    return job.channels * depth.kernel * min(down.stride, down.kernel) * min(across.stride, across.kernel)
+    return job.channels * (1 if deep else depth.kernel) * down.phases * across.phases
 
 
 def _patch_bytes(machine: Machine) -> int:
@@ -98,7 +101,9 @@ def direct(job: Job, lanes: str) -> Schedule:
     pixel_bytes = job.channels * (job.itemsize if lanes == "filters" else machine.vector_bytes)
     pixel_cycles = (job.taps / 2 + 4) * columns
 
-    extents = _direct_extents(job, pixel_cycles, lambda tried: pixel_bytes * math.prod(map(patch_length, job.windows, tried)))
+    extents = _direct_extents(
+        job, pixel_cycles, lambda tried: pixel_bytes * math.prod(map(patch_length, job.windows, tried))
+    )
     deep, down, across = cuts = tuple(map(cut, job.regions, extents, _longest_pieces(job), (True,) * 3))
     extents = [deep.extent, down.extent, across.extent]
     pixels, units = math.prod(extents), images * deep.units * down.units * across.units
@@ -122,7 +127,9 @@ def in_place(job: Job, lanes: str) -> Schedule:
     sets, images = 1 if depthwise else job.groups, job.images or 1
     columns = 1 if lanes == "channels" else even_part(blocks, machine.tile_columns)
     batch = _DIRECT_BATCH if lanes == "filters" else _SHALLOW_BATCH
-    pixel_cycles = (job.taps / 2 + 4) * columns * (min(job.filters / job.lanes, 1) if lanes == "channels" else 1)
+    pixel_cycles = (
+        (job.taps / 2 + 4) * columns * (min(job.filters / job.lanes, 1) if lanes == "channels" else 1)
+    )
     if job.options.channels_last:
         # Every set and panel reads the same lines of input and of output, while they are still in L2.
         spacing = math.prod([min(window.stride, window.kernel) for window in job.windows])
@@ -135,7 +142,9 @@ def in_place(job: Job, lanes: str) -> Schedule:
     else:
         pixel_bytes = max(job.channels * job.groups // sets * job.itemsize, LINE_BYTES)
         extents = _direct_extents(job, pixel_cycles, lambda tried: pixel_bytes * copied_pixels(job, tried))
-        most = math.prod(extents) * min(_patch_bytes(machine) // (pixel_bytes * copied_pixels(job, extents)), 8)
+        most = math.prod(extents) * min(
+            _patch_bytes(machine) // (pixel_bytes * copied_pixels(job, extents)), 8
+        )
     deep, down, across = cuts = tuple(map(cut, job.regions, extents, _longest_pieces(job), (True,) * 3))
     units = images * deep.units * down.units * across.units
     wave = max(1, min(int(most) // (deep.extent * down.extent * across.extent), units))
@@ -167,26 +176,34 @@ class Tile(NamedTuple):
     down: Tiling
     across: Tiling
     fused_product: bool
+    deep: Tiling | None = None
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple([own.transform.size for own in (self.deep, self.down, self.across) if own])
 
     def values(self, parts: int) -> int:
         """The vectors in one spectrum: with two parts, half the columns are implied."""
-        width = self.across.transform.size
-        return self.down.transform.size * (width // 2 * 2 + 2 if parts == 2 else width)
+        *others, width = self.sizes
+        return math.prod(others) * (width // 2 * 2 + 2 if parts == 2 else width)
 
 
 def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
-    (down, across, fused), machine = tile, job.machine
+    (down, across, fused, depth), machine = tile, job.machine
     parts, l2_bytes, wave_bytes = 2 if algorithm == "fft" else 1, machine.l2_bytes, _wave_bytes(machine)
     wave_bytes //= 2 if fused else 1  # few planes make many tiles, and the guard needs room for its passes
-    deep = cut(job.regions[0], 1, _longest_pieces(job)[0])
-    blocks, images, count = ceil_div(job.filters, job.lanes), job.images or 1, planes(job)
+    deep = depth.cut if depth else cut(job.regions[0], 1, _longest_pieces(job)[0])
+    blocks, images, count = ceil_div(job.filters, job.lanes), job.images or 1, planes(job, depth)
     units = images * deep.units * down.cut.units * across.cut.units
     columns = 1 if fused else even_part(blocks, machine.tile_columns // parts)
     values = tile.values(parts)
     middle_bytes = values * columns * machine.vector_bytes
     panel_bytes = middle_bytes * count
+    middle_bytes //= 2 if depth else 1
     row_tiles = ceil_div(across.cut.extent, across.step)
-    unit_tiles = deep.extent * ceil_div(down.cut.extent, down.step) * row_tiles
+    unit_tiles = (
+        ceil_div(deep.extent, depth.step if depth else 1) * ceil_div(down.cut.extent, down.step) * row_tiles
+    )
 
     near_bytes = max(l2_bytes * 0.7, machine.l3_bytes / 48)  # past a small L2, L3 still beats a longer wave
     if fused:
@@ -223,6 +240,7 @@ def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
         (down, across),
         fused,
         keep,
+        deep=depth,
     )
 
 
@@ -243,11 +261,14 @@ def tiles(job: Job, algorithm: str) -> list[Tile]:
             sizes = [1] if span == 1 else [size for size in (4, 6) if span < size]
             along.append([tiling(span, regions, Transform(size), extent, longest[axis]) for size in sizes])
     products = [True] * (count <= MOST_FUSED_PLANES) + [False] * (algorithm == "winograd" or count >= 4)
-    barred = (6, 6) if algorithm == "winograd" and job.weights == Weights.PEAKED else None
-    return [
-        Tile(down, across, fused)
-        for down in along[0]
-        for across in along[1]
-        for fused in products
-        if (down.transform.size, across.transform.size) != barred
-    ]
+    found = [Tile(down, across, fused) for down in along[0] for across in along[1] for fused in products]
+    if algorithm == "fft":
+        return found
+    depth = job.windows[0]
+    for size in _DEPTH_TILES if depth.stride == depth.dilation == 1 else ():
+        if 1 < depth.kernel < size:
+            deep = tiling(depth.kernel, job.regions[0], Transform(size), 1, longest[0])
+            found += [Tile(down, across, False, deep) for down in along[0] for across in along[1]]
+    if job.weights == Weights.REPEATED and job.options.algorithm == algorithm:  # the caller insists
+        return [tile for tile in found if Weights.PEAKED.allow(algorithm, tile.sizes)] or found[:1]
+    return [tile for tile in found if job.weights.allow(algorithm, tile.sizes)]

@@ -102,12 +102,15 @@ struct Box {
   Index offset = 0;          // from the volume to the first sample inside
 };
 
+// The places outside the array that hold the fill value already: those left and right of it, or all.
+enum class Ready { none, sides, margins };
+
 // Where a box is copied to: rows `pitch` values apart, with `cell` values for each sample.
 template <class T>
 struct Target {
   T* values;
   Index pitch, cell = 1;
-  bool sides_ready = false;  // the places left and right of the array hold the fill value already
+  Ready ready = Ready::none;
 
   T* at(Index y, Index x) const { return values + y * pitch + x * cell; }
 };
@@ -115,10 +118,10 @@ struct Target {
 template <class T>
 FC_INLINE void fill_margins(const Box& box, const Target<T>& target, T fill) {
   const Index cell = target.cell, after = box.x.count - box.across.last;
-  for (Index y = 0; y < box.y.count; ++y) {
+  for (Index y = 0; y < box.y.count && target.ready != Ready::margins; ++y) {
     if (y < box.down.first || y >= box.down.last) {
       fill_run(target.at(y, 0), box.x.count * cell, fill);
-    } else if (!target.sides_ready) {
+    } else if (target.ready == Ready::none) {
       if (box.across.first > 0) fill_run(target.at(y, 0), box.across.first * cell, fill);
       if (after > 0) fill_run(target.at(y, box.across.last), after * cell, fill);
     }

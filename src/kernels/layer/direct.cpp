@@ -7,10 +7,13 @@
 namespace fastconv {
 namespace {
 
-PackedAxis patch_axis(const LayerPlan& plan, int axis) {
+PackedAxis patch_axis(const LayerCall& call, int axis) {
+  const LayerPlan& plan = *call.plan;
   const Window& window = plan.windows[axis];
   const Index extent = plan.regions[axis].extent;
-  const bool mostly_gaps = window.kernel * extent < reach(window, extent);
+  // Along a row in memory, copying the gaps too is quicker than picking out the values, but for every other.
+  const bool picks = axis == 2 && call.x.strides[4] == call.x.itemsize && window.stride > 2;
+  const bool mostly_gaps = (picks ? 4 : 1) * window.kernel * extent < reach(window, extent);
   return mostly_gaps ? PackedAxis::by_tap(window, extent) : PackedAxis::whole(window, extent);
 }
 
@@ -25,7 +28,7 @@ class PatchStage : public PixelStrips {
   PatchStage(const LayerCall& call, Arena& arena)
       : plan_(*call.plan),
         source_(call.x, plan_.boundary),
-        axes_{patch_axis(plan_, 0), patch_axis(plan_, 1), patch_axis(plan_, 2)},
+        axes_{patch_axis(call, 0), patch_axis(call, 1), patch_axis(call, 2)},
         scalar_data_(plan_.lanes == Lanes::filters),
         channels_last_(scalar_data_ && plan_.channels > 1 && call.x.strides[1] == call.x.itemsize),
         depth_(FilterLayout<T>(plan_).taps),
@@ -173,8 +176,7 @@ Status run_direct(const LayerCall& call) {
 }  // namespace
 
 Status FC_ISA::direct_layer(const LayerCall& call) {
-  return call.plan->dtype == DType::f32 ? run_direct<float>(call)
-                                        : run_direct<double>(call);
+  return call.plan->dtype == DType::f32 ? run_direct<float>(call) : run_direct<double>(call);
 }
 
 }  // namespace fastconv

@@ -5,7 +5,7 @@
 //   load(set, wave)            packs or transforms a wave's input
 //   select(panel, ...)         takes a panel's filters
 //   compute(strips, ...)       multiplies one batch, and may store its results too
-//   sums(strip, ..., y)        finishes some of a strip's rows, from y on
+//   sums(strip, ..., y)        finishes some of a strip's rows, from y on, counted through its depth
 #pragma once
 
 #include <new>
@@ -36,7 +36,8 @@ struct PixelStrips {
 
 template <class Stage>
 Index strips_per_unit(const LayerPlan& plan) {
-  return plan.regions[0].extent * ceil_div(plan.regions[1].extent, Stage::strip_rows(plan)) *
+  return ceil_div(plan.regions[0].extent, strip_depth(plan)) *
+         ceil_div(plan.regions[1].extent, Stage::strip_rows(plan)) *
          ceil_div(plan.regions[2].extent, Stage::strip_width(plan));
 }
 
@@ -130,10 +131,13 @@ class Workspace {
         if (opens) strip->unit->overflowed = false;
         for (Index column = 0; column < panel.columns; ++column) {
           if (opens) output_.open(*strip->unit, column);
-          for (Index y = 0; y < strip->rows;) {
-            const Sums<T> sums = stage_.sums(*strip, tile, column, y);
-            output_.add(*strip, y, column, sums);
-            y += sums.rows;
+          Strip slice = *strip;
+          for (Index z = 0; z < strip->depth; ++z, ++slice.z) {
+            for (Index y = 0; y < strip->rows;) {
+              const Sums<T> sums = stage_.sums(*strip, tile, column, z * strip->rows + y);
+              output_.add(slice, y, column, sums);
+              y += sums.rows;
+            }
           }
           if (closes && !output_.close(*strip->unit, column)) strip->unit->overflowed = true, finite = false;
         }
@@ -164,12 +168,20 @@ class Workspace {
   }
 
   void list_strips(Unit& unit) {
-    const Index height = Stage::strip_rows(plan_), width = Stage::strip_width(plan_);
-    for (Index z = 0; z < unit.extent[0]; ++z) {
+    const Index depth = strip_depth(plan_), height = Stage::strip_rows(plan_),
+                width = Stage::strip_width(plan_);
+    for (Index z = 0; z < unit.extent[0]; z += depth) {
       for (Index y = 0; y < unit.extent[1]; y += height) {
         for (Index x = 0; x < unit.extent[2]; x += width) {
           Strip& strip = wave_.strips[wave_.strip_count++];
-          strip = {&unit, z, y, x, min(height, unit.extent[1] - y), min(width, unit.extent[2] - x), 0};
+          strip = {&unit,
+                   z,
+                   y,
+                   x,
+                   min(depth, unit.extent[0] - z),
+                   min(height, unit.extent[1] - y),
+                   min(width, unit.extent[2] - x),
+                   0};
           strip.tiles = stage_.tiles(strip);
         }
       }

@@ -46,6 +46,7 @@ class Fourier {
 
   // Vectors that one tile takes between the column and the row transforms.
   Index middle_size() const { return columns_ * column_size_; }
+  Index slice_size() const { return middle_size(); }
 
   // forward() doubles, for both operands, and the inverse multiplies by the area.
   T filter_scale() const { return T(0.25 / double(down_.size * across_.size)); }

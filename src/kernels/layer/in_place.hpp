@@ -43,9 +43,8 @@ class InPlaceStage : public PixelStrips {
     pixels_ = arena.take<Address>(taps_in_chunk_ * rows_ + kSpare);
     taps_ = arena.take<Tap<T>>(taps_in_chunk_);
     sums_ = arena.take<V>(most_columns_ * column_step());
-    totals_ = arena.take<V>(ceil_div(window_, taps_in_chunk_) * parts_ > kChunksInBundle
-                                ? most_columns_ * column_step()
-                                : 0);
+    totals_ = arena.take<V>(
+        ceil_div(window_, taps_in_chunk_) * parts_ > kChunksInBundle ? most_columns_ * column_step() : 0);
   }
 
   Index most_sums() const { return plan_.strip; }
@@ -59,8 +58,8 @@ class InPlaceStage : public PixelStrips {
       const BlockFilters filters = layout.filters(panel.set, panel.first_block + (by_channel ? 0 : column));
       const T* from = weight + (filters.first + (by_channel ? column : 0)) * layout.taps;
       if (!by_channel) {
-        interleave<T>(reinterpret_cast<const char*>(from), layout.taps * sizeof(T), filters.count, layout.taps,
-                      {packed + column, tap_step, window_, columns});
+        interleave<T>(reinterpret_cast<const char*>(from), layout.taps * sizeof(T), filters.count,
+                      layout.taps, {packed + column, tap_step, window_, columns});
       }
       for (Index k = 0; by_channel && k < steps_; ++k, from += L * window_) {
         V* const target = packed + k * columns + column;
@@ -168,7 +167,8 @@ class InPlaceStage : public PixelStrips {
   }
 
   Index columns_of(const FilterLayout<T>& layout, const Panel& panel) const {
-    return plan_.lanes == Lanes::channels ? layout.filters(panel.set, panel.first_block).count : panel.columns;
+    return plan_.lanes == Lanes::channels ? layout.filters(panel.set, panel.first_block).count
+                                          : panel.columns;
   }
 
   // Returns the address that the array's first pixel would have in the copy.
@@ -221,7 +221,8 @@ class InPlaceStage : public PixelStrips {
       const Unit& unit = *strip->unit;
       const Index at[3] = {unit.start[0] + strip->z, unit.start[1] + strip->y, unit.start[2] + strip->x};
       const Index lengths[3] = {1, strip->rows, strip->width};
-      Address start = origins_[&unit - units_] + (plan_.lanes == Lanes::groups ? first_filter_ * sizeof(T) : 0);
+      Address start =
+          origins_[&unit - units_] + (plan_.lanes == Lanes::groups ? first_filter_ * sizeof(T) : 0);
       for (int a = 0; a < 3; ++a) {
         const Index first = input_position(windows[a], at[a]),
                     last = input_position(windows[a], at[a] + lengths[a] - 1);

@@ -47,6 +47,7 @@ struct LayerPlan {
   Index wave;           // units
   Index strip, batch;   // tiles
   Index tile[2];        // transform sizes, down and across
+  Index tile_depth;     // one, unless Winograd transforms that axis too
   Index radices[2][5];  // for each FFT size
 };
 
@@ -65,6 +66,18 @@ struct LayerCall {
   Index *prepared_bytes, *scratch_bytes;  // what measuring reports; the scratch is each thread's
 };
 
+// The largest of any filter. docs/accuracy.md defines them.
+struct WeightTraits {
+  double peakedness;  // infinite unless the weights are finite
+  double repetition;
+};
+
+struct WeightQuery {
+  Array weight;  // (filter, channel, tap), contiguous floats
+  WeightTraits* traits;
+};
+
+FC_DECLARE_KERNEL(survey_weights, WeightQuery)
 FC_DECLARE_KERNEL(direct_layer, LayerCall)
 FC_DECLARE_KERNEL(tiled_layer, LayerCall)
 

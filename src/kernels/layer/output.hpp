@@ -184,14 +184,15 @@ class Output {
       if (call_.residual.data) add_residual(unit, column, at, strip.width, own);
       epilogue_.apply(own, strip.width, affines_[column], own.values, own.pitch);
     }
-    store_pixel_columns<kMaxColumns, T>({.finish = finish(columns),
-                                         .sums = sums,
-                                         .width = strip.width,
-                                         .columns = columns.stop - columns.start,
-                                         .column_step = column_step,
-                                         .target = pixels(call_.out),
-                                         .residual = one_pass && call_.residual.data ? pixels(call_.residual) : PixelRows{},
-                                         .ahead = bytes_to_next(sums.rows, strip.width)});
+    store_pixel_columns<kMaxColumns, T>(
+        {.finish = finish(columns),
+         .sums = sums,
+         .width = strip.width,
+         .columns = columns.stop - columns.start,
+         .column_step = column_step,
+         .target = pixels(call_.out),
+         .residual = one_pass && call_.residual.data ? pixels(call_.residual) : PixelRows{},
+         .ahead = bytes_to_next(sums.rows, strip.width)});
   }
 
   PixelFinish<T> finish(Range columns) const {

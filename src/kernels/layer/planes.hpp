@@ -2,6 +2,7 @@
 //
 // A strided convolution is a sum of unit-stride ones, one for each phase of the stride, and a 3-D one is a
 // sum of 2-D ones. So every (depth tap, phase down, phase across, channel) counts as a channel of its own.
+// Where the depth is transformed too, a plane has several slices, and depth taps make no planes.
 #pragma once
 
 #include "kernels/guard/screen.hpp"
@@ -17,8 +18,12 @@ FC_INLINE Index phase_kernel(const Window& axis) {
   return (axis.kernel - 1) * axis.dilation / axis.stride + 1;
 }
 
+FC_INLINE Index depth_planes(const LayerPlan& plan) {
+  return plan.tile_depth > 1 ? 1 : plan.windows[0].kernel;
+}
+
 FC_INLINE Index plane_count(const LayerPlan& plan) {
-  return plan.windows[0].kernel * phase_count(plan.windows[1]) * phase_count(plan.windows[2]) * plan.channels;
+  return depth_planes(plan) * phase_count(plan.windows[1]) * phase_count(plan.windows[2]) * plan.channels;
 }
 
 template <class T>
@@ -27,11 +32,11 @@ class Planes {
   static constexpr Index L = kLanes<T>, kRowsAhead = 4;
 
  public:
-  // A buffer holds `rows` by `width` vectors, `pitch` apart.
+  // A buffer holds `rows` by `width` vectors, `pitch` apart, for each slice.
   Planes(const LayerCall& call, Index rows, Index width, Arena& arena)
       : count(plane_count(*call.plan)),
         pitch(odd_lines(width)),
-        buffer(arena.take<V>(rows * pitch)),
+        buffer(arena.take<V>(call.plan->tile_depth * rows * pitch)),
         plan_(*call.plan),
         source_(call.x, plan_.boundary),
         rows_(rows),
@@ -41,7 +46,7 @@ class Planes {
         staging_(arena.take<T>(L * staged_size_)),
         origins_(arena.take<Origin>(count)) {
     Origin* origin = origins_;
-    for (Index z = 0; origin && z < plan_.windows[0].kernel; ++z) {
+    for (Index z = 0; origin && z < depth_planes(plan_); ++z) {
       for (Index y = 0; y < phase_count(plan_.windows[1]); ++y) {
         for (Index x = 0; x < phase_count(plan_.windows[2]); ++x) {
           for (Index channel = 0; channel < plan_.channels; ++channel) *origin++ = {channel, z, y, x};
@@ -52,49 +57,34 @@ class Planes {
 
   void select(Index set, const Wave& wave) { set_ = set, strips_ = wave.strips; }
 
-  // What gather() found to be in use.
+  // What gather() found to be in use: the rows from the first slice's first to the last slice's last.
   struct Gathered {
     Index rows, width;
   };
 
   // Fills the buffer's lanes with `lanes` planes, counted through the wave's strips from `first`.
   Gathered gather(Index first, Index lanes) {
-    Place places[L];
-    Index rows = 0, width = 0;
-    Index strip = first / count, plane = first % count;
-    const bool side_by_side = origins_[plane].channel + lanes <= plan_.channels;
-    for (Index lane = 0; lane < (side_by_side ? 1 : lanes); ++lane) {
-      places[lane] = locate(strips_[strip], plane);
-      rows = max(rows, places[lane].rows), width = max(width, places[lane].width);
-      if (++plane == count) plane = 0, ++strip;
+    Gathered used = {};
+    for (Index slice = 0; slice < plan_.tile_depth; ++slice) {
+      const Gathered own = gather_slice(first, lanes, slice);
+      clear_around(slice, own);
+      used = {slice * rows_ + own.rows, max(used.width, own.width)};
     }
-    if (side_by_side) {
-      pack_planes(source_, places[0].volume, source_.array.strides[1], lanes, box(places[0]), buffer, pitch,
-                  staging_);
-    } else {
-      // These planes share no common stride, so they are copied side by side first.
-      for (Index lane = 0; lane < lanes; ++lane) {
-        const Box own = box(places[lane]);
-        T* const staged = staging_ + lane * staged_size_;
-        if (own.y.count < rows || own.x.count < width) fill_run(staged, rows * width, T(0));
-        pack_values(source_, places[lane].volume, own, {staged, width}, kRowsAhead * own.row_stride);
-      }
-      interleave<T>(reinterpret_cast<const char*>(staging_), staged_size_ * sizeof(T), lanes, rows * width,
-                    {buffer, 1, width, pitch});
-    }
-    clear_around(rows, width);
-    return {rows, width};
+    return used;
   }
 
-  // Fills the buffer with one plane's taps, from weights packed `columns` apart. Returns its rows.
+  // Fills the buffer with one plane's taps, from weights packed `columns` apart. Returns a slice's rows.
   Index gather_taps(Index plane, const V* weights, Index columns, V ordinary, T scale) {
-    if (plane == 0) clear_around(0, 0);
-    for (Index y = 0; y <= halo_[0]; ++y) {
-      for (Index x = 0; x <= halo_[1]; ++x) buffer[y * pitch + x] = V{};
+    for (Index slice = 0; slice < plan_.windows[0].kernel / depth_planes(plan_); ++slice) {
+      V* const taps = buffer + slice * rows_ * pitch;
+      if (plane == 0) clear_around(slice, {});
+      for (Index y = 0; y <= halo_[0]; ++y) {
+        for (Index x = 0; x <= halo_[1]; ++x) taps[y * pitch + x] = V{};
+      }
+      for_each_tap(plane, slice, [&](Index y, Index x, Index tap) {
+        taps[y * pitch + x] = weights[tap * columns] * ordinary * scale;
+      });
     }
-    for_each_tap(plane, [&](Index y, Index x, Index tap) {
-      buffer[y * pitch + x] = weights[tap * columns] * ordinary * scale;
-    });
     return halo_[0] + 1;
   }
 
@@ -108,19 +98,57 @@ class Planes {
   struct Place {
     const char* volume;
     Index z, y, x, rows, width;
+    Index lanes;  // of channels in a row
   };
 
-  FC_INLINE Place locate(const Strip& strip, Index plane) const {
+  FC_INLINE Gathered gather_slice(Index first, Index lanes, Index slice) {
+    V* const target = buffer + slice * rows_ * pitch;
+    const Index channel_stride = source_.array.strides[1];
+    Place places[L];
+    Index runs = 0, rows = 0, width = 0;
+    for (Index lane = 0, strip = first / count, plane = first % count; lane < lanes; ++runs) {
+      const Place& place = places[runs] = locate(strips_[strip], plane, slice, lanes - lane);
+      rows = max(rows, place.rows), width = max(width, place.width);
+      lane += place.lanes, plane += place.lanes;
+      if (plane == count) plane = 0, ++strip;
+    }
+    if (runs == 1) {
+      pack_planes(source_, places[0].volume, channel_stride, lanes, box(places[0]), target, pitch, staging_);
+    } else if (channel_stride == source_.array.itemsize && plan_.channels > 2) {
+      for (Index y = 0; y < rows; ++y) fill_run(reinterpret_cast<T*>(target + y * pitch), width * L, T(0));
+      T* cells = reinterpret_cast<T*>(target);
+      for (const Place* place = places; place < places + runs; cells += place++->lanes)
+        pack_pixels(source_, place->volume, box(*place), place->lanes, {cells, pitch * L, L, Ready::margins});
+    } else {
+      // These planes share no common stride, so they are copied side by side first.
+      T* staged = staging_;
+      for (const Place* place = places; place < places + runs; ++place) {
+        const Box own = box(*place);
+        for (Index lane = 0; lane < place->lanes; ++lane, staged += staged_size_) {
+          if (own.y.count < rows || own.x.count < width) fill_run(staged, rows * width, T(0));
+          pack_values(source_, place->volume + lane * channel_stride, own, {staged, width},
+                      kRowsAhead * own.row_stride);
+        }
+      }
+      interleave<T>(reinterpret_cast<const char*>(staging_), staged_size_ * sizeof(T), lanes, rows * width,
+                    {target, 1, width, pitch});
+    }
+    return {rows, width};
+  }
+
+  FC_INLINE Place locate(const Strip& strip, Index plane, Index slice, Index most_lanes) const {
     const Origin& origin = origins_[plane];
     const auto input = [&](int axis, Index output, Index tap) {
       return input_position(plan_.windows[axis], strip.unit->start[axis] + output, tap);
     };
+    const bool needed = slice < strip.depth + plan_.windows[0].kernel - 1;
     return {source_.volume(strip.unit->image, set_ * plan_.channels + origin.channel),
-            input(0, strip.z, origin.z),
+            input(0, strip.z, origin.z + slice),
             input(1, strip.y, origin.y),
             input(2, strip.x, origin.x),
-            strip.rows + halo_[0],
-            strip.width + halo_[1]};
+            needed ? strip.rows + halo_[0] : 0,
+            strip.width + halo_[1],
+            min(most_lanes, plan_.channels - origin.channel)};
   }
 
   FC_INLINE Box box(const Place& place) const {
@@ -132,20 +160,21 @@ class Planes {
 
   // Calls visit(row, column, index among the filter's taps) for the taps that read a plane.
   template <class Visitor>
-  FC_INLINE void for_each_tap(Index plane, Visitor visit) const {
+  FC_INLINE void for_each_tap(Index plane, Index slice, Visitor visit) const {
     const Origin& origin = origins_[plane];
     const Window &down = plan_.windows[1], &across = plan_.windows[2];
-    const Index slice = origin.channel * plan_.windows[0].kernel + origin.z;
+    const Index sheet = origin.channel * plan_.windows[0].kernel + origin.z + slice;
     for (Index y = origin.y, row = 0; y < down.kernel; y += down.stride, row += down.dilation) {
       for (Index x = origin.x, column = 0; x < across.kernel; x += across.stride, column += across.dilation) {
-        visit(row, column, (slice * down.kernel + y) * across.kernel + x);
+        visit(row, column, (sheet * down.kernel + y) * across.kernel + x);
       }
     }
   }
 
-  void clear_around(Index rows, Index width) const {
+  void clear_around(Index slice, Gathered used) const {
     for (Index y = 0; y < rows_; ++y) {
-      for (Index x = y < rows ? width : 0; x < width_; ++x) buffer[y * pitch + x] = V{};
+      for (Index x = y < used.rows ? used.width : 0; x < width_; ++x)
+        buffer[(slice * rows_ + y) * pitch + x] = V{};
     }
   }
 

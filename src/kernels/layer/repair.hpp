@@ -38,14 +38,16 @@ class StripGuard {
         source_(call.x, plan_.boundary),
         tiles_(tiles),
         width_(min(plan_.strip * tiles.step, plan_.regions[2].extent)),
-        area_(tiles.rows * width_),
-        axes_{PackedAxis::by_tap(plan_.windows[0], 1), phases(plan_.windows[1], tiles.rows),
-              phases(plan_.windows[2], width_)},
+        rows_(tiles.rows * strip_depth(plan_)),
+        area_(rows_ * width_),
+        axes_{plan_.tile_depth > 1 ? phases(plan_.windows[0], strip_depth(plan_))
+                                   : PackedAxis::by_tap(plan_.windows[0], 1),
+              phases(plan_.windows[1], tiles.rows), phases(plan_.windows[2], width_)},
         verdicts_(arena.take<Verdict>(most_strips)),
         survey_(axes_, arena),
         patch_(axes_, plan_.channels, arena),
         remedies_(arena.take<std::int8_t>(most_strips * area_)),
-        row_remedies_(arena.take<std::uint16_t>(most_strips * tiles.rows)),
+        row_remedies_(arena.take<std::uint16_t>(most_strips * rows_)),
         mended_(arena.take<V>(plan_.columns * area_)),
         direct_sums_(arena.take<V>(2 * plan_.columns * kSites)) {}
 
@@ -67,7 +69,7 @@ class StripGuard {
                                  tiles_.later_passes};
     own.remedies = survey_.decide(tiles_.range, prices, own.passes);
     own.plain = true;
-    for (Index y = 0; y < strip.rows; ++y) {
+    for (Index y = 0; y < strip.depth * strip.rows; ++y) {
       const Level* found = survey_.remedies(0, y);
       std::int8_t* kept = remedies(strip, y);
       std::uint16_t present = 0;
@@ -103,7 +105,7 @@ class StripGuard {
   void sum_directly(const Strip& strip, const V* weights, Index columns) {
     if (std::exchange(patched_, &strip) != &strip) patch_.read(outputs(strip));
     weights_ = weights, columns_ = columns;
-    if (columns > 1) sum_rows(strip, 0, strip.rows, mended_, width_);
+    if (columns > 1) sum_rows(strip, 0, strip.depth * strip.rows, mended_, width_);
   }
 
   // Replaces the sums that the first pass does not serve.
@@ -158,7 +160,7 @@ class StripGuard {
       if (!(row_remedies(strip)[y] & (bit(kDirect) | bit(kInfinity)))) continue;
       if (patch_.taps > 4096 && abandoned()) return;
       const std::int8_t* remedy = remedies(strip, y);
-      const T* const site = patch_.site(0, y, 0);
+      const T* const site = patch_.site(y / strip.rows, y % strip.rows, 0);
       for (Index x = 0, width = strip.width, place = (y - top) * pitch; x < width; ++x) {
         if (remedy[x] == kDirect || (remedy[x] == kInfinity && !probes)) {
           add(site + x, place + x);
@@ -206,20 +208,18 @@ class StripGuard {
             plan_.channels,
             plan_.windows,
             {start[0] + strip.z, start[1] + strip.y, start[2] + strip.x},
-            {1, strip.rows, strip.width}};
+            {strip.depth, strip.rows, strip.width}};
   }
 
   std::int8_t* remedies(const Strip& strip, Index y) const {
     return remedies_ + (&strip - strips_) * area_ + y * width_;
   }
-  std::uint16_t* row_remedies(const Strip& strip) const {
-    return row_remedies_ + (&strip - strips_) * tiles_.rows;
-  }
+  std::uint16_t* row_remedies(const Strip& strip) const { return row_remedies_ + (&strip - strips_) * rows_; }
 
   const LayerPlan& plan_;
   const Source<T> source_;
   const Tiles tiles_;
-  const Index width_, area_;  // of the largest strip
+  const Index width_, rows_, area_;  // of the largest strip; rows are counted through its depth
   const PackedAxis axes_[3];
   Verdict* const verdicts_;
   Survey<T> survey_;

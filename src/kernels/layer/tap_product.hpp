@@ -70,7 +70,8 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
       V x = read(pixel, 0);
       if constexpr (Columns > 1 && Kind == Lanes::channels) x = in_register(x);
       FC_UNROLL
-      for (int c = 0; c < Columns; ++c) sums[r][c] += (Kind == Lanes::groups && c ? read(pixel, c) : x) * w[c];
+      for (int c = 0; c < Columns; ++c)
+        sums[r][c] += (Kind == Lanes::groups && c ? read(pixel, c) : x) * w[c];
     }
     weights += pitch, at += kStepBytes;
   };
@@ -84,14 +85,17 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
     do {
       if (Columns > kMaxColumns / 2)
         __builtin_prefetch(reinterpret_cast<const char*>(weights) + weights_ahead, 0, 2);
-      step([](const char* pixel, int) FC_LAMBDA_INLINE { return broadcast(*reinterpret_cast<const T*>(pixel)); });
+      step([](const char* pixel, int)
+               FC_LAMBDA_INLINE { return broadcast(*reinterpret_cast<const T*>(pixel)); });
     } while (at < end);
   } else if constexpr (Kind == Lanes::channels) {
-    while (at + kStepBytes < end) step([](const char* pixel, int) FC_LAMBDA_INLINE { return load<T>(pixel); });
+    while (at + kStepBytes < end)
+      step([](const char* pixel, int) FC_LAMBDA_INLINE { return load<T>(pixel); });
     step([lanes](const char* pixel, int) FC_LAMBDA_INLINE { return load_first<T>(pixel, lanes); });
   } else {
     step([lanes](const char* pixel, int c) FC_LAMBDA_INLINE {
-      return c + 1 < Columns ? load<T>(pixel + c * kVectorBytes) : load_first<T>(pixel + c * kVectorBytes, lanes);
+      return c + 1 < Columns ? load<T>(pixel + c * kVectorBytes)
+                             : load_first<T>(pixel + c * kVectorBytes, lanes);
     });
   }
 }

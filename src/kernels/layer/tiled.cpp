@@ -33,8 +33,9 @@ class TiledStage {
     const bool fused = plan_.fused_product;
     spectrum_ = arena.take<V>(fused ? kParts * points_ : 0);
     own_spectra_ = arena.take<V>(plan_.keep_spectra ? 0 : spectra_size(plan_));
-    products_ = arena.take<V>(fused ? 0 : plan_.tile[0] * product_step_);
-    spill_ = arena.take<V>(planes_.count > kChunk * kChunksInBundle ? plan_.tile[0] * product_step_ : 0);
+    products_ = arena.take<V>(fused ? 0 : column_points(plan_) * product_step_);
+    spill_ =
+        arena.take<V>(planes_.count > kChunk * kChunksInBundle ? column_points(plan_) * product_step_ : 0);
     middles_ = arena.take<V>(plan_.batch * plan_.columns * transform_.middle_size());
     rows_ = arena.take<V>(most_sums());
     sites_ = arena.take<const T*>(round_up(plan_.batch * kParts, 2));
@@ -226,17 +227,20 @@ class TiledStage {
   }
 
   Sums<T> inverse_rows(const Strip& strip, Index tiles, const V* middles, Index column, Index y) const {
+    for (; y >= strip.rows; y -= strip.rows) middles += transform_.slice_size();
     transform_.inverse_rows(middles + column * transform_.middle_size(), columns_, tiles, y, rows_,
                             row_pitch_, steps_[1]);
-    return {rows_, min(Transform::kRowsAtOnce, strip.rows - y), row_pitch_};
+    return {rows_, rows_from(strip, y), row_pitch_};
   }
+
+  static Index rows_from(const Strip& strip, Index y) { return min(Transform::kRowsAtOnce, strip.rows - y); }
 
   FC_NOINLINE void run_remedies(const Strip& strip) {
     const Remedies& remedies = guard_.verdict(strip).remedies;
     for (Index pass = 1; pass <= remedies.later_passes; ++pass) {
       multiply_and_invert_columns(list_sites(strip, tiles(strip), pass, sites_) - sites_, later_middles_);
-      for (Index y = 0; y < strip.rows; y += Transform::kRowsAtOnce) {
-        if (!guard_.uses_pass(strip, pass, y, min(Transform::kRowsAtOnce, strip.rows - y))) continue;
+      for (Index y = 0; y < strip.depth * strip.rows; y += rows_from(strip, y % strip.rows)) {
+        if (!guard_.uses_pass(strip, pass, y, rows_from(strip, y % strip.rows))) continue;
         for (Index column = 0; column < columns_; ++column)
           guard_.keep(strip, pass, column, y, inverse_rows(strip, tiles(strip), later_middles_, column, y),
                       traits_[column]);
@@ -248,13 +252,14 @@ class TiledStage {
   static Index step(const LayerPlan& plan, int axis) {
     return plan.tile[axis] - phase_kernel(plan.windows[axis + 1]) + 1;
   }
-  static Index points(const LayerPlan& plan) { return plan.tile[0] * Transform::columns(plan); }
+  static Index column_points(const LayerPlan& plan) { return plan.tile_depth * plan.tile[0]; }
+  static Index points(const LayerPlan& plan) { return column_points(plan) * Transform::columns(plan); }
 
   // With very large tiles, a single task can take seconds.
   bool interrupted() const { return points_ > 4096 && abandoned(); }
 
   void multiply_as_matrices(Index tiles, V* middles) {
-    const Index height = plan_.tile[0], width = columns_ * kParts, rows = round_up(tiles * kParts, 2);
+    const Index height = column_points(plan_), width = columns_ * kParts, rows = round_up(tiles * kParts, 2);
     if (rows > tiles * kParts) sites_[rows - 1] = sites_[0];
     const Index site_step = kParts * part_step_ * L,
                 weight_step = odd_lines(planes_.count * plan_.columns * kParts);

@@ -179,7 +179,8 @@ struct WinogradAxis {
   decltype(&winograd_fused<1, 1, Element<V>>) fused;
 };
 
-// The same interface as Fourier. A tile's middle is [column][row].
+// The same interface as Fourier. A tile's middle is [slice][column][row], and its spectrum
+// [column][row][slice].
 template <class T>
 class Winograd {
   using V = Vec<T>;
@@ -191,25 +192,31 @@ class Winograd {
   static Index columns(const LayerPlan& plan) { return plan.tile[1]; }
 
   Winograd(const LayerPlan& plan, const Index* steps, Arena&)
-      : down_(plan.tile[0], steps[0]), across_(plan.tile[1], steps[1]) {}
+      : deep_(plan.tile_depth, strip_depth(plan)),
+        down_(plan.tile[0], steps[0]),
+        across_(plan.tile[1], steps[1]) {}
 
-  Index middle_size() const { return across_.size * down_.outputs + 1; }
+  Index slice_size() const { return across_.size * down_.outputs; }
+  Index middle_size() const { return deep_.outputs * slice_size() + 1; }
   T filter_scale() const { return 1; }
 
   void forward(const V* tile, Index pitch, Index, V* spectrum, Index point_step, Index) const {
-    V half[kLargest * kLargest];
-    across_.input({tile, 1, pitch}, {half, kLargest, 1}, down_.size);
-    down_.input({half, 1, kLargest}, {spectrum, point_step, down_.size * point_step}, across_.size);
+    transform(&WinogradAxis<V>::input, tile, pitch, {deep_.size, down_.size}, spectrum, point_step);
   }
 
   void forward_filter(const V* taps, Index pitch, Index rows, V* spectrum, Index point_step) const {
-    V half[kLargest * kLargest];
-    across_.filter({taps, 1, pitch}, {half, kLargest, 1}, rows);
-    down_.filter({half, 1, kLargest}, {spectrum, point_step, down_.size * point_step}, across_.size);
+    transform(&WinogradAxis<V>::filter, taps, pitch, {deep_.size - deep_.outputs + 1, rows}, spectrum,
+              point_step);
   }
 
-  void inverse_columns(const V* products, Index point_step, Index count, Index u, V* middle) const {
-    down_.output({products, point_step, 1}, {middle + u * down_.outputs, 1, middle_size()}, count);
+  void inverse_columns(V* products, Index point_step, Index count, Index u, V* middle) const {
+    const Index row_step = deep_.size * point_step;
+    for (V* row = products; deep_.size > 1 && row < products + down_.size * row_step; row += row_step)
+      deep_.output({row, point_step, 1}, {row, point_step, 1}, count);
+    middle += u * down_.outputs;
+    for (Index z = 0; z < deep_.outputs; ++z)
+      down_.output({products + z * point_step, row_step, 1}, {middle + z * slice_size(), 1, middle_size()},
+                   count);
   }
 
   void multiply_and_invert_columns(const FusedProduct<T>& product, V* middles) const {
@@ -225,7 +232,23 @@ class Winograd {
   }
 
  private:
-  const WinogradAxis<V> down_, across_;
+  void transform(typename WinogradAxis<V>::Function WinogradAxis<V>::* pass, const V* tile, Index pitch,
+                 const Index (&used)[2], V* spectrum, Index point_step) const {
+    constexpr Index kArea = kLargest * kLargest;
+    V half[kArea], slices[kLargest * kArea];
+    const bool flat = deep_.size == 1;
+    const Index step = flat ? point_step : 1;
+    for (Index z = 0; z < used[0]; ++z, tile += down_.size * pitch) {
+      (across_.*pass)({tile, 1, pitch}, {half, kLargest, 1}, used[1]);
+      (down_.*pass)({half, 1, kLargest}, {flat ? spectrum : slices + z * kArea, step, down_.size * step},
+                    across_.size);
+    }
+    if (!flat)
+      (deep_.*pass)({slices, kArea, 1}, {spectrum, point_step, deep_.size * point_step},
+                    down_.size * across_.size);
+  }
+
+  const WinogradAxis<V> deep_, down_, across_;
 };
 
 }  // namespace

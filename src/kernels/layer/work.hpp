@@ -56,8 +56,13 @@ struct Unit {
 struct Strip {
   Unit* unit;
   Index z, y, x;  // within the unit
-  Index rows, width, tiles;
+  Index depth, rows, width, tiles;
 };
+
+// The outputs that a tile yields along the depth.
+FC_INLINE Index strip_depth(const LayerPlan& plan) {
+  return plan.tile_depth > 1 ? plan.tile_depth - plan.windows[0].kernel + 1 : 1;
+}
 
 // Convolution outputs before the bias: some rows of a strip.
 template <class T>
@@ -122,8 +127,8 @@ struct FilterLayout {
   void pack(const Panel& panel, const T* weight, Vec<T>* packed) const {
     for (Index column = 0; column < panel.columns; ++column) {
       const auto [first, step, count] = filters(panel.set, panel.first_block + column);
-      interleave<T>(reinterpret_cast<const char*>(weight + first * taps), step * taps * sizeof(T), count, taps,
-                    {packed + column, panel.columns});
+      interleave<T>(reinterpret_cast<const char*>(weight + first * taps), step * taps * sizeof(T), count,
+                    taps, {packed + column, panel.columns});
     }
   }
 

@@ -140,7 +140,7 @@ class Direct {
 
   void pack_block(const Block& block, T* packed) const {
     // Blocks of whole rows all have their zeros in the same places.
-    const bool sides_ready = blocks_[3] == 1 && !problem_.fill.data;
+    const Ready ready = blocks_[3] == 1 && !problem_.fill.data ? Ready::sides : Ready::none;
     const Index channels = problem_.weight.shape[1];
     for (Index c = 0; c < channels; ++c, packed += layout_.channel) {
       const Index channel = block.group * channels + c;
@@ -151,7 +151,7 @@ class Direct {
         T* target = packed + planes * layout_.plane + rows * layout_.row + columns;
         for (Index n = 0; n < block.size[0]; ++n, target += layout_.image)
           pack_values(source, source.volume(block.start[0] + n, channel), box,
-                      {target, layout_.row, 1, sides_ready});
+                      {target, layout_.row, 1, ready});
       };
       for_each_rectangle(layout_.axes, block.start + 1, block.size + 1, copy);
     }
