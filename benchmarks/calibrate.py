@@ -5,6 +5,8 @@ non-negative least squares on the relative error. Prints the new table, and how 
 """
 
 import argparse
+import itertools
+import math
 import random
 import time
 from collections import Counter
@@ -16,12 +18,14 @@ import numpy as np
 from scipy.optimize import nnls
 
 from benchmarks import draw
-from benchmarks.layer import Layer
+from benchmarks.layer import Layer, channels_last
 from fastconv._conv import choose
 from fastconv._conv.job import Job
 from fastconv._conv.options import parse_options, result_shape
 from fastconv._conv.plan import Candidate, Filters
+from fastconv._conv.weights import classify
 from fastconv._core import machine
+from fastconv._core.arrays import empty_result
 from fastconv._core.prices import PRICES
 
 NOMINAL_HERTZ = 4.2e9  # only ratios matter, but the thresholds for threads are in these cycles
@@ -44,6 +48,10 @@ def settings(seed: int) -> Iterator[Setting]:
         small = replace(layer, batch=(max(1, layer.batch[0] // rng.choice([1, 2, 16])), *layer.batch[1:]))
         typed = replace(small, dtype="float64") if rng.random() < 0.15 else small
         yield Setting(typed, "NHWC" if rng.random() < 0.2 else "NCHW", rng.random() < 0.75)
+    for layer, last in draw.plain_layers(seed, 60):
+        yield Setting(layer, "NHWC" if last else "NCHW", rng.random() < 0.25)
+    for layer in draw.deep_layers(seed, 2, 3) + draw.deep_layers(seed, 3, 1):
+        yield Setting(layer, rng.choice(["NHWC", "NCHW"]), True)
 
 
 def leading(job: Job) -> Iterator[Candidate]:
@@ -56,29 +64,34 @@ def leading(job: Job) -> Iterator[Candidate]:
                 name for name, count in candidate.counts.items() if count and "over" not in name
             )
         ] += 1
-        if ranks[kind] in (1, 2, 6, 13) and candidate.cycles < 2.2 * ranked[0].cycles:
+        if ranks[kind] in (1, 2, 6) and candidate.cycles < 2.2 * ranked[0].cycles:
             yield candidate
 
 
-def measure(setting: Setting) -> list[Sample]:
+def job_of(setting: Setting) -> Job:
     layer = setting.layer
-    x, weight, bias = layer.data()
-    if setting.layout == "NHWC":
-        x = np.ascontiguousarray(x.transpose(0, 2, 3, 1))
-    options = parse_options(weight.shape, 2, layout=setting.layout, **layer.options)
-    out, samples = np.empty(result_shape(x.shape, options)[0], x.dtype), []
-    for candidate in leading(
-        Job(options, layer.batch[0], layer.batch[2:], x.dtype, machine.active, setting.reused)
-    ):
-        plan = candidate.build()
-        prepared = plan.prepare(Filters(weight, bias), 1)
-        times: list[float] = []
-        while len(times) < 3 or (sum(times) < 0.005 and len(times) < 20):
-            start = time.perf_counter()
-            plan.run(x, out, prepared, 1)
-            times.append(time.perf_counter() - start)
-        samples.append(Sample(dict(candidate.counts), min(times) * NOMINAL_HERTZ))
-    return samples
+    shape = (layer.filters, layer.batch[1] // layer.groups, *layer.taps)
+    options = parse_options(shape, layer.axes, layout=setting.layout, **layer.options)
+    return Job(
+        options, layer.batch[0], layer.batch[2:], np.dtype(layer.dtype), machine.active, setting.reused
+    )
+
+
+def measure(setting: Setting) -> list[Sample]:
+    """The plans take turns, so that a slow moment of the machine falls on all of them."""
+    (x, weight, bias), job = setting.layer.data(), job_of(setting)
+    x = channels_last(x) if setting.layout == "NHWC" else x
+    out, found = empty_result(result_shape(x.shape, job.options)[0], x.dtype), list(leading(job))
+    plans = [candidate.build() for candidate in found]
+    prepared = [plan.prepare(Filters(weight, bias), 1) for plan in plans]
+    times = [math.inf] * len(plans)
+    for _, (i, plan), _ in itertools.product(range(2), enumerate(plans), range(2)):
+        start = time.perf_counter()
+        if not job.reused and plan.method.algorithm != "direct":
+            classify(weight)
+        plan.run(x, out, prepared[i], 1)
+        times[i] = min(times[i], time.perf_counter() - start)
+    return [Sample(dict(own.counts), best * NOMINAL_HERTZ) for own, best in zip(found, times, strict=True)]
 
 
 def fit(layers: list[list[Sample]]) -> dict[str, float]:

@@ -67,6 +67,8 @@ class Job:
         depth, down, across = self.windows
         self.taps = self.channels * depth.kernel * down.kernel * across.kernel  # the terms in each sum
         self.input_values = self.images * self.groups * self.channels * math.prod(self.sizes)
+        skipping = self.windows[: 3 if options.channels_last and self.channels * self.groups >= 16 else 2]
+        self.read_values = self.input_values * math.prod([min(w.kernel / w.stride, 1) for w in skipping])
         self.output_values = self.images * options.maps * math.prod([r.number for r in self.regions])
         self.itemsize = self.dtype.itemsize
         self.lanes = self.machine.vector_bytes // self.itemsize

@@ -31,7 +31,7 @@ class Weights(enum.IntEnum):
 
 
 _MOST_PEAKEDNESS = {Weights.EVEN: 0.1, Weights.FAIRLY_EVEN: 0.2, Weights.UNEVEN: 0.42, Weights.PEAKED: 2.0}
-_MOST_REPETITION = 0.8
+_MOST_REPETITION = 0.7
 
 
 def classify(weight: np.ndarray) -> Weights:

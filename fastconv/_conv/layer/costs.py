@@ -21,9 +21,14 @@ def share(value: float) -> float:
 def memory_counts(job: Job) -> Counts:
     cached = job.machine.l2_bytes // 2
     return {
-        "read_line": max(0, job.input_values * job.itemsize - cached) / LINE_BYTES,
+        "read_line": max(0, job.read_values * job.itemsize - cached) / LINE_BYTES,
         "write_line": max(0, job.output_values * job.itemsize - cached) / LINE_BYTES,
     }
+
+
+def survey_counts(job: Job) -> Counts:
+    """A transform must know its filters' class, which a bank finds only once."""
+    return {} if job.reused else {"survey": job.options.filters * (job.taps / job.lanes + 20) + 4000}
 
 
 def _output_counts(job: Job, schedule: Schedule) -> Counts:
@@ -32,16 +37,17 @@ def _output_counts(job: Job, schedule: Schedule) -> Counts:
     maps = blocks * options.maps // options.filters
     sums = maps * schedule.images * deep.covered * down.covered * across.covered
     outputs = maps * schedule.images * math.prod([cut.regions.number * cut.pieces for cut in schedule.cuts])
-    in_order = options.channels_last and (
-        lanes in ("filters", "channels") or (lanes == "groups" and job.filters == 1)
-    )
+    adjacent = lanes in ("filters", "channels") or (lanes == "groups" and job.filters == 1)
+    in_order = options.channels_last and adjacent
+    from_registers = in_order and schedule.in_place and lanes != "channels" and not options.pool
     strip_width = schedule.strip * (schedule.tilings[1].step if schedule.tilings else 1)
     rows_at_once = 2 if schedule.algorithm == "winograd" else 1
     return {
         "activate": sums * job.activation.costly,
         "pool_row": sums / across.regions.stride / rows_at_once if options.pool else 0,
-        "store" if in_order else "store_transposed": outputs,
+        "store_from_registers" if from_registers else "store" if in_order else "store_transposed": outputs,
         "store_line": 0 if in_order else outputs / min(across.span, strip_width),
+        "store_apart": outputs * (in_order and not from_registers and blocks > schedule.columns),
         "unit": maps * schedule.units,
         "filter_pack": 0 if job.reused else blocks * job.taps,
     }
@@ -57,6 +63,8 @@ def _direct_counts(job: Job, schedule: Schedule) -> Counts:
     vector_loads = products / schedule.columns * (lanes != "filters")
     slides = lanes != "filters" and blocks == 1 and job.windows[2].stride == job.windows[2].dilation == 1
     whole_pixels = last and lanes == "filters"
+    gaps = job.windows[2].reach(across.extent) / width
+    picked = job.groups > 1 or gaps > 1 if whole_pixels else gaps > 4 and job.windows[2].stride > 2
     counted = {
         "direct_multiply": products,
         "direct_multiply_narrow": products * (schedule.columns == 1 and not slides),
@@ -64,6 +72,10 @@ def _direct_counts(job: Job, schedule: Schedule) -> Counts:
         "direct_overflow": vector_loads * share(patch * machine.vector_bytes / machine.l2_bytes),
         "direct_pack_lanes": packed * (lanes != "filters"),
         "direct_pack_line": packed / width / (channels if whole_pixels else 1),
+        "direct_pack": packed / job.lanes * (lanes == "filters"),
+        "direct_pack_picked": packed / (channels if whole_pixels else 1) * picked,
+        "direct_sum": pixels * blocks * ceil_div(job.taps, 128),
+        "direct_task": schedule.sets * schedule.units,
         "strip": blocks * pixels / schedule.strip,
     }
     # With channels last, these lanes are gathered and scattered a value at a time.
@@ -93,12 +105,14 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
     counted = {
         "in_place_pixel": pixels * panels,
         "in_place_tap": taps * panels,
+        "in_place_padded_tap": taps * panels * any(window.before for window in job.windows),
         "in_place_task": schedule.sets * panels * ceil_div(schedule.units, schedule.wave),
         "strip": panels * pixels / schedule.strip,
     }
     if lanes == "filters":
         counted["in_place_multiply"] = taps * job.channels * blocks
-        counted["direct_multiply_narrow"] = taps * job.channels * (schedule.columns == 1)
+        counted["in_place_sum"] = pixels * blocks * ceil_div(job.taps, 128)
+        counted["in_place_narrow"] = taps * job.channels * (schedule.columns == 1)
     elif lanes == "groups":
         counted["depthwise_multiply"] = taps * blocks
     else:
@@ -242,6 +256,7 @@ def counts(job: Job, schedule: Schedule) -> Counts:
     tiled = _Tiled(job, schedule)
     return (
         common
+        | survey_counts(job)
         | tiled.reading(common["read_line"])
         | tiled.transforms()
         | tiled.products()

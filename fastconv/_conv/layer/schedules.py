@@ -20,6 +20,7 @@ _DIRECT_BATCH = 120  # pixels: whole register tiles of every height, whose sums 
 _SHALLOW_BATCH = 96  # the same, where a sum has few steps and its pointers take room too
 _LARGEST_DIRECT_UNIT = (8, 256, 2048)  # outputs; whole rows make the best stores
 _MOST_UNIT_PIXELS = 4096  # a pooled unit's totals stay in L2
+_MOST_DOT_FILTERS = 48  # more fill the lanes well enough themselves
 _DEPTH_TILES = (4, 6)
 _STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their rows
 
@@ -162,7 +163,7 @@ def in_place_lanes(job: Job) -> Iterator[str]:
         return
     if job.options.channels_last or job.windows[2].before > 1:
         yield "filters"
-    if job.filters < 3 * job.lanes and job.filters % job.lanes and job.channels > 3:
+    if job.filters < _MOST_DOT_FILTERS and job.filters % job.lanes and job.channels > 3:
         yield "channels"
 
 
@@ -191,7 +192,7 @@ class Tile(NamedTuple):
 def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
     (down, across, fused, depth), machine = tile, job.machine
     parts, l2_bytes, wave_bytes = 2 if algorithm == "fft" else 1, machine.l2_bytes, _wave_bytes(machine)
-    wave_bytes //= 2 if fused else 1  # few planes make many tiles, and the guard needs room for its passes
+    wave_bytes //= 3 if fused else 1  # few planes make many tiles, and the guard needs room for its passes
     deep = depth.cut if depth else cut(job.regions[0], 1, _longest_pieces(job)[0])
     blocks, images, count = ceil_div(job.filters, job.lanes), job.images or 1, planes(job, depth)
     units = images * deep.units * down.cut.units * across.cut.units

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv.job import Job
-from fastconv._conv.layer.costs import memory_counts, share
+from fastconv._conv.layer.costs import memory_counts, share, survey_counts
 from fastconv._conv.plan import Candidate, Filters, Method, Plan, Term
 from fastconv._conv.rows.direct import plan_direct
 from fastconv._conv.rows.problem import PricedKernel, Problem
@@ -46,12 +46,17 @@ def _counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
     """A kernel's own estimate is made for one channel that lies along the row."""
     inputs, outputs, memory = job.input_values, job.output_values, memory_counts(job)
     scattered = inputs * (job.channels * job.groups > 1) + outputs * (job.filters * job.groups > 1)
+    memory |= survey_counts(job) if algorithm == "fft" else {}
     return memory | {
         f"row_{algorithm}": own_estimate,
         "row_read": memory["read_line"],
         "row_activate": outputs / job.lanes * job.activation.costly,
         "row_deep": inputs / job.lanes * share((job.channels - 1) / 32),
         "row_scattered": scattered * job.options.channels_last,
+        "row_scattered_far": outputs * share(job.options.filters / 128) * job.options.channels_last,
+        "row_filters": job.options.filters * job.taps,
+        "row_store": outputs / job.lanes,
+        "row_line": job.options.filters * job.images * job.outputs[0] * job.outputs[1],
     }
 
 

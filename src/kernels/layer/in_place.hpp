@@ -31,6 +31,7 @@ class InPlaceStage : public PixelStrips {
         most_columns_(plan_.lanes == Lanes::channels ? min(L, plan_.filters) : plan_.columns) {
     Index bytes = odd_lines(ceil_div(channels_, L)) * kVectorBytes;
     for (int a = 2; a >= 0; --a) {
+      padded_[a] = call.x.data && is_padded(a);
       strides_[a] = copies_ ? bytes : call.x.strides[2 + a];
       bytes *= min(call.x.shape[2 + a], reach(plan_.windows[a], plan_.regions[a].extent));
     }
@@ -71,8 +72,7 @@ class InPlaceStage : public PixelStrips {
       }
     }
     Vec<Bits<T>> not_finite = {};
-    for (Index i = 0; is_padded() && i < window_ * tap_step; ++i)
-      not_finite |= (Vec<Bits<T>>)(packed[i] - packed[i]);
+    for (Index i = 0; i < window_ * tap_step; ++i) not_finite |= (Vec<Bits<T>>)(packed[i] - packed[i]);
     packed[window_ * tap_step] = (V)not_finite;
   }
 
@@ -160,10 +160,10 @@ class InPlaceStage : public PixelStrips {
     return bits % sizeof(T) == 0;
   }
 
-  bool is_padded() const {
-    Index padding = 0;
-    for (const Window& window : plan_.windows) padding |= window.before | window.after;
-    return padding;
+  // The plan's own padding does not tell: a subgrid of a dilated layer may be shorter than the plan's.
+  bool is_padded(int axis) const {
+    const Index outputs = region(plan_.regions[axis], call_.out.shape[2 + axis] - 1).stop;
+    return plan_.windows[axis].before > 0 || reach(plan_.windows[axis], outputs) > call_.x.shape[2 + axis];
   }
 
   Index columns_of(const FilterLayout<T>& layout, const Panel& panel) const {
@@ -214,7 +214,7 @@ class InPlaceStage : public PixelStrips {
   Batch list_pixels(const Strip* strips, Index count, bool with_targets) {
     const Window* windows = plan_.windows;
     const Address down = windows[1].stride, across = windows[2].stride;
-    const bool padded = is_padded();
+    const bool padded = padded_[0] || padded_[1] || padded_[2];
     const int lists = kTargets + with_targets * (call_.residual.data ? 2 : 1);
     Index least[3], most[3], row = 0;
     for (const Strip* strip = strips; strip < strips + count; row += strip++->tiles) {
@@ -243,7 +243,7 @@ class InPlaceStage : public PixelStrips {
     for (int a = 0; a < 3; ++a) {
       const Window& window = windows[a];
       batch.taps[a] = batch.whole[a] = {0, window.kernel};
-      if (!(window.before | window.after)) continue;
+      if (!padded_[a]) continue;
       const Inside early = inside({least[a], window.dilation, window.kernel}, call_.x.shape[2 + a]),
                    late = inside({most[a], window.dilation, window.kernel}, call_.x.shape[2 + a]);
       if (skips_) batch.taps[a] = {late.first, early.last};
@@ -305,7 +305,7 @@ class InPlaceStage : public PixelStrips {
   const Unit* units_;
   const V* weights_;
   Index columns_, first_filter_;
-  bool skips_;
+  bool padded_[3], skips_;
 };
 
 }  // namespace

@@ -40,7 +40,7 @@ struct TapProduct {
 };
 
 // The rows are a multiple of this.
-constexpr int fewest_rows(Index columns) { return columns > 2 ? 2 : 4; }
+constexpr int fewest_rows(Index columns) { return rows_for(columns) / 2 % 2 ? 2 : 4; }
 
 template <Lanes Kind, int Rows, int Columns, class T>
 FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Index column,

@@ -57,8 +57,9 @@ WeightTraits survey(const Array& weight) {
       if (peak == 0) continue;
       own = norms(taps, channels, window, 1 / Levels<T>::root_of_scale(Levels<T>::of(peak), 0));
     }
+    const double between_channels = __builtin_sqrt(max(own.coherent - own.squares, 0.0));
     worst = {max(worst.peakedness, __builtin_sqrt(max(own.squares, own.coherent)) / own.sum),
-             max(worst.repetition, own.repeated / own.sum)};
+             max(worst.repetition, max(own.repeated, between_channels) / own.sum)};
   }
   return worst;
 }

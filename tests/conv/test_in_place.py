@@ -1,0 +1,87 @@
+"""Direct sums that read whole pixels where they lie, and pass over the padding."""
+
+import numpy as np
+import plans
+import pytest
+import reference
+from pooling_reference import VIEWS, stored_as
+from random_calls import fenced
+
+import fastconv as fc
+
+# Channels, filters and groups for each kind of lanes. The deep ones take several bundles of chunks.
+LAYERS = [
+    ("filters", 5, 37, 1),
+    ("filters", 40, 140, 2),
+    ("filters", 530, 9, 1),
+    ("channels", 37, 7, 1),
+    ("channels", 42, 38, 2),
+    ("channels", 2100, 3, 1),
+    ("groups", 83, 83, 83),
+    ("groups", 6, 6, 6),
+]
+GEOMETRIES = [
+    {"padding": 0},
+    {"padding": 1, "stride": 2, "activation": "relu"},
+    {"padding": 7, "dilation": 7},
+    {"padding": ((9, 0), (0, 14)), "dilation": 3, "stride": (1, 3), "activation": "tanh"},
+]
+
+
+def run(x, weight, bias, lanes, **options):
+    def accept(candidate):
+        schedule = candidate.build.args[1]
+        return getattr(schedule, "in_place", False) and schedule.lanes == lanes
+
+    rng = np.random.default_rng(0)
+    return plans.run_any_plan(
+        x, weight, bias, rng, accept=accept, algorithm="direct", layout="NHWC", **options
+    )
+
+
+def arrays(channels, filters, groups, dtype=np.float32):
+    rng = np.random.default_rng(channels)
+    shapes = (2, 9, 11, channels), (filters, channels // groups, 3, 3), filters
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("options", GEOMETRIES)
+@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS)
+def test_sums_are_right_and_read_nothing_past_the_array(isa, lanes, channels, filters, groups, options):
+    x, weight, bias = arrays(channels, filters, groups, np.float64 if "dilation" in options else np.float32)
+    options = options | {"groups": groups}
+    shape = reference.layer(x, weight, layout="NHWC", **options).shape
+    residual = np.random.default_rng(1).uniform(-1, 1, shape).astype(x.dtype)
+    expected = reference.layer(x, weight, bias, layout="NHWC", residual=residual, **options)
+    for at_end in False, True:
+        result = run(fenced(x, at_end), weight, bias, lanes, residual=fenced(residual, at_end), **options)
+        assert abs(result - expected).max() <= reference.contract(x.dtype, x, weight, bias)
+
+
+@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::3])
+def test_the_way_an_input_is_stored_changes_no_bit(isa, lanes, channels, filters, groups):
+    x, weight, bias = arrays(channels, filters, groups)
+    x, options = (9 * x).round(), {"padding": 4, "dilation": 4, "groups": groups}
+    expected = run(x, weight, bias, lanes, **options)
+    for other in x.astype(np.int8), *(stored_as(x.copy(), view) for view in VIEWS):
+        np.testing.assert_array_equal(run(other, weight, bias, lanes, **options), expected)
+
+
+@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::3])
+def test_an_infinite_weight_over_padding_still_gives_nan(isa, lanes, channels, filters, groups):
+    x, weight, bias = arrays(channels, filters, groups)
+    weight[1, 0, 0, 0] = np.inf
+    spoiled = np.isnan(run(x, weight, bias, lanes, padding=20, dilation=20, groups=groups))
+    assert spoiled[..., 1].all() and not np.delete(spoiled, 1, -1).any()
+
+
+def test_a_nan_stays_in_its_own_group(isa):
+    x, weight, bias = arrays(42, 6, 2)
+    x[..., 21] = np.nan
+    spoiled = np.isnan(run(x, weight, bias, "channels", groups=2))
+    assert spoiled[..., 3:].all() and not spoiled[..., :3].any()
+
+
+def test_a_layer_of_mostly_padding_is_read_in_place():
+    bank = fc.FilterBank(np.ones((64, 256, 3, 3), "f"), padding=18, dilation=18, layout="NHWC")
+    assert bank.explain((1, 33, 33, 256)).scratch_bytes < 33 * 33 * 256 * 4 / 2
