@@ -184,6 +184,16 @@ class ChainKernel:
 
 def input_gradient(dy: object, weight: object, dx: object, *, isa: Isa, **plan: object) -> None: ...
 def activation_gradient(gradient: object, y: object, *, isa: Isa, **settings: float) -> None: ...
+def autoencoder_pass(
+    x: object,
+    hidden: object,
+    weight: object,
+    bias: object,
+    hidden_sums: object,
+    *,
+    isa: Isa,
+    **decoding: object,
+) -> float: ...
 def descend(
     value: object, gradient: object, mean: object, square: object, *, isa: Isa, **rule: float
 ) -> None: ...

@@ -36,17 +36,16 @@ def torch_cost_and_gradient(patches: np.ndarray, parameters: list[np.ndarray]) -
 
 
 def cost_trial(threads: int) -> Trial:
-    from fastconv.learn._blocks import block_sums
-    from fastconv.learn.autoencoder import AutoencoderCost
+    from fastconv.learn.autoencoder import AutoencoderCost, row_blocks
 
     patches, parameters = autoencoder_problem()
 
     def setup() -> Call:
-        with block_sums(PATCHES) as total:  # as in a fit, every step reuses the buffer of activations
+        with row_blocks(PATCHES) as total:  # as in a fit, every step reuses the buffer of activations
             objective = AutoencoderCost(patches, total, HIDDEN, SPARSITY, BETA, DECAY, "linear")
 
         def cost_and_gradient() -> tuple[Any, ...]:
-            with block_sums(PATCHES) as objective.total:
+            with row_blocks(PATCHES) as objective.total:
                 cost, gradients = objective(parameters)
             return (cost, *gradients)
 

@@ -45,9 +45,9 @@ def _serial_blas() -> Iterator[None]:
 
 
 @contextmanager
-def block_sums(n_rows: int) -> Iterator[BlockSum]:
+def block_sums(n_rows: int, block_rows: int = 0) -> Iterator[BlockSum]:
     """Yield `total(terms)`, which adds up in float64 what `terms(rows)` returns for each block."""
-    blocks = slices(n_rows, BLOCK_ROWS)
+    blocks = slices(n_rows, block_rows or BLOCK_ROWS)
     threads = min(fc.get_num_threads(), len(blocks))
     with _serial_blas(), ThreadPoolExecutor(threads) as pool:
 

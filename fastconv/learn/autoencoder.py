@@ -1,6 +1,7 @@
 """The sparse autoencoder of the UFLDL tutorial."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -9,18 +10,23 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from fastconv._core import machine
+from fastconv._core.arrays import aligned_empty, dense
+from fastconv._core.extension import kernels
+from fastconv._core.window import ceil_div
 from fastconv.learn._base import FLOATS, Estimator, Seed, check_choice, check_count, check_real
 from fastconv.learn._blocks import BlockSum, block_sums
 from fastconv.learn._layers import sigmoid_layer
 from fastconv.learn._lbfgs import lbfgs
+
+_KERNEL_ROWS = 120  # that the kernel takes at a time
 
 
 class AutoencoderCost:
     """The cost and its gradients at (encoder weight, encoder bias, decoder weight, decoder bias).
 
     Weights are (inputs, outputs). The sparsity penalty needs every row's activations before any gradient, so
-    there are two passes, and the activations are kept between them. They are kept as t = tanh(z / 2), for
-    sigmoid(z) = (1 + t) / 2: NumPy's tanh is one fast pass, and the halves fold into the weights.
+    there are two passes, and the activations are kept between them.
     """
 
     def __init__(
@@ -33,9 +39,24 @@ class AutoencoderCost:
         weight_decay: float,
         decoder: str,
     ) -> None:
-        self.X, self.total = X, total
+        self.X, self.total = dense(X, X.dtype), total
         self.sparsity, self.beta, self.weight_decay, self.decoder = sparsity, beta, weight_decay, decoder
-        self.tanh = np.empty((len(X), n_hidden), X.dtype)
+        self.isa, self.lanes = machine.active.isa, machine.active.vector_bytes // X.itemsize
+        self.hidden = aligned_empty((len(X), self._whole_vectors(n_hidden)), X.dtype)
+
+    def _whole_vectors(self, length: int) -> int:
+        return ceil_div(length, self.lanes) * self.lanes
+
+    def _zeros(self, *shape: int) -> np.ndarray:
+        """With rows as the kernel needs them."""
+        zeros = aligned_empty((*shape[:-1], self._whole_vectors(shape[-1])), self.X.dtype)
+        zeros.fill(0)
+        return zeros
+
+    def _padded(self, values: np.ndarray) -> np.ndarray:
+        padded = self._zeros(len(values))
+        padded[: len(values)] = values
+        return padded
 
     def __call__(self, parameters: Sequence[np.ndarray]) -> tuple[float, list[np.ndarray]]:
         w1, b1, w2, b2 = parameters
@@ -46,15 +67,15 @@ class AutoencoderCost:
         return float(cost), [dw1 + decay * w1, db1, dw2 + decay * w2, db2]
 
     def _encode(self, w1: np.ndarray, b1: np.ndarray) -> np.ndarray:
-        """Fill `self.tanh`, and return each unit's mean activation."""
-        weight, bias = (w1 / 2).astype(self.X.dtype), (b1 / 2).astype(self.X.dtype)
+        """Fill `self.hidden`, and return each unit's mean activation."""
+        layer = np.ascontiguousarray(w1, self.X.dtype), self._padded(b1)
 
         def terms(rows: slice) -> list[np.ndarray]:
-            t = np.matmul(self.X[rows], weight, out=self.tanh[rows])
-            t += bias
-            return [_column_sums(np.tanh(t, out=t))]
+            sums = self._zeros(len(b1))
+            kernels.autoencoder_pass(self.X[rows], self.hidden[rows], *layer, sums, isa=self.isa)
+            return [sums]
 
-        return (1 + self.total(terms)[0] / len(self.X)) / 2
+        return self.total(terms)[0][: len(b1)] / len(self.X)
 
     def _sparsity_penalty(self, mean: np.ndarray) -> tuple[float, np.ndarray]:
         # A line search may overshoot until a unit is always off or on; the cost must stay finite there.
@@ -65,36 +86,37 @@ class AutoencoderCost:
 
     def _decode(self, w2: np.ndarray, b2: np.ndarray, penalty_slope: np.ndarray) -> list[np.ndarray]:
         """The squared error and the four gradients without decay, summed over all rows."""
-        weight, bias, backward, slope = (
-            np.ascontiguousarray(array, self.X.dtype)
-            for array in (w2 / 2, b2 + w2.sum(axis=0) / 2, w2.T / 4, penalty_slope / 4)
-        )
+        units, visible = w2.shape
+        weight, backward = (np.ascontiguousarray(matrix, self.X.dtype) for matrix in (w2, w2.T))
+        bias, slope = self._padded(b2), self._padded(penalty_slope)
 
         def terms(rows: slice) -> list[Any]:
-            x, t = self.X[rows], self.tanh[rows]
-            if self.decoder == "linear":
-                error = t @ weight
-                error += bias
-                error -= x
-                squares = np.vdot(error, error)
-            else:
-                output = sigmoid_layer(t, weight, bias)
-                error = output - x
-                squares = np.vdot(error, error)
-                error *= output
-                error *= np.subtract(1, output, out=output)
-            dw2 = t.T @ error
-            delta = error @ backward
-            delta += slope
-            delta *= np.subtract(1, np.square(t, out=t), out=t)  # four times the sigmoid's derivative
-            return [squares, x.T @ delta, _column_sums(delta), dw2, _column_sums(error)]
+            dw1, db1, dw2, db2 = (
+                self._zeros(*shape) for shape in (backward.shape, [units], w2.shape, [visible])
+            )
+            squares = kernels.autoencoder_pass(
+                self.X[rows],
+                self.hidden[rows],
+                weight,
+                bias,
+                db1,
+                isa=self.isa,
+                backward=backward,
+                slope=slope,
+                squashes=self.decoder == "sigmoid",
+                visible_sums=db2,
+                encoder_gradient=dw1,
+                decoder_gradient=dw2,
+            )
+            return [squares, dw1, db1, dw2, db2]
 
         squares, dw1, db1, dw2, db2 = self.total(terms)
-        return [squares, dw1, db1, (dw2 + db2) / 2, db2]
+        return [squares, dw1[:, :units], db1[:units], dw2[:, :visible], db2[:visible]]
 
 
-def _column_sums(block: np.ndarray) -> np.ndarray:
-    return np.ones(len(block), block.dtype) @ block  # BLAS does this several times faster than sum(axis=0)
+def row_blocks(n_rows: int) -> AbstractContextManager[BlockSum]:
+    """Each block packs the weights and adds its gradients up, so a large set has long ones."""
+    return block_sums(n_rows, _KERNEL_ROWS * min(max(n_rows // (24 * _KERNEL_ROWS), 4), 32))
 
 
 class SparseAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
@@ -153,7 +175,7 @@ class SparseAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estim
             rng.uniform(-radius, radius, (hidden, visible)),
             np.zeros(visible),
         ]
-        with block_sums(len(data)) as total:
+        with row_blocks(len(data)) as total:
             cost = AutoencoderCost(
                 data, total, hidden, self.sparsity, self.beta, self.weight_decay, self.decoder
             )

@@ -9,6 +9,11 @@ cdef extern from "kernels/network/interface.hpp" namespace "fastconv" nogil:
         Array value, gradient, mean, square
         double rate, keep, momentum, mean_rate, square_momentum, epsilon
 
+    cdef struct AutoencoderPass:
+        Array x, hidden, weight, bias, backward, slope, hidden_sums, visible_sums, encoder_gradient, decoder_gradient
+        bint squashes
+        double* squares
+
     cdef struct ChainLink:
         const void* weight
         const void* bias
@@ -27,6 +32,7 @@ cdef extern from "kernels/network/interface.hpp" namespace "fastconv" nogil:
         Array x, scores
         int* finite
 
+    Status c_autoencoder_pass "fastconv::autoencoder_pass" (Isa isa, const AutoencoderPass& job)
     Status run_chain(Isa isa, const CChain& chain)
     Status c_activation_gradient "fastconv::activation_gradient" (Isa isa, const ActivationGradient& job)
     Status c_descend "fastconv::descend" (Isa isa, const DescentStep& step)
@@ -56,6 +62,29 @@ def descend(value, gradient, mean, square, *, Isa isa, double rate, double keep,
     step.square_momentum, step.epsilon = square_momentum, epsilon
     with nogil:
         c_descend(isa, step)
+
+
+def autoencoder_pass(x, hidden, weight, bias, hidden_sums, *, Isa isa, backward=None, slope=None, bint squashes=False,
+                     visible_sums=None, encoder_gradient=None, decoder_gradient=None):
+    """Return the sum of the squared errors, if the pass decodes."""
+    cdef AutoencoderPass job
+    cdef Status status
+    cdef double squares = 0
+    view(x, &job.x)
+    view(hidden, &job.hidden, True)
+    view(weight, &job.weight)
+    view(bias, &job.bias)
+    view(backward, &job.backward)
+    view(slope, &job.slope)
+    view(hidden_sums, &job.hidden_sums, True)
+    view(visible_sums, &job.visible_sums, True)
+    view(encoder_gradient, &job.encoder_gradient, True)
+    view(decoder_gradient, &job.decoder_gradient, True)
+    job.squashes, job.squares = squashes, &squares
+    with nogil:
+        status = c_autoencoder_pass(isa, job)
+    check(status)
+    return squares
 
 
 cdef void* address(object array) except NULL:

@@ -78,6 +78,28 @@ def test_autoencoder_cost_and_gradients(decoder, small_blocks):
             assert_allclose(rough, exact, atol=1e-4)
 
 
+@pytest.mark.parametrize("decoder", ["linear", "sigmoid"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-12)])
+@pytest.mark.parametrize(
+    ("rows", "visible", "units"), [(1, 1, 1), (1100, 37, 101), (130, 530, 16), (7, 48, 515)]
+)
+def test_autoencoder_gradients_of_any_size(isa, decoder, dtype, tolerance, rows, visible, units):
+    rng = np.random.default_rng(0)
+    X = rng.random((rows, visible)).astype(dtype)
+    shapes = [(visible, units), units, (units, visible), visible]
+    w1, b1, w2, b2 = parameters = [rng.normal(0, 0.1, shape) for shape in shapes]
+    hidden = expit(X @ w1 + b1)
+    output, mean = hidden @ w2 + b2, hidden.mean(axis=0)
+    error = output - X if decoder == "linear" else (expit(output) - X) * expit(output) * expit(-output)
+    delta = (error @ w2.T + 3 * (0.9 / (1 - mean) - 0.1 / mean)) * hidden * (1 - hidden)
+    with _blocks.block_sums(rows) as total:
+        _, gradients = AutoencoderCost(X, total, units, 0.1, 3, 0, decoder)(parameters)
+    for gradient, sums in zip(
+        gradients, [X.T @ delta, delta.sum(0), hidden.T @ error, error.sum(0)], strict=True
+    ):
+        assert_allclose(gradient, sums / rows, rtol=0, atol=tolerance * abs(sums / rows).max())
+
+
 @pytest.mark.parametrize(
     "shapes", [[(5, 3), 3], [(5, 4), 4, (4, 6), 6, (6, 3), 3]], ids=["softmax", "stacked"]
 )

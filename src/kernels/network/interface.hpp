@@ -1,5 +1,5 @@
-// What networks need besides convolution and pooling: the elementwise passes of a training step, and a
-// whole small network in one call.
+// What networks need besides convolution and pooling: the elementwise passes of a training step, an
+// autoencoder's cost, and a whole small network in one call.
 #pragma once
 
 #include "kernels/interface.hpp"
@@ -21,6 +21,20 @@ struct ActivationGradient {
 struct DescentStep {
   Array value, gradient, mean, square;
   double rate, keep, momentum, mean_rate, square_momentum, epsilon;
+};
+
+// One pass over some rows. It encodes if there is no `backward`, and otherwise decodes and finds gradients.
+// Arrays are dense and of one float type. All but x and the weights have rows of whole vectors, padded with
+// zeros. Sums and gradients are added to.
+struct AutoencoderPass {
+  Array x, hidden;
+  Array weight, bias;  // of the pass's layer, as (inputs, outputs)
+  Array backward;      // the decoder's weight, transposed
+  Array slope;         // of the sparsity penalty
+  bool squashes;       // the decoder ends in a sigmoid
+  Array hidden_sums;   // of the activations, or in the second pass of the gradients at their inputs
+  Array visible_sums, encoder_gradient, decoder_gradient;
+  double* squares;  // of the errors
 };
 
 // A layer with one site hides the latency of its sums by making this many vectors of them together.
@@ -52,6 +66,7 @@ struct Chain {
   int* finite;
 };
 
+FC_DECLARE_KERNEL(autoencoder_pass, AutoencoderPass)
 FC_DECLARE_KERNEL(run_chain, Chain)
 FC_DECLARE_KERNEL(activation_gradient, ActivationGradient)
 FC_DECLARE_KERNEL(descend, DescentStep)
