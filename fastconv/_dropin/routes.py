@@ -11,6 +11,7 @@ from fastconv._core.dtypes import FLOAT32
 from fastconv._core.padding import gather
 from fastconv._core.window import POINT
 from fastconv._dropin.correlation import Axis, Correlation, Route
+from fastconv._dropin.flattened import plan_flattened
 from fastconv._dropin.plain import LEAST_PLAIN_CYCLES, covered, plan_plain
 from fastconv._dropin.volumes import plan_pixels, plan_volumes
 
@@ -121,8 +122,10 @@ def _plan_paired(job: Correlation) -> Route:
         min(total, max(8, _CHUNK_ELEMENTS // prod(along.outputs for along in rest.axes))) if copies else total
     )
     planes = 2 if is_complex else 1
+    shared = copies and job.axes[axis].size == 1  # one signal, which a chunk then transforms only once
     chunks = {
-        n: plan_volumes(rest, planes * n, planes * n, groups=n) for n in {count, total % count or count}
+        n: plan_volumes(rest, planes * (1 if shared else n), planes * n, groups=1 if shared else n)
+        for n in {count, total % count or count}
     }
 
     def planar(array: np.ndarray) -> np.ndarray:
@@ -144,12 +147,17 @@ def _plan_paired(job: Correlation) -> Route:
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None
     ) -> bool:
         x, weight, out = (array[None].swapaxes(0, axis + 1) for array in (x, weight, out))
-        if len(x) < total:
+        if len(x) < total and not shared:
             x = np.broadcast_to(x, (total, *x.shape[1:]))
         if not copies:
             return chunks[total].run(x, weight[:, None], out, threads, fill)
         pieces = (slice(first, first + count) for first in range(0, total, count))
-        return all([run_chunk(x[piece], weight[piece], out[piece], threads, fill) for piece in pieces])
+        return all(
+            [
+                run_chunk(x if shared else x[piece], weight[piece], out[piece], threads, fill)
+                for piece in pieces
+            ]
+        )
 
     return Route(run, chunks[count].cycles * total / count, chunks[count].transforms)
 
@@ -190,7 +198,7 @@ def _plan_compiled(job: Correlation) -> Route:
     if is_complex and (len(windows) > 3 or job.summation != Summation.fastest):
         return _plan_complex_by_parts(job)
     if len(windows) > 3:
-        return _plan_stacked(job, windows)
+        return plan_flattened(job, _plan_stacked(job, windows))
     if any(along.paired for along in job.axes):
         return _plan_paired(job)
     return _plan_complex_as_channels(job) if is_complex else plan_pixels(job, plan_volumes(job))

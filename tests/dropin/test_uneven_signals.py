@@ -134,3 +134,25 @@ def test_large_integers_are_exact_through_a_transform(x_bits, weight_bits, dtype
     assert result.dtype == dtype and signal.choose_conv_method(a, b) == "fft"
     for lag in [0, 1, 59_999, *rng.integers(0, 60_000, 40)]:
         assert result[lag] == (a[: lag + 1] * b[-lag - 1 :]).sum(dtype=dtype)
+
+
+@pytest.mark.parametrize("kind", [lambda rng, shape, _: rng.random(shape), *uneven.KINDS])
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("mode", ["full", "same"])
+def test_more_than_three_axes(kind, dtype, mode):
+    rng = np.random.default_rng(0)
+    x, kernel = kind(rng, (7, 6, 7, 5), 4).astype(dtype), rng.random((5, 5, 7, 5), dtype)
+    padding = [k - 1 if mode == "full" else k // 2 for k in kernel.shape]
+    result = signal.fftconvolve(x, kernel, mode)
+    reference.assert_local(
+        result[None, None], x[None, None], np.flip(kernel)[None, None], padding=[(p, p) for p in padding]
+    )
+
+
+def test_a_long_line_takes_the_place_of_many_axes():
+    a, b = np.random.default_rng(0).random((2, 6, 5, 6, 5, 6))
+    a[2, 2, 2, 2, 2] = 1e3
+    for mode in "full", "same", "valid":
+        np.testing.assert_allclose(
+            signal.fftconvolve(a, b, mode), scipy.signal.fftconvolve(a, b, mode), 0, 1e-9
+        )

@@ -138,7 +138,8 @@ struct SharedInputs {
   Index start, stop, next;
 };
 
-FC_INLINE SharedInputs shared_inputs(const Window& window, Index output, Index size, Index length) {
+FC_INLINE SharedInputs shared_inputs(const Window& window, Index output, Index last, Index size,
+                                     Index length) {
   const Index start = input_position(window, output);
   if (window.dilation > 1) {
     const Inside taps = inside({start, window.dilation, window.kernel}, size);
@@ -146,6 +147,8 @@ FC_INLINE SharedInputs shared_inputs(const Window& window, Index output, Index s
     return {middle, middle + (taps.count() > 0), output + 1};
   }
   const Index stop = min(start + window.kernel, size), from = max(max<Index>(start, 0), stop - length);
+  // Windows that the array's end cuts short each hold the last one.
+  if (stop == size) return {max(from, input_position(window, last)), stop, last + 1};
   return {from, stop,
           (window.stride == 1 ? from + window.before : (from + window.before) / window.stride) + 1};
 }
@@ -176,7 +179,7 @@ FC_NOINLINE bool every_window_reaches(const Outputs<T>& box, Level level) {
   const auto shared = [&](int a, Index output) FC_LAMBDA_INLINE {
     const Index kernel = box.windows[a].kernel,
                 length = box.channels >= 16 && kernel <= 3 ? 1 : (kernel + 1) / 2;
-    return shared_inputs(box.windows[a], output, array.shape[2 + a], length);
+    return shared_inputs(box.windows[a], output, box.first[a] + box.count[a] - 1, array.shape[2 + a], length);
   };
   const auto ends = [&](int a, Index output) { return output >= box.first[a] + box.count[a]; };
   for (Index x = box.first[2]; !ends(2, x);) {
