@@ -18,7 +18,7 @@ from fastconv._dropin.correlation import Axis, Correlation, Route
 from fastconv._dropin.volumes import plan_volumes
 
 # The guard's ranges, by the type of the result and then of the transform, the quickest first.
-_RANGES = {FLOAT32: {FLOAT32: 2.0**6, FLOAT64: 2.0**34}, FLOAT64: {FLOAT64: 2.0**14}}
+_RANGES: dict[np.dtype, dict[np.dtype, float]] = {FLOAT32: {FLOAT32: 2.0**6, FLOAT64: 2.0**34}, FLOAT64: {FLOAT64: 2.0**14}}
 _CYCLES_A_PLACE = 6  # to check, clear and copy
 _LONGEST_LINE = 2**27
 
@@ -73,7 +73,8 @@ def plan_flattened(job: Correlation, other: Route) -> Route:
 
     own = plan_in(job.sum_type)
     cycles = own.cycles + _CYCLES_A_PLACE * prod(pitches) + 300_000
-    if not own.transforms or 2 * cycles > other.cycles:  # so long a line runs slower than its price
+    # A line that leaves the caches runs far slower than its price.
+    if not own.transforms or (2 if prod(pitches) < 2**20 else 5) * cycles > other.cycles:
         return other
 
     def run(

@@ -141,7 +141,7 @@ def test_large_integers_are_exact_through_a_transform(x_bits, weight_bits, dtype
 @pytest.mark.parametrize("mode", ["full", "same"])
 def test_more_than_three_axes(kind, dtype, mode):
     rng = np.random.default_rng(0)
-    x, kernel = kind(rng, (7, 6, 7, 5), 4).astype(dtype), rng.random((5, 5, 7, 5), dtype)
+    x, kernel = kind(rng, (5, 4, 4, 5, 4), 5).astype(dtype), rng.random((3,) * 5, dtype)
     padding = [k - 1 if mode == "full" else k // 2 for k in kernel.shape]
     result = signal.fftconvolve(x, kernel, mode)
     reference.assert_local(
