@@ -18,7 +18,10 @@ from fastconv._dropin.correlation import Axis, Correlation, Route
 from fastconv._dropin.volumes import plan_volumes
 
 # The guard's ranges, by the type of the result and then of the transform, the quickest first.
-_RANGES: dict[np.dtype, dict[np.dtype, float]] = {FLOAT32: {FLOAT32: 2.0**6, FLOAT64: 2.0**34}, FLOAT64: {FLOAT64: 2.0**14}}
+_RANGES: dict[np.dtype, dict[np.dtype, float]] = {
+    FLOAT32: {FLOAT32: 2.0**6, FLOAT64: 2.0**34},
+    FLOAT64: {FLOAT64: 2.0**14},
+}
 _CYCLES_A_PLACE = 6  # to check, clear and copy
 _LONGEST_LINE = 2**27
 
