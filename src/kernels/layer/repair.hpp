@@ -1,6 +1,7 @@
 // The guard for a tiled layer: judges each strip of a wave, and mends the sums of those that fail.
 #pragma once
 
+#include "kernels/guard/patch.hpp"
 #include "kernels/guard/survey.hpp"
 #include "kernels/layer/planes.hpp"
 #include "kernels/layer/product.hpp"

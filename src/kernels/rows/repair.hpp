@@ -2,6 +2,7 @@
 // adds the terms of its infinities and outliers.
 #pragma once
 
+#include "kernels/guard/patch.hpp"
 #include "kernels/guard/survey.hpp"
 #include "kernels/io/sink.hpp"
 #include "kernels/simd/tile.hpp"
