@@ -10,14 +10,16 @@ from numpy.typing import ArrayLike
 
 from fastconv._core import machine
 from fastconv._core.arrays import Shape, as_array, check_out, check_result_size
-from fastconv._core.checks import Padding, Sizes
+from fastconv._core.checks import Padding, Sizes, are_plain, is_channels_last
 from fastconv._core.dtypes import FLOAT32, check_real, float_type
 from fastconv._core.machine import Machine
+from fastconv._core.window import Window
 from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
 from fastconv.pooling._reduce import Operation, Reducer
 from fastconv.pooling._select import Selection, plan_selection
 
 INT64 = np.dtype(np.int64)
+WHOLE = Window(0)  # which the reducing kernel stretches over its axis
 
 
 def _readable(x: ArrayLike) -> np.ndarray:
@@ -49,11 +51,40 @@ def _plan(
     return reducer, pooled
 
 
+@lru_cache(PLANS_KEPT)
+def _whole_maps(axes: int, layout: str) -> Pooling:
+    return Pooling((WHOLE,) * axes, False, is_channels_last(layout), False)
+
+
+def _plan_whole_maps(
+    x: np.ndarray, arguments: tuple[Any, ...], mean: Mean | None
+) -> tuple[Reducer, Shape] | None:
+    """A window as large as its map changes with each call's shape, so all such windows share a plan."""
+    axes, kernel_size, stride, padding, dilation, _, layout = arguments
+    exact = are_plain(arguments) and float not in map(type, arguments)
+    usual = exact and stride in (None, kernel_size) and type(padding) is type(dilation) is int
+    if not (usual and (padding, dilation) == (0, 1) and x.dtype.kind == "f" and 0 < x.size < 2**31):
+        return None
+    shape, pooling = x.shape, _whole_maps(axes, layout)
+    stop = len(shape) - pooling.channels_last
+    sizes = shape[stop - axes : stop]
+    if not axes < len(shape) <= axes + 2 or sizes != (
+        kernel_size if type(kernel_size) is tuple else (kernel_size,) * axes
+    ):
+        return None
+    pooled = shape[: stop - axes] + (1,) * axes + shape[stop:]
+    return _reducer(len(shape), x.dtype, pooling, mean, machine.active), pooled
+
+
 def _pool(
-    x: ArrayLike, pooling: Pooling, mean: Mean | None, out: np.ndarray | None, workers: int | None
+    x: ArrayLike, arguments: tuple[Any, ...], mean: Mean | None, out: np.ndarray | None, workers: int | None
 ) -> np.ndarray:
+    """`arguments` are those of `options`."""
     x = x if type(x) is np.ndarray and x.itemsize > 2 else _readable(x)
-    reducer, shape = _plan(x.shape, x.dtype, pooling, mean, machine.active)
+    shape, side = x.shape, arguments[1]
+    side = side[-1] if type(side) is tuple and side else side
+    whole = type(side) is int and side in shape[-2:] and _plan_whole_maps(x, arguments, mean)
+    reducer, shape = whole or _plan(shape, x.dtype, options(*arguments), mean, machine.active)
     if out is not None:
         check_out(out, shape, reducer.dtype, x)
     return reducer.run(x, shape, out, workers)
@@ -111,11 +142,11 @@ def max_pool2d(
         out: An array to fill, of the result's shape and type.
         workers: Threads for this call; None is the library's setting, and -1 every usable core.
     """
-    pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    arguments = 2, kernel_size, stride, padding, dilation, ceil_mode, layout
     return (
-        _max_pool_with_indices(x, pooling, out, workers)
+        _max_pool_with_indices(x, options(*arguments), out, workers)
         if return_indices
-        else _pool(x, pooling, None, out, workers)
+        else _pool(x, arguments, None, out, workers)
     )
 
 
@@ -133,11 +164,11 @@ def max_pool1d(
     workers: int | None = None,
 ) -> Any:
     """As `max_pool2d`, on `(N, C, L)`, or with `layout="NLC"` on `(N, L, C)`."""
-    pooling = options(1, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    arguments = 1, kernel_size, stride, padding, dilation, ceil_mode, layout
     return (
-        _max_pool_with_indices(x, pooling, out, workers)
+        _max_pool_with_indices(x, options(*arguments), out, workers)
         if return_indices
-        else _pool(x, pooling, None, out, workers)
+        else _pool(x, arguments, None, out, workers)
     )
 
 
@@ -155,11 +186,11 @@ def max_pool3d(
     workers: int | None = None,
 ) -> Any:
     """As `max_pool2d`, on `(N, C, D, H, W)`, or with `layout="NDHWC"` on `(N, D, H, W, C)`."""
-    pooling = options(3, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    arguments = 3, kernel_size, stride, padding, dilation, ceil_mode, layout
     return (
-        _max_pool_with_indices(x, pooling, out, workers)
+        _max_pool_with_indices(x, options(*arguments), out, workers)
         if return_indices
-        else _pool(x, pooling, None, out, workers)
+        else _pool(x, arguments, None, out, workers)
     )
 
 
@@ -192,8 +223,8 @@ def avg_pool2d(
         out: An array to fill, of the result's shape and type.
         workers: Threads for this call; None is the library's setting, and -1 every usable core.
     """
-    pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
-    return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
+    arguments = 2, kernel_size, stride, padding, dilation, ceil_mode, layout
+    return _pool(x, arguments, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
 
 
 def avg_pool1d(
@@ -211,8 +242,8 @@ def avg_pool1d(
     workers: int | None = None,
 ) -> np.ndarray:
     """As `avg_pool2d`, on `(N, C, L)`, or with `layout="NLC"` on `(N, L, C)`."""
-    pooling = options(1, kernel_size, stride, padding, dilation, ceil_mode, layout)
-    return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
+    arguments = 1, kernel_size, stride, padding, dilation, ceil_mode, layout
+    return _pool(x, arguments, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
 
 
 def avg_pool3d(
@@ -230,5 +261,5 @@ def avg_pool3d(
     workers: int | None = None,
 ) -> np.ndarray:
     """As `avg_pool2d`, on `(N, C, D, H, W)`, or with `layout="NDHWC"` on `(N, D, H, W, C)`."""
-    pooling = options(3, kernel_size, stride, padding, dilation, ceil_mode, layout)
-    return _pool(x, pooling, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)
+    arguments = 3, kernel_size, stride, padding, dilation, ceil_mode, layout
+    return _pool(x, arguments, (bool(count_include_pad), checked_divisor(divisor_override)), out, workers)

@@ -19,6 +19,17 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         Window vertical, horizontal
         Index groups, task_size
         Array dy, weight, dx
+        bint channels_last
+        int threads
+
+    cdef struct SwappedFilters:
+        Array weight, swapped
+        Index groups
+        int threads
+
+    cdef struct MergedPhases:
+        Array phases[4]
+        Array out
         int threads
 
     cpdef enum class ChannelOperation:
@@ -54,6 +65,8 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         const char* divisors
         int threads
 
+    Status c_swap_channels "fastconv::swap_channels" (Isa isa, const SwappedFilters& job)
+    Status c_merge_phases "fastconv::merge_phases" (Isa isa, const MergedPhases& job)
     Status unpool_strips(Isa isa, const Unpooling& job)
     Status gather_shares(Isa isa, const ChannelGradient& job)
     Status scatter_to_largest(Isa isa, const ChannelGradient& job)
@@ -62,16 +75,40 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
     Status c_filter_gradient "fastconv::filter_gradient" (Isa isa, const FilterGradient& job)
 
 
-def input_gradient(dy, weight, dx, *, Isa isa, windows, Index groups, bint by_rows, Index task_size, int threads):
+def input_gradient(dy, weight, dx, *, Isa isa, windows, Index groups, bint by_rows, bint channels_last,
+                   Index task_size, int threads):
     cdef InputGradient job
     cdef Status status
     job.vertical, job.horizontal = window_of(windows[0]), window_of(windows[1])
-    job.groups, job.task_size, job.threads = groups, task_size, threads
+    job.groups, job.task_size, job.channels_last, job.threads = groups, task_size, channels_last, threads
     view(dy, &job.dy)
     view(weight, &job.weight)
     view(dx, &job.dx, True)
     with nogil:
         status = input_gradient_by_rows(isa, job) if by_rows else input_gradient_by_images(isa, job)
+    check(status)
+
+
+def swap_channels(weight, swapped, *, Isa isa, Index groups, int threads):
+    cdef SwappedFilters job
+    cdef Status status
+    view_volumes(weight, &job.weight)
+    view(swapped, &job.swapped, True)
+    job.groups, job.threads = groups, threads
+    with nogil:
+        status = c_swap_channels(isa, job)
+    check(status)
+
+
+def merge_phases(phases, out, *, Isa isa, int threads):
+    cdef MergedPhases job
+    cdef Status status
+    for number in range(4):
+        view(phases[number], &job.phases[number])
+    view(out, &job.out, True)
+    job.threads = threads
+    with nogil:
+        status = c_merge_phases(isa, job)
     check(status)
 
 

@@ -118,12 +118,13 @@ cdef class ReduceKernel:
     """One reduction over windows, for arrays of any shape and strides.
 
     `choose_method` is given the kernel's axes, and returns the fields of a ReduceMethod. For an array under
-    `cached_bytes` it sees only their size classes, and no steps but the last, so it is seldom asked.
+    `cached_bytes` it sees only their size classes, and no steps but the last, so it is seldom asked. A window
+    with a kernel of 0 is as long as its axis, and is then seen by its class too.
     """
 
     cdef ReduceOperation operation
     cdef Window windows[MAX_RANK]
-    cdef bint counts_padding
+    cdef bint counts_padding, follows_shape
     cdef Index accumulator_size, cached_bytes
     cdef Isa isa
     cdef object choose_method
@@ -136,6 +137,7 @@ cdef class ReduceKernel:
         self.choose_method, self.methods = choose_method, {}
         for axis, window in enumerate(windows):
             self.windows[axis] = window_of(window)
+            self.follows_shape |= window.kernel == 0
 
     cdef int find_method(self, ReducePlan* plan, bint exact) except -1:
         cdef AxisClass axes[12]
@@ -146,6 +148,9 @@ cdef class ReduceKernel:
             axis, bits = &plan.axes[a], 62 if exact or a == plan.rank - 1 else 0
             axes[a] = AxisClass(round_up_to_class(axis.size, bits), round_up_to_class(axis.outputs, bits),
                                 axis.kernel, axis.stride, axis.dilation, pools(axis[0]), axis.input_step if bits else 0)
+            if self.follows_shape:
+                axes[a].kernel = round_up_to_class(axis.kernel, bits)
+                axes[a].stride = round_up_to_class(axis.stride, bits)
         key = (<char*>axes)[:plan.rank * sizeof(AxisClass)]
         cdef bytes known = self.methods.get(key)
         if known is None:
@@ -163,6 +168,7 @@ cdef class ReduceKernel:
         cdef PoolAxis axes[MAX_RANK]
         cdef int order[MAX_RANK]
         cdef int a, place
+        cdef Window window
         cdef ReducePlan plan
         cdef ReduceArguments arguments
         cdef Status status
@@ -173,7 +179,10 @@ cdef class ReduceKernel:
         c_memory_order(source.rank, source.shape, source.strides, order)
         for place in range(source.rank):
             a = order[place]
-            axes[place] = pool_axis(self.windows[a], source.shape[a], target.shape[a], self.counts_padding,
+            window = self.windows[a]
+            if window.kernel == 0:
+                window.kernel = window.stride = source.shape[a]
+            axes[place] = pool_axis(window, source.shape[a], target.shape[a], self.counts_padding,
                                     source.strides[a], target.strides[a])
         set_operation(plan, self.operation)
         arrange(axes, source.rank, ElementSizes(source.itemsize, self.accumulator_size, target.itemsize), plan)

@@ -22,6 +22,15 @@ def assert_close(results, expected):
         np.testing.assert_allclose(result, truth, 0, scale * (2e-5 if result.itemsize == 4 else 1e-13))
 
 
+def backward(dy, x, weight, last, **options):
+    """Takes and gives channels first, whichever way the call has them."""
+    if not last:
+        return fc.conv2d_backward(dy, x, weight, **options)
+    dy, x = (np.moveaxis(array, 1, 3).copy() for array in (dy, x))
+    dx, *others = fc.conv2d_backward(dy, x, weight, layout="NHWC", **options)
+    return None if dx is None else np.moveaxis(dx, 3, 1), *others
+
+
 @pytest.fixture(params=["forward", "by images", "by rows"])
 def route(request, monkeypatch):
     """Each way to the input gradient, whatever it costs. Tasks are small, so that there are several."""
@@ -50,11 +59,11 @@ def cases(draw):
 
 
 @settings(max_examples=40)
-@given(cases(), st.sampled_from([np.float32, np.float64]))
-def test_any_geometry_matches_the_definition(isa, route, case, dtype):
+@given(cases(), st.sampled_from([np.float32, np.float64]), st.booleans())
+def test_any_geometry_matches_the_definition(isa, route, case, dtype, last):
     x_shape, weight_shape, options = case
     arrays = problem(x_shape, weight_shape, dtype, **options)
-    results = fc.conv2d_backward(*arrays, **options)
+    results = backward(*arrays, last, **options)
     assert {result.dtype for result in results} == {np.dtype(dtype)}
     assert_close(results, reference.backward(*arrays, **options))
 
@@ -80,6 +89,15 @@ def test_every_way_of_cutting_the_work(isa, x_shape, weight_shape):
     for workers in (2, 5):
         for result, other in zip(results, fc.conv2d_backward(*arrays, workers=workers), strict=True):
             np.testing.assert_array_equal(result, other)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("kernel", "padding"), [(1, 0), (1, 1), (2, 0), (3, 0), (3, 1), (4, 1)])
+def test_stride_two_over_many_channels(isa, route, kernel, padding, last):
+    options = {"stride": (2, 2), "padding": ((padding, padding),) * 2}
+    for width in 37, 38:
+        arrays = problem((2, 21, 8, width), (140, 21, kernel, kernel), np.float32, **options)
+        assert_close(backward(*arrays, last, **options), reference.backward(*arrays, **options))
 
 
 OPTIONS = [

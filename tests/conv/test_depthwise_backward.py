@@ -5,17 +5,9 @@ import pytest
 import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_backward import assert_close, problem
+from test_backward import assert_close, backward, problem
 
 import fastconv as fc
-
-
-def backward(dy, x, weight, last, **options):
-    if not last:
-        return fc.conv2d_backward(dy, x, weight, **options)
-    dy, x = (np.moveaxis(array, 1, 3).copy() for array in (dy, x))
-    dx, *others = fc.conv2d_backward(dy, x, weight, layout="NHWC", **options)
-    return None if dx is None else np.moveaxis(dx, 3, 1), *others
 
 
 @st.composite

@@ -51,6 +51,27 @@ def test_avg_pool(isa, case, dtype, view, last, special, count_padding, override
     ref.assert_close(ref.from_layout(y, last), ref.avg_pool(x, case, count_padding, override), scale)
 
 
+@settings(max_examples=100)
+@given(
+    st.lists(st.integers(1, 70), min_size=1, max_size=3),
+    st.sampled_from([1, 3, 16, 37]),
+    float_types,
+    views,
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_window_over_the_whole_map(isa, sides, channels, dtype, view, last, special):
+    sides = (*sides[:-1], sides[-1] * (1, 150, 1, 1)[len(sides)] // (1, 1, 1, 4)[len(sides)] + 1)
+    x, axes = ref.random_array(0, (2, channels, *sides), dtype, special), tuple(range(2, 2 + len(sides)))
+    stored = ref.stored_as(ref.to_layout(x, last), view)
+    largest, mean = (pools[len(sides)](stored, sides, layout=layout(last)) for pools in (MAX_POOL, AVG_POOL))
+    np.testing.assert_array_equal(ref.from_layout(largest, last), x.max(axes, keepdims=True), strict=True)
+    with np.errstate(invalid="ignore"):
+        ref.assert_close(
+            ref.from_layout(mean, last), x.mean(axes, np.longdouble, keepdims=True), ref.largest(x)
+        )
+
+
 @settings(max_examples=60)
 @given(ref.cases(), types, views, views, st.booleans(), seeds)
 def test_out_may_have_any_strides(isa, case, dtype, view, out_view, mean, seed):

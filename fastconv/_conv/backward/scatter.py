@@ -66,7 +66,7 @@ class _Sizes(NamedTuple):
         return self.machine.l3_bytes // 8
 
 
-def _forward_cost(s: _Sizes) -> float:
+def _forward_cost(s: _Sizes, channels_last: bool) -> float:
     down, across = s.windows
     phases = down.phases * across.phases
     vectors = min(  # with channels, groups or images in the lanes
@@ -77,7 +77,8 @@ def _forward_cost(s: _Sizes) -> float:
     products = s.filters * s.area / (down.stride * across.stride)
     if s.area >= 4 * phases and min(s.channels, s.filters) >= s.lanes:
         products /= 2  # Winograd or the FFT
-    store = 12 if across.stride == 1 else 48
+    merged = down.stride == across.stride == 2
+    store = 12 if across.stride == 1 or channels_last else 24 if merged else 48
     preparation = 2 * s.groups * s.filters * s.channels * s.area + phases * s.machine.cycles_worth_a_thread
     return vectors * math.prod(s.inputs) * (products + store) + preparation
 
@@ -139,15 +140,20 @@ def _plan_scatter(
     groups: int,
     itemsize: int,
     machine: Machine,
+    channels_last: bool = False,
 ) -> _Scatter | None:
     """The cheaper scattering kernel, or None where the forward engine is cheaper still."""
     counts = dy_shape[0], groups, dy_shape[1] // groups, dx_shape[1] // groups
     sizes = _Sizes(*counts, dy_shape[2:], dx_shape[2:], windows, itemsize, machine)
     if sizes.filters * sizes.channels * sizes.area * itemsize > sizes.far_bytes:
         return None
-    plans = (_by_images(sizes), _by_rows(sizes))
-    best = min(filter(None, plans), default=None)
-    return best if best and best.cost < _forward_cost(sizes) else None
+    by_images, by_rows = _by_images(sizes), _by_rows(sizes)
+    if by_images and channels_last:  # NumPy transposes both arrays, a value at a time
+        by_images = by_images._replace(cost=by_images.cost + 4 * (math.prod(dy_shape) + math.prod(dx_shape)))
+    if by_rows and channels_last:
+        by_rows = by_rows._replace(cost=by_rows.cost + 3 * math.prod(dx_shape))
+    best = min(filter(None, (by_images, by_rows)), default=None)
+    return best if best and best.cost < _forward_cost(sizes, channels_last) else None
 
 
 def scatter(
@@ -161,21 +167,23 @@ def scatter(
     threads: int,
 ) -> bool:
     """Fill dx, or return False. The arrays are (N, C, H, W), checked and not empty."""
-    plan = _plan_scatter(dy.shape, dx.shape, windows, groups, dx.itemsize, machine)
+    plan = _plan_scatter(dy.shape, dx.shape, windows, groups, dx.itemsize, machine, not dx.flags.c_contiguous)
     if not plan:
         return False
     masked = weight if connections is None else np.where(connections[:, :, None, None], weight, 0)
     result = (
         dx if dx.flags.aligned and (plan.by_rows or dx.flags.c_contiguous) else np.empty(dx.shape, dx.dtype)
     )
+    last = plan.by_rows and not dy.flags.c_contiguous and dy.strides[1] == dy.itemsize
     kernels.input_gradient(
-        dense(dy, dx.dtype),
+        dense(dy.transpose(0, 2, 3, 1), dx.dtype).transpose(0, 3, 1, 2) if last else dense(dy, dx.dtype),
         dense(masked, dx.dtype),
         result,
         isa=machine.isa,
         windows=windows,
         groups=groups,
         by_rows=plan.by_rows,
+        channels_last=last,
         task_size=plan.task_size,
         threads=min(threads, plan.useful_threads),
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,13 @@ from fastconv._conv.bank import Bank
 from fastconv._conv.options import Options
 from fastconv._conv.plan import Filters
 from fastconv._core import machine
+from fastconv._core.arrays import empty_result
+from fastconv._core.dtypes import FLOAT32, FLOAT64
+from fastconv._core.extension import kernels
 from fastconv._core.window import POINT, Window, ceil_div
 
 _MOST_BANKS = 256
+_MOST_MERGED_BYTES = 64 << 20  # merging phases needs as much again
 
 
 class _Phase(NamedTuple):
@@ -61,32 +65,37 @@ class Transposed:
         self._filters, self._forward, self._reused = filters, forward, reused
         self._banks: dict[Hashable, Bank] = {}
 
+    def _swapped(self, array: np.ndarray, threads: int = 1) -> np.ndarray:
+        """With the first two axes of each group exchanged."""
+        groups = self._forward.groups
+        shape = (groups * array.shape[1], len(array) // groups, *array.shape[2:])
+        if array.dtype not in (FLOAT32, FLOAT64):
+            return array.reshape(groups, -1, *array.shape[1:]).swapaxes(1, 2).reshape(shape)
+        swapped = np.empty(shape, array.dtype)
+        kernels.swap_channels(array, swapped, isa=machine.active.isa, groups=groups, threads=threads)
+        return swapped
+
     @functools.cached_property
-    def _swapped(self) -> tuple[Filters, np.ndarray | None]:
-        """The filters with their channel axes swapped, and the results that no connection reaches."""
-        (weight, bias, table), groups = self._filters, self._forward.groups
-
-        def swapped(array: np.ndarray) -> np.ndarray:
-            grouped = array.reshape(groups, -1, *array.shape[1:]).swapaxes(1, 2)
-            return grouped.reshape(groups * array.shape[1], -1, *array.shape[2:])
-
-        if table is None:
-            return Filters(swapped(weight), bias), None
-        table = swapped(table).copy()
+    def _table(self) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """The swapped connections, and the results that none reaches."""
+        if self._filters.connections is None:
+            return None, None
+        table = self._swapped(self._filters.connections).copy()
         unreached = np.count_nonzero(table, axis=1) == 0
         table[unreached, 0] = True  # a layer refuses a filter that reads nothing
-        return Filters(swapped(weight), bias, table), unreached
+        return table, unreached
 
     def _apply(
         self,
         x: np.ndarray,
         out: np.ndarray,
-        filters: Filters,
+        make_filters: Callable[[], Filters],
         windows: tuple[Window, ...],
         key: Hashable,
         threads: int,
     ) -> None:
         if (bank := self._banks.get(key)) is None:
+            filters = make_filters()
             weight, forward = filters.weight, self._forward
             options = forward._replace(
                 filters=len(weight),
@@ -114,43 +123,115 @@ class Transposed:
                 results += bias[:, None, None]
         elif not self._as_matrix_product(inputs, results, threads):
             self._by_phases(x, out, inputs.shape[2:], results.shape[2:], threads)
-            if (unreached := self._swapped[1]) is not None:
+            if (unreached := self._table[1]) is not None:
                 results[:, unreached] = 0
 
     def _by_phases(
         self, x: np.ndarray, out: np.ndarray, inputs: tuple[int, ...], results: tuple[int, ...], threads: int
     ) -> None:
-        forward, (weight, bias, table) = self._forward, self._swapped[0]
+        forward = self._forward
         lead = (slice(None),) * (1 if forward.channels_last else 2)
         phases = list(itertools.product(*map(_phases, forward.windows, results, inputs)))
         targets = [out[(*lead, *(axis.writes for axis in phase))] for phase in phases]
-        if sum(target.size for target in targets) < out.size:  # some results have nothing but their bias
-            first = (slice(1), *lead[1:], *[slice(1)] * len(inputs))
-            point = weight[(slice(None),) * 2 + (slice(1),) * len(inputs)]
-            constant = np.empty(out[first].shape, out.dtype)
-            self._apply(
-                np.zeros(x[first].shape, out.dtype),
-                constant,
-                Filters(np.zeros_like(point), bias),
-                (POINT,) * len(inputs),
-                None,
-                1,
+        corners = self._corners_to_merge(phases, targets, out)
+        if corners and (together := self._all_at_once(x, phases, targets, threads)):
+            targets = together
+        else:
+            if corners:
+                targets = [empty_result(target.shape, out.dtype) for target in targets]
+            elif sum(target.size for target in targets) < out.size:
+                self._fill_with_bias(x, out)
+            for phase, target in zip(phases, targets, strict=True):
+                _, reads, last_taps, windows = zip(*phase, strict=True)
+                filters = functools.partial(self._phase_filters, last_taps, threads)
+                self._apply(x[lead + reads], target, filters, windows, (last_taps, windows), threads)
+        if corners:
+            merged = dict(zip(corners, targets, strict=True))
+            kernels.merge_phases(
+                [merged.get(corner) for corner in np.ndindex(2, 2)],
+                out,
+                isa=machine.active.isa,
+                threads=threads,
             )
-            out[...] = constant
-        for phase, target in zip(phases, targets, strict=True):
-            _, reads, last_taps, windows = zip(*phase, strict=True)
-            taps = (
-                slice(tap, None, -window.phases)
-                for tap, window in zip(last_taps, forward.windows, strict=True)
-            )
-            self._apply(
-                x[lead + reads],
-                target,
-                Filters(weight[(slice(None), slice(None), *taps)], bias, table),
-                windows,
-                (last_taps, windows),
-                threads,
-            )
+
+    def _all_at_once(
+        self, x: np.ndarray, phases: list[tuple[_Phase, ...]], targets: list[np.ndarray], threads: int
+    ) -> list[np.ndarray]:
+        """Phases that read the same inputs, as those of a 2x2 kernel do, are the filters of one layer."""
+        _, reads, _, windows = zip(*phases[0], strict=True)
+        alike = all(
+            (axis.reads, axis.window) == own
+            for phase in phases
+            for axis, own in zip(phase, zip(reads, windows, strict=True), strict=True)
+        )
+        if not (
+            alike and len(phases) > 1 and self._forward.groups == 1 and self._filters.connections is None
+        ):
+            return []
+        taps, bias = tuple([(down.last_tap, across.last_tap) for down, across in phases]), self._filters.bias
+
+        def filters() -> Filters:
+            weight = np.concatenate([self._phase_filters(last_taps, threads).weight for last_taps in taps])
+            return Filters(weight, None if bias is None else np.tile(bias, len(taps)))
+
+        images, channels, *sides = targets[0].shape
+        results = empty_result((images, len(taps) * channels, *sides), targets[0].dtype)
+        self._apply(x[(..., *reads)], results, filters, windows, (taps, windows), threads)
+        return [results[:, first : first + channels] for first in range(0, results.shape[1], channels)]
+
+    def _phase_filters(self, last_taps: tuple[int, ...], threads: int) -> Filters:
+        weight, bias, _ = self._filters
+        axes = zip(last_taps, self._forward.windows, strict=True)
+        taps = (slice(tap, None, -window.phases) for tap, window in axes)
+        return Filters(
+            self._swapped(weight[(slice(None), slice(None), *taps)], threads), bias, self._table[0]
+        )
+
+    def _corners_to_merge(
+        self, phases: list[tuple[_Phase, ...]], targets: list[np.ndarray], out: np.ndarray
+    ) -> list[tuple[int, int]]:
+        """Every other value of a row is slow to write, so at stride 2 each phase has its own array.
+
+        Returns where each starts in the result, or nothing if they are to be written in place.
+        """
+        forward, flags = self._forward, out.flags
+        if (
+            forward.channels_last
+            or [window.stride for window in forward.windows] != [2, 2]
+            or not (flags.c_contiguous and flags.aligned)
+            or out.nbytes > _MOST_MERGED_BYTES
+            or (len(phases) < 4 and not self._unreached_are_zero)
+        ):
+            return []
+        corners = [(down.writes.start % 2, across.writes.start % 2) for down, across in phases]
+        shapes = [out[..., i::2, j::2].shape for i, j in corners]
+        return corners if shapes == [target.shape for target in targets] else []
+
+    @property
+    def _unreached_are_zero(self) -> bool:
+        return self._filters.bias is None and not self._forward.activation
+
+    def _fill_with_bias(self, x: np.ndarray, out: np.ndarray) -> None:
+        """What the results get that no tap reaches."""
+        if self._unreached_are_zero:
+            return out.fill(0)
+        (weight, bias, _), forward = self._filters, self._forward
+        points = (1,) * len(forward.windows)
+        first = tuple(
+            slice(None if axis == (out.ndim - 1 if forward.channels_last else 1) else 1)
+            for axis in range(out.ndim)
+        )
+        shape = (forward.groups * weight.shape[1], len(weight) // forward.groups, *points)
+        constant, zeros = np.empty(out[first].shape, out.dtype), np.zeros(x[first].shape, out.dtype)
+        self._apply(
+            zeros,
+            constant,
+            lambda: Filters(np.zeros(shape, weight.dtype), bias),
+            (POINT,) * len(points),
+            None,
+            1,
+        )
+        out[...] = constant
 
     def _as_matrix_product(self, x: np.ndarray, out: np.ndarray, threads: int) -> bool:
         """The gradient of a dense layer, whose images can be the pixels of a 1x1 convolution."""

@@ -13,7 +13,7 @@ namespace {
 template <class T>
 struct Product {
   const T* x;
-  const Index *tap_offsets, *pixel_offsets;
+  const Index *tap_offsets, *pixel_offsets, *later_offsets;  // the last is null unless x is read in place
   Index taps, depth;
   const T* dy;              // [depth][columns] vectors
   Vec<T>*sums, *bias_sums;  // [column][tap] and [column]; no bias sums if another task has them
@@ -25,7 +25,8 @@ FC_NOINLINE void multiply(const Product<T>& product) {
       product.x, [offsets = product.tap_offsets](Index tap) { return offsets[tap]; }, 0, product.taps,
       product.pixel_offsets, product.depth, product.dy,
       [sums = product.sums, taps = product.taps](Index tap, int column, Vec<T> sum)
-          FC_LAMBDA_INLINE { sums[column * taps + tap] += sum; });
+          FC_LAMBDA_INLINE { sums[column * taps + tap] += sum; },
+      product.later_offsets);
   if (!product.bias_sums) return;
   Vec<T> totals[Columns] = {};
   for (Index i = 0; i < product.depth; ++i) {
@@ -53,11 +54,12 @@ class FilterGradientTasks {
         plan_(job.plan),
         filter_lanes_(plan_.lanes_hold_filters ? L : 1),
         pixel_lanes_(L / filter_lanes_),
-        patch_(job, round_up(plan_.panel.columns, pixel_lanes_)),
         area_(plan_.vertical.kernel * plan_.horizontal.kernel),
         channels_(job.x.shape[1] / plan_.groups),
         filters_(job.dy.shape[1] / plan_.groups),
         taps_(channels_ * area_),
+        patch_(job, round_up(plan_.panel.columns, pixel_lanes_),
+               min(channels_, ceil_div(plan_.taps_per_task, area_) + 1)),
         tile_filters_(plan_.tile_columns * filter_lanes_),
         filter_ranges_(ceil_div(filters_, tile_filters_ * plan_.tiles_per_task)),
         tap_ranges_(ceil_div(taps_, plan_.taps_per_task)),
@@ -74,15 +76,17 @@ class FilterGradientTasks {
 
  private:
   struct Buffers {
-    Index *tap_offsets, *pixel_offsets;
+    Index *tap_offsets, *pixel_offsets, *later_offsets;
     T *patch, *dy;
     Vec<T>* sums;
   };
 
   Buffers carve(Arena& arena) const {
     const Index depth = plan_.panel.images * plan_.panel.rows * ceil_div(plan_.panel.columns, pixel_lanes_);
-    return {arena.take<Index>(plan_.taps_per_task), arena.take<Index>(depth),
-            arena.take<T>(patch_.elements(min(channels_, ceil_div(plan_.taps_per_task, area_) + 1))),
+    return {arena.take<Index>(plan_.taps_per_task),
+            arena.take<Index>(depth),
+            arena.take<Index>(depth),
+            arena.take<T>(patch_.elements()),
             arena.take<T>(depth * plan_.tile_columns * L),
             arena.take<Vec<T>>(tile_sums_ * plan_.tiles_per_task)};
   }
@@ -117,9 +121,17 @@ class FilterGradientTasks {
                        min(plan_.panel.columns, job_.dy.shape[4] - start.columns)};
       const T* x = patch_.read(start, size, group * channels_ + channel, channels, buffers.patch);
       const Index depth = list_pixels(size, buffers.pixel_offsets);
+      const Index* later = patch_.in_place() ? list_later(depth, buffers) : nullptr;
       for_each_tile([&](Index at, Index count, Vec<T>* sums, Vec<T>* bias_sums) {
-        const Product<T> product{
-            x, buffers.tap_offsets, buffers.pixel_offsets, taps, depth, buffers.dy, sums, bias_sums};
+        const Product<T> product{x,
+                                 buffers.tap_offsets,
+                                 buffers.pixel_offsets,
+                                 std::exchange(later, nullptr),
+                                 taps,
+                                 depth,
+                                 buffers.dy,
+                                 sums,
+                                 bias_sums};
         const T* dy = reinterpret_cast<const T*>(job_.dy.data) + start.images * dy_step(0) + at * dy_step(1) +
                       start.rows * dy_step(3) + start.columns * dy_step(4);
         if (plan_.lanes_hold_filters) {
@@ -161,6 +173,14 @@ class FilterGradientTasks {
       }
     }
     return count;
+  }
+
+  // The first product to read x in place fetches it for the next register tiles, each channel in turn.
+  const Index* list_later(Index depth, const Buffers& buffers) const {
+    const Index channels = ceil_div(tap_rows(plan_.tile_columns), area_), step = patch_.steps.channel;
+    for (Index i = 0, turn = 0; i < depth; ++i, turn = turn + 1 < channels ? turn + 1 : 0)
+      buffers.later_offsets[i] = buffers.pixel_offsets[i] + (step == 1 ? L : channels + turn) * step;
+    return buffers.later_offsets;
   }
 
   void pack_filter_lanes(const T* dy, const Panel& size, Index filters, T* packed) const {
@@ -211,8 +231,8 @@ class FilterGradientTasks {
   const FilterGradient& job_;
   const FilterGradientPlan& plan_;
   const Index filter_lanes_, pixel_lanes_;
-  const Patch<T> patch_;
   const Index area_, channels_, filters_, taps_;  // of one group
+  const Patch<T> patch_;
   const Index tile_filters_, filter_ranges_, tap_ranges_, tile_sums_;
   const Panel panels_;  // how many there are along each axis
 };

@@ -5,6 +5,7 @@
 #include "kernels/gradient/interface.hpp"
 #include "kernels/gradient/taps.hpp"
 #include "kernels/io/convert.hpp"
+#include "kernels/simd/interleave.hpp"
 #include "kernels/window.hpp"
 #include "runtime/parallel.hpp"
 
@@ -54,13 +55,13 @@ class RowTasks {
     const Index height = job_.dy.shape[2], width = job_.dy.shape[3], halo = reach(down) - 1;
     // The rows of dy that touch this band; those near its edges are multiplied by its neighbour too.
     const auto [first, last] = inside({halo - down.before - top, down.stride, height}, rows + halo);
-    const T* dy =
-        reinterpret_cast<const T*>(job_.dy.data) + (image * job_.groups + group) * filters_ * height * width;
+    const T* dy = reinterpret_cast<const T*>(job_.dy.data) + image * job_.dy.shape[1] * height * width +
+                  group * filters_ * (job_.channels_last ? 1 : height * width);
     for (Index k = 0; k < filters_; ++k) buffers.filters[k] = (group * filters_ + k) * taps_;
     fill_run(buffers.band, channels_ * rows * pitch_, T(0));
     for (Index pixel = first * width; pixel < last * width; pixel += kRun) {
       const Index count = min(kRun, last * width - pixel);
-      multiply(buffers, dy + pixel, count);
+      multiply(buffers, dy + pixel * (job_.channels_last ? job_.dy.shape[1] : 1), count);
       for (Index done = 0; done < count;) {
         const Index y = (pixel + done) / width, x = (pixel + done) % width,
                     length = min(count - done, width - x);
@@ -84,7 +85,13 @@ class RowTasks {
     fill_run(buffers.shares, taps_ * kRun, T(0));
     for (Index k = 0; k < filters_; k += kChunk) {
       const Index depth = min(kChunk, filters_ - k);
-      for (Index i = 0; i < depth; ++i, dy += plane) {
+      for (Index x = 0, pixel = job_.dy.shape[1]; job_.channels_last && x < kRun; x += L) {
+        interleave<T>(reinterpret_cast<const char*>(dy + x * pixel + k), pixel * sizeof(T),
+                      max<Index>(0, min(L, count - x)), depth,
+                      {reinterpret_cast<Vec<T>*>(buffers.dy + x), kMaxColumns},
+                      (k + kChunk < filters_ ? kChunk : kRun * pixel - k) * sizeof(T));
+      }
+      for (Index i = 0; !job_.channels_last && i < depth; ++i, dy += plane) {
         FC_UNROLL
         for (Index x = 0; x < kRun; x += L) {
           __builtin_prefetch(dy + kRun + x, 0, 2);  // there are too many streams for the processor to follow

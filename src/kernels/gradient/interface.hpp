@@ -35,6 +35,21 @@ struct InputGradient {
   Index groups;
   Index task_size;       // in channels by images, in rows of dx by rows
   Array dy, weight, dx;  // 4-D, aligned, of one float type, and contiguous but for dx by rows
+  bool channels_last;    // in dy's memory; only by rows
+  int threads;
+};
+
+struct SwappedFilters {
+  Array weight;   // (filter, channel, depth, row, column), native floats with any strides
+  Array swapped;  // dense, with the first two axes of each group exchanged
+  Index groups;
+  int threads;
+};
+
+// (image, channel, row, column) arrays, dense but for a phase's images.
+// Phase 2 i + j has out[..., i::2, j::2], or no data for zeros.
+struct MergedPhases {
+  Array phases[4], out;
   int threads;
 };
 
@@ -85,6 +100,8 @@ struct Unpooling {
   int threads;
 };
 
+FC_DECLARE_KERNEL(swap_channels, SwappedFilters)
+FC_DECLARE_KERNEL(merge_phases, MergedPhases)
 FC_DECLARE_KERNEL(unpool_strips, Unpooling)
 FC_DECLARE_KERNEL(gather_shares, ChannelGradient)
 FC_DECLARE_KERNEL(scatter_to_largest, ChannelGradient)

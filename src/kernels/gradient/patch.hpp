@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/gradient/interface.hpp"
-#include "kernels/io/pack.hpp"
+#include "kernels/io/pack_lanes.hpp"
 
 namespace fastconv {
 namespace {
@@ -15,21 +15,28 @@ struct Steps {
 template <class T>
 class Patch {
  public:
-  Patch(const FilterGradient& job, Index columns)
+  // It holds so many channels at most.
+  Patch(const FilterGradient& job, Index columns, Index channels)
       : source_(job.x),
         rows_(PackedAxis::by_phase(job.plan.vertical, job.plan.panel.rows)),
         columns_(column_axis(job.plan, columns)),
-        in_place_(job.plan.lanes_hold_filters && readable_in_place(job)) {
+        in_place_(job.plan.lanes_hold_filters && readable_in_place(job)),
+        by_pixels_(!in_place_ && job.plan.lanes_hold_filters && channels >= 4 &&
+                   job.x.strides[1] == job.x.itemsize),
+        cell_(by_pixels_ ? channels : 1),
+        elements_(in_place_ ? 0 : channels * job.plan.panel.images * rows_.size() * columns_.size()) {
     const Index *strides = job.x.strides, plane = rows_.size() * columns_.size(), size = sizeof(T);
     steps = in_place_ ? Steps{strides[1] / size, strides[0] / size, strides[3] / size * rows_.window.stride,
                               strides[4] / size * job.plan.horizontal.stride}
-                      : Steps{plane * job.plan.panel.images, plane, columns_.size(), columns_.spacing};
+                      : Steps{by_pixels_ ? 1 : plane * job.plan.panel.images, plane * cell_,
+                              columns_.size() * cell_, columns_.spacing * cell_};
   }
 
-  Index elements(Index channels) const { return in_place_ ? 0 : channels * steps.channel; }
+  Index elements() const { return elements_; }
+  bool in_place() const { return in_place_; }
 
   Index tap_offset(Index row, Index column) const {
-    if (!in_place_) return rows_.place(row) * steps.row + columns_.place(column);
+    if (!in_place_) return rows_.place(row) * steps.row + columns_.place(column) * cell_;
     const Index* strides = source_.array.strides;
     return (row * rows_.window.dilation * strides[3] + column * columns_.window.dilation * strides[4]) /
            Index(sizeof(T));
@@ -45,11 +52,15 @@ class Patch {
       for (Index run = 0; run < columns_.runs; ++run) {
         const Box box(source_, 0, rows_.samples(row_run, start.rows, size.rows),
                       {input_position(columns_.window, start.columns, run), columns_.step, columns_.length});
-        T* target = buffer + row_run * rows_.length * steps.row + run * columns_.length;
-        for (Index c = 0; c < channels; ++c) {
+        T* target = buffer + row_run * rows_.length * steps.row + run * columns_.length * cell_;
+        for (Index n = 0; by_pixels_ && n < size.images; ++n)
+          pack_pixels(source_, source_.volume(start.images + n, channel), box, channels,
+                      {target + n * steps.image, steps.row, cell_});
+        for (Index c = 0; !by_pixels_ && c < channels; ++c) {
           for (Index n = 0; n < size.images; ++n) {
             pack_values(source_, source_.volume(start.images + n, channel + c), box,
-                        {target + c * steps.channel + n * steps.image, steps.row});
+                        {target + c * steps.channel + n * steps.image, steps.row},
+                        2 * source_.array.strides[1]);
           }
         }
       }
@@ -80,7 +91,8 @@ class Patch {
 
   const Source<T> source_;
   const PackedAxis rows_, columns_;
-  const bool in_place_;
+  const bool in_place_, by_pixels_;  // the latter keeps channels that come last side by side
+  const Index cell_, elements_;
 };
 
 }  // namespace

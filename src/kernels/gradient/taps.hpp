@@ -11,10 +11,10 @@ namespace {
 constexpr int tap_rows(int columns) { return min(10, (kRegisters - 1 - columns) / columns); }
 
 // For each tap and column, the sum over i < depth of data[position(tap) + offsets[i]] * dy[i][column].
-// Each goes to finish(tap, column, sum).
+// Each goes to finish(tap, column, sum). Step i also fetches what lies later[i] from the tile's first row.
 template <Operand Data, int Columns, int Rows = tap_rows(Columns), class T, class Position, class Finish>
 FC_INLINE void multiply_taps(const T* data, Position position, Index tap, Index taps, const Index* offsets,
-                             Index depth, const T* dy, Finish finish) {
+                             Index depth, const T* dy, Finish finish, const Index* later = nullptr) {
   constexpr int kShorter = Rows == tap_rows(Columns) ? Rows / 2 : 0;
   for (; taps - tap > kShorter; tap += Rows) {
     const T* rows[Rows];
@@ -25,7 +25,10 @@ FC_INLINE void multiply_taps(const T* data, Position position, Index tap, Index 
       FC_UNROLL
       for (int c = 0; c < Columns; ++c) sums[r][c] = Vec<T>{};
     }
-    accumulate<Data, Operand::vector>(sums, rows, offsets, depth, dy);
+    accumulate<Data, Operand::vector>(sums, rows, offsets, depth, dy,
+                                      [start = rows[0], next = later]() mutable FC_LAMBDA_INLINE {
+                                        if (next) __builtin_prefetch(start + *next++);
+                                      });
     FC_UNROLL
     for (int r = 0; r < Rows; ++r) {
       if (tap + r >= taps) continue;
@@ -34,7 +37,7 @@ FC_INLINE void multiply_taps(const T* data, Position position, Index tap, Index 
     }
   }
   if constexpr (kShorter > 0) {
-    multiply_taps<Data, Columns, kShorter>(data, position, tap, taps, offsets, depth, dy, finish);
+    multiply_taps<Data, Columns, kShorter>(data, position, tap, taps, offsets, depth, dy, finish, later);
   }
 }
 
