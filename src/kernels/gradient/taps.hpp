@@ -25,10 +25,10 @@ FC_INLINE void multiply_taps(const T* data, Position position, Index tap, Index 
       FC_UNROLL
       for (int c = 0; c < Columns; ++c) sums[r][c] = Vec<T>{};
     }
-    accumulate<Data, Operand::vector>(sums, rows, offsets, depth, dy,
-                                      [start = rows[0], next = later]() mutable FC_LAMBDA_INLINE {
-                                        if (next) __builtin_prefetch(start + *next++);
-                                      });
+    const Index* next = later;
+    accumulate<Data, Operand::vector>(sums, rows, offsets, depth, dy, [&]() FC_LAMBDA_INLINE {
+      if (next) __builtin_prefetch(rows[0] + *next++);
+    });
     FC_UNROLL
     for (int r = 0; r < Rows; ++r) {
       if (tap + r >= taps) continue;
