@@ -10,15 +10,13 @@ for platform in linux macos; do cibuildwheel --platform $platform --print-build-
 
 step "The sdist and the wheel"
 tools/build_wheel.sh
-wheel=$(realpath dist/*.whl)
-(($(stat -c %s "$wheel") < 10000000)) || { echo "The wheel is over 10 MB." && exit 1; }
+wheel=$(realpath dist/*linux*.whl)
+check_wheel_size "$wheel"
 
 cd "$work"
 step "The wheel with no extras, on the oldest NumPy and threadpoolctl"
 python -m venv bare
-oldest=$(python -c '
-import sys, tomllib
-print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"])' <"$checkout/pyproject.toml" | sed 's/>=/==/g')
+oldest=$(python "$checkout/tools/requirements.py" --oldest)
 # shellcheck disable=SC2086 # one word a package
 bare/bin/pip install -q "$wheel" $oldest
 bare/bin/python "$checkout/tools/bare_install.py"

@@ -66,7 +66,7 @@ class Target:
 
 def flags(variable: str) -> list[str]:
     text = os.environ.get(variable, "")
-    return shlex.split(text.replace("\\", "\\\\") if ON_WINDOWS else text)
+    return shlex.split(text.replace("\\", "/") if ON_WINDOWS else text)  # or they would be escapes
 
 
 def without_architectures(words: list[str]) -> list[str]:

@@ -10,15 +10,20 @@ permissions:
 
 jobs:
   checks:
+    strategy:
+      fail-fast: false
+      matrix:
+        command:
+          - bash .ci/run
+          - pip install ".[test]" && tools/check_sanitizers.sh
+          - pip install ".[test]" && tools/check_compilers.sh
+          - tools/check_versions.sh
+          - tools/check_windows.sh
     runs-on: ubuntu-24.04
     container: python:3.11-bookworm
     steps:
       - uses: actions/checkout@v4
-      - run: git config --global --add safe.directory '*' && bash .ci/run
-
-  sanitizers:
-    runs-on: ubuntu-24.04
-    container: python:3.11-bookworm
-    steps:
-      - uses: actions/checkout@v4
-      - run: pip install ".[test]" && tools/check_sanitizers.sh
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: git config --global --add safe.directory '*' && ${{ matrix.command }}

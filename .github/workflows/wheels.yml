@@ -26,6 +26,50 @@ jobs:
           name: wheel-${{ matrix.runner }}
           path: dist/*.whl
 
+  windows-wheel:
+    runs-on: ubuntu-24.04
+    container: python:3.11-bookworm
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: tools/build_windows_wheel.sh
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-windows
+          path: dist/*.whl
+
+  windows-test:
+    needs: windows-wheel
+    runs-on: windows-2025
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.14"]
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheel-windows
+          path: dist
+      - run: pip install "$(echo dist/*.whl)[test]" && fastconv demo && pytest
+
+  windows-source:
+    runs-on: windows-2025
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install ".[learn]" && fastconv demo
+
   sdist:
     runs-on: ubuntu-24.04
     steps:
