@@ -5,7 +5,7 @@ need_wine() {
   need_debian wine wine64
   need_windows_python
   # Wine's own C runtime lacks functions that NumPy calls. Mono and Gecko would be downloaded.
-  export WINEPREFIX=$kept/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree=;mshtml='
+  export WINEPREFIX=$kept/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe='
   export WINEPATH=Z:$windows_python/Library/bin
   [[ -d $WINEPREFIX ]] || { wine wineboot --init && wine winecfg -v win10; } >/dev/null 2>&1
   trap 'wineserver --kill || true; rm -rf "$work"' EXIT
