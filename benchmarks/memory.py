@@ -33,7 +33,8 @@ def resident_megabytes() -> dict[str, float]:
 
 def can_measure() -> bool:
     """On Linux with glibc."""
-    return os.access("/proc/self/clear_refs", os.W_OK) and hasattr(ctypes.CDLL(None), "malloc_trim")
+    linux = os.name == "posix" and os.access("/proc/self/clear_refs", os.W_OK)
+    return linux and hasattr(ctypes.CDLL(None), "malloc_trim")
 
 
 def _in_a_fork(function: Callable[[], Any]) -> Any:

@@ -4,11 +4,15 @@
 need_wine() {
   need_debian wine wine64
   need_windows_python
-  # Wine's own C runtime lacks functions that NumPy calls. Mono and Gecko would be downloaded.
+  # Wine's own C runtime lacks functions that NumPy calls. Mono and Gecko would be downloaded, and the
+  # debugger would wait for ever on a child that a test crashes.
   export WINEPREFIX=$kept/wine WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe='
   export WINEPATH=Z:$windows_python/Library/bin
-  [[ -d $WINEPREFIX ]] || { wine wineboot --init && wine winecfg -v win10; } >/dev/null 2>&1
+  mkdir -p "$WINEPREFIX"
   trap 'wineserver --kill || true; rm -rf "$work"' EXIT
+  # Started now, Wine's own services cannot inherit a program's output and hold it open.
+  { wineserver --persistent || true; wine wineboot && wine winecfg -v win10; } </dev/null >"$work/log" 2>&1 ||
+    { cat "$work/log" && exit 1; }
 }
 
 # Runs a program of that Python's. It cannot start unless its standard streams are pipes or a terminal.

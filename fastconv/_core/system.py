@@ -10,6 +10,7 @@ import mmap
 import os
 import re
 import signal
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -154,6 +155,10 @@ def file_key(file: str | os.PathLike[str] | int) -> tuple[int, int | str] | None
         status = os.stat(file)
     except (OSError, ValueError):
         return None
+    if not status.st_ino and not isinstance(file, int) and stat.S_ISREG(status.st_mode):
+        # Of a file that is in use, Windows may have given only what its folder lists.
+        with suppress(OSError), open(file, "rb") as opened:
+            status = os.fstat(opened.fileno())
     # Windows numbers neither pipes and devices nor the files on some shares.
     return status.st_dev, status.st_ino or (str(file) if isinstance(file, int) else os.path.realpath(file))
 
@@ -176,7 +181,7 @@ def descriptor_behind(path: str | os.PathLike[str]) -> int | str | None:
 
 def permissions_to_keep(path: os.PathLike[str]) -> int | None:
     """The mode that a file's replacement should have. On Windows the folder decides who may read it."""
-    return None if WINDOWS or not os.path.exists(path) else os.stat(path).st_mode & 0o7777
+    return None if WINDOWS or not os.path.exists(path) else stat.S_IMODE(os.stat(path).st_mode)
 
 
 def flush_to_disk(stream: IO[bytes]) -> None:

@@ -90,16 +90,16 @@ class Dataset:
         return height, width, 1
 
     def _headers(self, rows: slice) -> list[Any]:
-        return read_each(lambda name: image_shape(os.path.join(self.root, name)), self.items[rows])
+        return read_each(lambda name: image_shape(path_under(self.root, name)), self.items[rows])
 
     @property
     def images(self) -> np.ndarray | LazyImages:
         """An (N, H, W, C) array, or a lazy stand-in that `np.asarray` loads."""
-        shape, root, items = self.typical_shape, os.path.join(self.root, ""), self.items
+        shape, root, items = self.typical_shape, self.root, self.items
         if self.is_files:
             channels = shape[2] if self.wanted_shape else lambda: self.image_shape[2]
             read = partial(read_for_shape, shape=shape, sharp=self.sharp, masks=self.masks)
-            return LazyImages(items, lambda name: read(root + name), shape[:2], channels)
+            return LazyImages(items, lambda name: read(path_under(root, name)), shape[:2], channels)
         if self.mask_nan:
             return LazyImages(
                 np.arange(len(self)), lambda row: conform(_nan_masked(items[row]), shape), shape[:2], shape[2]
@@ -111,7 +111,7 @@ class Dataset:
     def names(self, rows: slice | np.ndarray = slice(None)) -> list[str]:
         """Each image's file name, or its index within its file."""
         if (known := self.items if self.is_files else self.file_names) is not None:
-            return list(known[rows])
+            return [name.replace(os.sep, "/") for name in known[rows]]
         indices = range(len(self))[rows] if isinstance(rows, slice) else rows
         return [f"{os.path.basename(self.source)}[{row}]" for row in indices]
 
@@ -120,7 +120,7 @@ class Dataset:
         return [*self.read_from, *self.image_paths()]
 
     def image_paths(self) -> list[str]:
-        return [os.path.join(self.root, name) for name in self.items] if self.is_files else []
+        return [path_under(self.root, name) for name in self.items] if self.is_files else []
 
     def resized(self, shape: Shape) -> Self:
         try:
@@ -250,6 +250,11 @@ def _is_colourless(images: np.ndarray) -> bool:
         return False
     parts = [values] if mask is np.ma.nomask else [values, np.asarray(mask)]
     return all(np.array_equal(part[..., 0], part[..., band]) for part in parts for band in (1, 2))
+
+
+def path_under(root: StrPath, name: str) -> str:
+    """Names have forward slashes on every system. Paths, which messages show, have the system's own."""
+    return os.path.join(root, name.replace("/", os.sep))
 
 
 def composed(text: str) -> str:

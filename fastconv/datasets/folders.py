@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from fastconv._io.files import FileFormatError, StrPath
-from fastconv.datasets.dataset import Dataset, composed, from_files
+from fastconv.datasets.dataset import Dataset, composed, from_files, path_under
 from fastconv.datasets.images import IMAGE_SUFFIXES
 
 # Each split's reader. "all" is there when the path is simply some images: a file, or a folder of image files.
@@ -78,7 +78,7 @@ class _Listing:
         loose = [prefix + name for name in inside if "/" not in name]
         by_class = bool(filed) and (labelled or not loose)
         data = from_files(
-            filed if by_class else inside, os.path.join(self.folder, prefix[:-1]) if prefix else self.folder
+            filed if by_class else inside, path_under(self.folder, prefix[:-1]) if prefix else self.folder
         )
         left = [(name, NOT_AN_IMAGE) for name in self.others]
         left += [(name, "in no class folder") for name in loose if by_class]
@@ -87,7 +87,7 @@ class _Listing:
             data,
             labels=np.array([composed(name.partition("/")[0]) for name in filed]) if by_class else None,
             passed_over=tuple(
-                (os.path.join(self.folder, name), why) for name, why in left if not name.startswith(beside)
+                (path_under(self.folder, name), why) for name, why in left if not name.startswith(beside)
             ),
         )
 

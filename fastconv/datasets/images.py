@@ -2,8 +2,9 @@
 
 import logging
 import math
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from typing import IO
@@ -134,7 +135,7 @@ def _pillow_header(stream: IO[bytes], signature: bytes) -> Image.Image:
     stream.seek(0)
     # Named outright because Image.open stops at 179 megapixels, which phones' cameras pass.
     if signature.startswith(_JPEG):
-        return JpegImagePlugin.JpegImageFile(stream)
+        return _jpeg_header(stream)
     if signature.startswith(_PNG):
         return PngImagePlugin.PngImageFile(stream)
     try:
@@ -143,6 +144,22 @@ def _pillow_header(stream: IO[bytes], signature: bytes) -> Image.Image:
         if signature[4:11] in (b"ftyphei", b"ftypmif") and "HEIF" not in _other_formats():
             raise ValueError("HEIC needs a plugin: pip install pillow-heif") from None
         raise ValueError("its format is unknown" if signature else "the file is empty") from None
+
+
+_lifting_limit = threading.Lock()
+
+
+def _jpeg_header(stream: IO[bytes]) -> Image.Image:
+    with suppress(Image.DecompressionBombError):
+        return JpegImagePlugin.JpegImageFile(stream)
+    # Pillow 13 applies its limit here too. It has only a global one, so that is lifted for just this header.
+    with _lifting_limit:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            stream.seek(0)
+            return JpegImagePlugin.JpegImageFile(stream)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 @cache

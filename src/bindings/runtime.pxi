@@ -74,6 +74,8 @@ cdef int view(object array, Array* target, bint writable=False) except -1:
     PyObject_GetBuffer(array, &buffer, PyBUF_RECORDS if writable else PyBUF_RECORDS_RO)
     try:
         order, kind = buffer.format[0], buffer.format[strlen(buffer.format) - 1]
+        if kind == b"g" and buffer.itemsize == 8:  # long double, on Windows and Apple silicon
+            kind = b"d"
         if buffer.ndim > kMaxRank or strchr(buffer.format, b"Z") or not strchr(b"?bBhHiIlLqQefd", kind):
             raise TypeError(f"the kernels cannot read a {buffer.ndim}-D array of {array.dtype}")
         if kind == b"?":

@@ -2,6 +2,7 @@ import re
 
 import pytest
 from pictures import stripes, write_folder
+from systems import slashed
 
 from fastconv import learn
 from fastconv.cli import main
@@ -16,7 +17,7 @@ def run(capsys):
         status = main([str(argument) for argument in arguments])
         output = capsys.readouterr()
         assert status == 0, output.err
-        return output
+        return type(output)(*map(slashed, output))
 
     return run
 
@@ -26,7 +27,7 @@ def fails(capsys):
     def fails(pattern, *arguments):
         assert main([str(argument) for argument in arguments]) != 0
         (line,) = capsys.readouterr().err.splitlines()
-        assert re.search(pattern, line), line
+        assert re.search(pattern, slashed(line)), line
 
     return fails
 

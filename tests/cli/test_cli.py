@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pictures import stripes, write_folder
 from PIL import Image
+from systems import POSIX
 
 from fastconv import learn
 from fastconv._core import system
@@ -87,6 +88,8 @@ def test_names_and_labels_stay_text(paths, run, tmp_path):
     run("train", "odd", "-o", "odd.npz")
     os.mkdir("new")
     names = ["\t1.png", " =2.png", "+3.png", "@4.png", 'a,"b"\n.png', "c;=5.png"]
+    if not POSIX:  # Windows forbids control characters and quotes
+        names[0], names[4] = " +1.png", "a,b.png"
     for name in names:
         Image.fromarray(IMAGES[1]).save(f"new/{name}")
     run("predict", "odd.npz", "new", "-o", "out.csv")
@@ -112,10 +115,11 @@ def test_bad_input_gets_one_line_and_earlier_outputs_stay_whole(paths, fails, tm
     fails("000.png: that is an image", "predict", "model.npz", "data", "-o", paths[0])
     learn.save(learn.ZCA(), "zca.npz")
     fails("zca.npz: holds a ZCA", "extract", "zca.npz", "data", "-o", "f.npy")
-    (tmp_path / "data/down/line\nbreak.png").write_bytes(paths[0].read_bytes()[:200])
+    line_break = "\n" if POSIX else "\N{LINE SEPARATOR}"
+    (tmp_path / f"data/down/line{line_break}break.png").write_bytes(paths[0].read_bytes()[:200])
     (tmp_path / "out").write_text("earlier")
     for command in (("train", "data"), ("predict", "model.npz", "data"), ("extract", "model.npz", "data")):
-        fails(r"line\\nbreak.png: not a readable image .*truncated", *command, "-o", "out")
+        fails(r"line.(n|u2028)break.png: not a readable image .*truncated", *command, "-o", "out")
     assert ((tmp_path / "model.npz").read_bytes(), (tmp_path / "out").read_text()) == (before, "earlier")
 
 

@@ -2,8 +2,10 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
+import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from pictures import idx_bytes, stripes
+from systems import POSIX, SYMLINKS, posix_only
 
 from fastconv import learn
 
 IMAGES, LABELS = stripes(20)
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs /dev/fd, modes or flock")
 NUMBERS = np.arange(20) % 2
 
 
@@ -53,18 +55,16 @@ def arrays(paths):
     ],
 )
 def test_inputs_are_safe_under_any_name(arrays, fails, command, victims):
-    os.symlink(".", "here")
+    if SYMLINKS:
+        os.symlink(".", "here")
     for index, victim in enumerate(victims.split()):
         os.link(victim, f"hard{index}")
-        os.symlink(victim, f"soft{index}")
+        names = [victim, os.path.abspath(victim), f"hard{index}", *[victim.upper()] * (os.name == "nt")]
+        if SYMLINKS:
+            os.symlink(victim, f"soft{index}")
+            names += [f"data/../here/{victim}", f"soft{index}"]
         before = contents()
-        for name in (
-            victim,
-            os.path.abspath(victim),
-            f"data/../here/{victim}",
-            f"hard{index}",
-            f"soft{index}",
-        ):
+        for name in names:
             fails("will not write over it", *command.split(), name)
         assert contents() == before
 
@@ -113,10 +113,11 @@ def appending_stdout_to(path):
     "name", ["-", "/dev/stdout", "/dev/fd/1", "/dev/fd/{}", "/proc/self/fd/{}", "link", "all.csv"]
 )
 def test_streams_are_appended_to(paths, run, name):
-    if name.startswith("/proc") and not os.path.isdir("/proc/self/fd"):
-        pytest.skip("this system has no /proc")
+    if (name.startswith("/proc") and sys.platform != "linux") or (re.search("/fd/|link", name) and not POSIX):
+        pytest.skip("this system has no such name")
     rows = run("predict", "model.npz", "data").out
-    os.symlink("/dev/stdout", "link")
+    if POSIX:
+        os.symlink("/dev/stdout", "link")
     Path("all.csv").write_text("earlier\n")
     with appending_stdout_to("all.csv") as descriptor:
         run("predict", "model.npz", "data", "-o", name.format(descriptor))
@@ -163,3 +164,46 @@ def test_a_file_system_without_locks_modes_or_fsync(paths, run, monkeypatch, cod
     assert stat.S_IMODE(os.stat("model.npz").st_mode) == 0o600
     run("extract", "model.npz", "data", "-o", "f.npy")
     assert len(np.load("f.npy")) == 20
+
+
+def test_the_null_device_swallows_an_output(paths, run):
+    assert run("predict", "model.npz", "data", "-o", os.devnull).out == ""
+    run("extract", "model.npz", "data", "-o", os.devnull, "--names", os.devnull)
+
+
+def test_names_outside_ascii_and_line_ends_are_the_same_on_every_system(paths, tmp_path):
+    os.rename("data/across", "data/横縞 é")
+    os.rename("data", "données")
+    environment = os.environ | {
+        "PYTHONIOENCODING": "cp1252",
+        "PYTHONPATH": str(Path(learn.__file__).parents[2]),
+    }
+
+    def printed(*arguments):
+        command = [sys.executable, "-m", "fastconv", *arguments]
+        return subprocess.run(command, capture_output=True, env=environment, check=True).stdout
+
+    assert "\\u6a2a\\u7e1e é".encode("cp1252") in printed("train", "données", "-o", "模型.npz")
+    table = printed("predict", "模型.npz", "données")
+    assert "\n横縞 é/000.png,横縞 é,".encode() in table and b"\r" not in table
+    printed("extract", "模型.npz", "données", "-o", "特徴.npy", "--names", "名前.csv")
+    assert len(np.load("特徴.npy")) == Path("名前.csv").read_bytes().count(b".png\n") == 20
+
+
+windows_only = pytest.mark.skipif(os.name != "nt", reason="tests what only Windows does")
+
+
+@windows_only
+def test_an_output_that_is_open_elsewhere_stays_whole_and_the_work_is_kept(paths, run, fails):
+    Path("f.npy").write_text("earlier")
+    with open("f.npy"):
+        fails("f.npy: it is open in a program", "predict", "model.npz", "data", "-o", "f.npy")
+        fails("f.npy: it is open in a program", "extract", "model.npz", "data", "-o", "f.npy")
+    assert Path("f.npy").read_text() == "earlier"
+    assert "Resuming after 20 of 20" in run("extract", "model.npz", "data", "-o", "f.npy").err
+    assert len(np.load("f.npy")) == 20 and not list(Path().glob("*.partial"))
+
+
+@windows_only
+def test_wildcards_are_expanded_where_the_shell_leaves_them(paths, run):
+    assert run("predict", "model.npz", "data/*/00?.png").out.count(".png,") == 10

@@ -15,6 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pictures import stripes, write_folder, write_geotiff
 from PIL import Image, ImageFile
+from systems import SYMLINKS, slashed
 
 from fastconv import datasets, learn
 from fastconv.cli import extract, main, train
@@ -224,14 +225,14 @@ def test_every_unreadable_file_is_named_and_can_be_skipped(paths, run, capsys, c
     paths[1].write_bytes(b"")
     paths[9].write_bytes(paths[9].read_bytes()[:300])
     paths[19].unlink()
-    paths[19].symlink_to("gone.png")
+    paths[19].symlink_to("gone.png") if SYMLINKS else paths[19].touch()
     bad = [str(paths[index].relative_to(Path.cwd())) for index in (1, 9, 19)]
     assert main(command.split()) == 1
     lines = capsys.readouterr().err.splitlines()
     assert [line.split(": ")[1] for line in lines] == bad
     assert "--skip-unreadable" in lines[-1]
     output = run(*command.split(), "--skip-unreadable")
-    assert re.findall(r"skipped (\S+):", output.err) == bad
+    assert re.findall(r"skipped (\S+):", output.err) == list(map(slashed, bad))
     good = datasets.load("data").subset(np.delete(np.arange(20), [1, 9, 19]))
     if command.startswith("train"):
         assert "Train: 13 images" in output.out

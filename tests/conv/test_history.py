@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pytest
 from processes import run_python
+from systems import posix_only
 
 import fastconv as fc
 
@@ -57,6 +58,7 @@ for seed in SEEDS:
 """
 
 
+@posix_only
 def test_each_result_has_the_bits_of_a_fresh_process():
     seeds = range(6)
     source = f"import hashlib, json\nSEEDS = {seeds}\n{inspect.getsource(calls)}{inspect.getsource(digest)}"

@@ -5,7 +5,7 @@ import plans
 import pytest
 import reference
 from pooling_reference import VIEWS, stored_as
-from random_calls import fenced
+from systems import fenced
 
 import fastconv as fc
 

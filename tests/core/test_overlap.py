@@ -3,19 +3,19 @@
 import functools
 import mmap
 import os
-import sys
 from multiprocessing import shared_memory
 
 import numpy as np
 import pytest
+from systems import SYMLINKS, linux_only
 
 import fastconv as fc
 from fastconv._core import places
 from fastconv._core.overlap import overlaps
 
 X = np.random.default_rng(0).random((6, 2, 8, 8), np.float32)
+LINK = "link.zarr" if SYMLINKS else "STORE.zarr"  # another name, which on Windows differs only in case
 BANK = fc.FilterBank(np.ones((2, 2, 3, 3), np.float32), padding=1)
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,8 @@ def zarr():
     group = zarr.open_group("store.zarr")
     for name in "x", "x2":
         group.create_array(f"inner/{name}", data=X)
-    os.symlink("store.zarr", "link.zarr")
+    if SYMLINKS:
+        os.symlink("store.zarr", LINK)
     return zarr
 
 
@@ -69,20 +70,20 @@ def through_fsspec(url):
 
 
 def through_obstore(zarr):
-    store = pytest.importorskip("obstore.store").LocalStore("link.zarr")
+    store = pytest.importorskip("obstore.store").LocalStore(LINK)
     return zarr.open_array(zarr.storage.ObjectStore(store), path="inner/x")
 
 
 ZARR_HANDLES = {
     "relative": lambda zarr: zarr.open_array("store.zarr/inner/x"),
     "dots": lambda zarr: zarr.open_array("./store.zarr/inner/../inner/x/"),
-    "link": lambda zarr: zarr.open_array("link.zarr/inner/x"),
+    "link": lambda zarr: zarr.open_array(f"{LINK}/inner/x"),
     "member": lambda zarr: zarr.open_group("store.zarr", mode="r")["inner"]["x"],
     "wrapped store": lambda zarr: zarr.open_array(
-        zarr.storage.WrapperStore(zarr.storage.LocalStore("link.zarr")), path="inner/x"
+        zarr.storage.WrapperStore(zarr.storage.LocalStore(LINK)), path="inner/x"
     ),
     "file URL": through_fsspec("file://{}/store.zarr/inner/x"),
-    "local URL": through_fsspec("local://{}/link.zarr/inner/x"),
+    "local URL": through_fsspec("local://{}/" + LINK + "/inner/x"),
     "cached URL": through_fsspec("simplecache::file://{}/store.zarr/inner/x"),
     "obstore": through_obstore,
 }
@@ -234,7 +235,7 @@ def test_xarray_over_a_file(engine, chunks):
 
 def test_a_dask_graph_over_a_store(zarr, hdf5):
     da = pytest.importorskip("dask.array")
-    group = zarr.open_group("link.zarr/inner")
+    group = zarr.open_group(f"{LINK}/inner")
     for x, out, beside in [
         (da.from_zarr("store.zarr", "inner/x"), group["x"], group["x2"]),
         (da.from_zarr(group["x"], inline_array=True), group["x"], group["x2"]),

@@ -9,11 +9,9 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 from processes import run_python
+from systems import linux_only, posix_only
 
 import fastconv as fc
-
-forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 # A call that is large enough to start the pool, and a check that it still gives the first answer.
 WORK = """
@@ -45,7 +43,7 @@ def test_sixteen_threads_share_one_bank():
         assert list(threads.map(wrong_results, range(16))) == [[]] * 16
 
 
-@pytest.mark.parametrize("method", [pytest.param("fork", marks=forks), "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=posix_only), "spawn"])
 def test_a_child_process_works_after_the_parent_has(method):
     run_python(
         WORK
@@ -58,7 +56,7 @@ assert all(np.array_equal(result, first) for result in results) and works()
     )
 
 
-@forks
+@posix_only
 def test_a_fork_in_the_middle_of_another_threads_call():
     run_python(
         WORK

@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pictures import idx_bytes, stripes, write_folder
 from PIL import Image
 from scipy.io import savemat
+from systems import SYMLINKS
 
 from fastconv import datasets
 from fastconv._io.pixels import to_unit_floats
@@ -38,7 +39,8 @@ def test_class_folders_among_clutter(tmp_path):
         (tmp_path / clutter).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / clutter).write_text("not an image")
     (tmp_path / "empty").mkdir()
-    (tmp_path / "down/loop").symlink_to(tmp_path)
+    if SYMLINKS:
+        (tmp_path / "down/loop").symlink_to(tmp_path)
     Image.fromarray(IMAGES[0]).save(tmp_path / "cover.png")
     order = [0, 2, 4, 1, 3, 5]
     assert_holds(datasets.load(tmp_path, "train"), IMAGES[order], NAMES[order])

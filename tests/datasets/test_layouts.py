@@ -5,6 +5,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+from systems import slashed
 
 from fastconv import datasets
 from fastconv.datasets import FileFormatError
@@ -18,7 +19,7 @@ def touch(root, names):
 
 def found(root, split):
     data = datasets.load(root, split)
-    return os.path.relpath(data.root, root), None if data.labels is None else data.classes.tolist()
+    return slashed(os.path.relpath(data.root, root)), None if data.labels is None else data.classes.tolist()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_every_file_is_used_or_accounted_for(tmp_path):
     touch(tmp_path, "train/a/1.png train/b/1.png train/c/1 train/2.png test/a/1.raw test/a/2.png x/3.png")
     touch(tmp_path, "train/a/.DS_Store train/a/Thumbs.db")
     left = datasets.load(tmp_path, "train").passed_over + datasets.load(tmp_path, "test").passed_over
-    assert {os.path.relpath(path, tmp_path): reason for path, reason in left} == {
+    assert {slashed(os.path.relpath(path, tmp_path)): reason for path, reason in left} == {
         "train/c/1": "not named as an image",
         "test/a/1.raw": "not named as an image",
         "train/2.png": "in no class folder",

@@ -62,7 +62,7 @@ def test_the_profile_goes_to_standard_error(python):
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"), [([], "needs a script"), (["gone.py"], "gone.py: No such"), (["-m", "gone"], "gone")]
+    ("words", "cause"), [([], "needs a script"), (["gone.py"], "gone.py: "), (["-m", "gone"], "gone")]
 )
 def test_a_missing_program_is_one_line(python, words, cause):
     status, _, complaint = python("", "-m", "fastconv", "run", *words)

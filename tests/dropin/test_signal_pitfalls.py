@@ -68,7 +68,7 @@ def test_direct_sums_keep_zeros_and_counts_exact(function):
 def test_integers_never_pass_through_inexact_floats(method):
     a = [314159265, 1]
     assert signal.convolve(a, a, method=method).tolist() == [98696043785340225, 628318530, 1]
-    for dtype, bits in [("b", 7), ("H", 16), ("i", 15), ("l", 16), ("l", 24), ("L", 64)]:
+    for dtype, bits in [("b", 7), ("H", 16), ("i", 15), ("i8", 16), ("i8", 24), ("u8", 64)]:
         a = np.random.default_rng(0).integers(0, 2**bits, 3000, dtype)
         assert_array_equal(signal.convolve(a, a, method=method), np.convolve(a, a), strict=True)
 

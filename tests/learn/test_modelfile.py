@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import LinearSVC
+from systems import posix_only
 
 from fastconv import learn, modelfile
 from fastconv.datasets import FileFormatError
@@ -100,6 +101,7 @@ def test_a_failure_at_the_last_moment(earlier, monkeypatch, failure):
         learn.save(learn.ZCA(), earlier)
 
 
+@posix_only
 def test_running_out_of_room_midway(earlier):
     script = (
         "import resource, sys, numpy; from fastconv.modelfile import save;"
@@ -109,6 +111,7 @@ def test_running_out_of_room_midway(earlier):
     assert result.stderr.endswith(f"File too large: '{earlier}'\n")
 
 
+@posix_only
 def test_saving_keeps_links_and_permissions(tmp_path):
     (tmp_path / "real").touch(0o600)
     (tmp_path / "link").symlink_to("real")

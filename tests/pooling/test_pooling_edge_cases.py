@@ -1,11 +1,11 @@
 """Pooling on inputs that break other libraries, on large ones, beside torch, and on bad ones."""
 
-import ctypes
-import mmap
+from functools import partial
 
 import numpy as np
 import pooling_reference as ref
 import pytest
+import systems
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -141,19 +141,7 @@ def test_long_windows(isa, dtype, channels):
 @settings(max_examples=80)
 @given(ref.cases((2,), dilated=True), st.sampled_from(["f4", "f8", "u1", "i2"]), st.booleans(), st.booleans())
 def test_no_access_past_either_end(isa, case, dtype, last, at_end):
-    def fenced(array):
-        size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-        for offset in (0, mmap.PAGESIZE + size):
-            assert (
-                ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0)
-                == 0
-            )
-        start = mmap.PAGESIZE + at_end * (size - array.nbytes)
-        copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-        copy[...] = array
-        return copy
-
+    fenced = partial(systems.fenced, at_end=at_end)
     x, layout = ref.to_layout(ref.random_array(0, case.shape, dtype), last), "NHWC" if last else "NCHW"
     arguments = (*case.arguments, case.dilation, case.ceil_mode)
     for pool, given_arguments in ((fc.avg_pool2d, case.arguments), (fc.max_pool2d, arguments)):

@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+from systems import linux_only
 from test_streaming import BANK, IMAGES, WEIGHT
 
 import fastconv as fc
@@ -85,7 +86,7 @@ def test_one_image_through_map_overlap():
     np.testing.assert_allclose(lazy.compute(), expected, atol=1e-15)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="reads /proc")
+@linux_only
 def test_a_cluster_survives_a_killed_worker(tmp_path):
     distributed = pytest.importorskip("distributed")
     rng = np.random.default_rng(0)

@@ -6,8 +6,6 @@ Each seed draws one problem. It runs on every instruction set, with its arrays l
 and then with one argument spoiled. A failure prints the seed that repeats it.
 """
 
-import ctypes
-import mmap
 import sys
 import traceback
 import warnings
@@ -16,6 +14,7 @@ from collections import Counter
 import numpy as np
 from pooling_reference import VIEWS, stored_as
 from random_problems import FAMILIES, Draw
+from systems import fenced
 
 from fastconv._core import machine
 
@@ -69,26 +68,6 @@ SPOILED_ARRAYS = [
     lambda a: "image.png",
     lambda a: [[1, 2], [3]],
 ]
-
-
-def forbid(address, size):
-    if sys.platform == "win32":
-        no_access, previous = 1, ctypes.c_ulong()
-        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(previous))
-    else:
-        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
-
-
-def fenced(array, at_end):
-    """A copy beside an unreadable page, which catches overruns without a sanitizer."""
-    page = mmap.PAGESIZE
-    size = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for start in (0, page + size):
-        forbid(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page))
-    copy = np.ndarray(array.shape, array.dtype, memory, page + (size - array.nbytes) * at_end)
-    copy[...] = array
-    return copy
 
 
 def laid_out(value, draw):
