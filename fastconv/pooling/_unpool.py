@@ -141,7 +141,7 @@ def plan_unpooling(
     sizes, pooled = (whole[spatial.start : spatial.stop] for whole in (shape, selector.shape))
     batch = (math.prod(shape) // math.prod(sizes) // channels, channels, *sizes)
     pairs = selector.abutting and all(window.kernel == 2 for window in pooling.windows)
-    if pairs and 2 * channels * selector.dtype.itemsize <= selector.machine.vector_bytes:
+    if pairs and not largest and 2 * channels * selector.dtype.itemsize <= selector.machine.vector_bytes:
         return None
     if unpool := _by_strips(batch, pooled, pooling.windows, selector):
         return unpool, channels

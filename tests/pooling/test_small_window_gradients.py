@@ -58,10 +58,21 @@ def test_any_small_window(isa, case, dtype, last, special):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
-    ("kernel", "stride", "padding"), [(2, 2, 1), (3, 1, 1), (3, 2, 1), (3, 3, 0), (7, 2, 3)]
+    ("kernel", "stride", "padding"), [(2, 2, 0), (2, 2, 1), (3, 1, 1), (3, 2, 1), (3, 3, 0), (7, 2, 3)]
 )
 def test_bands_of_a_tall_map(isa, kernel, stride, padding, last):
     check(ref.Case((1, 40, 150, 45), (kernel,) * 2, (stride,) * 2, (padding,) * 2, (1, 1)), "f4", last, True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_ties_in_two_by_two_windows(isa, dtype, channels):
+    case = ref.Case((2, channels, 21, 37), (2, 2), (2, 2), ((0, 0), (1, 0)), (1, 1))
+    x = np.random.default_rng(0).integers(0, 2, case.shape).astype(dtype)
+    _, where = ref.max_pool(x, case)
+    dy = ref.random_array(1, where.shape, dtype)
+    dx = fc.max_pool2d_backward(ref.stored_as(dy, "last"), ref.stored_as(x, "last"), *case.arguments)
+    np.testing.assert_array_equal(dx, ref.scatter(dy, where, x.shape))
 
 
 @pytest.mark.parametrize("value", [0, -np.inf])

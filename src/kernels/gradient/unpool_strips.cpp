@@ -29,7 +29,10 @@ class StripWalker {
         plan_(job.plan),
         band_(band),
         strip_(job.strips[number]),
-        top_(input_position(plan_.vertical, band.first)) {
+        top_(input_position(plan_.vertical, band.first)),
+        fetch_step_(job.plan.row_size / job.plan.strips + 1),
+        fetched_(job.plan.ahead - strip_.input +
+                 (job.plan.strips - 1 - number) * (band.last - band.first) * stride() * fetch_step_) {
     const char* table = job.permutations + number * (columns() + covers()) * kVectorBytes;
     for_each(columns(), [&](int j) { __builtin_memcpy(taps_ + j, table + j * kVectorBytes, kVectorBytes); });
     table += columns() * kVectorBytes;
@@ -70,6 +73,32 @@ class StripWalker {
     });
   }
 
+  // Whole 2x2 windows need no places: each lane compares with the other column of its window. Returns false
+  // if there may be a NaN, for which this is wrong.
+  FC_INLINE bool route_in_pairs(Index plane) const {
+    const Vec<int> words = lane_numbers<int>();
+    const Vec<int> left = windows_[0](taps_[0](words)), right = windows_[0](taps_[1](words));
+    const Vec<int> others = left == words ? right : left;
+    Permutation<T> other;
+    __builtin_memcpy(static_cast<void*>(&other), &others, sizeof others);
+    const Places wins_ties = (Places)(left == words);
+    const Index width = plan_.row_size;
+    const T* x = reinterpret_cast<const T*>(job_.x) + start(plane);
+    const T* later = x + fetched_;
+    Vec<T> total{};
+    walk(plane, [&](Index, Vec<T> share, Vec<T>* sums) FC_LAMBDA_INLINE {
+      const Vec<T> upper = load_first<T>(x, strip_.inputs), lower = load_first<T>(x + width, strip_.inputs);
+      fetch(later), fetch(later);
+      x += 2 * width, total += upper + lower;
+      const auto above = max(upper, other(upper)) >= max(lower, other(lower));
+      const Vec<T> mine = above ? upper : lower, rival = other(mine), whole = windows_[0](share);
+      const Vec<T> tied = mine == rival ? (Vec<T>)((Places)whole & wins_ties) : Vec<T>{};
+      const Vec<T> column = mine > rival ? whole : tied;
+      sums[0] = above ? column : Vec<T>{}, sums[1] = above ? Vec<T>{} : column;
+    });
+    return !any_nan(total);
+  }
+
  private:
   FC_INLINE Index rows() const { return Side ? Side : plan_.vertical.kernel; }
   FC_INLINE Index stride() const { return Side ? Stride : plan_.vertical.stride; }
@@ -78,6 +107,8 @@ class StripWalker {
   FC_INLINE Index start(Index plane) const {
     return (plane * plan_.rows + top_) * plan_.row_size + strip_.input;
   }
+
+  FC_INLINE void fetch(const T*& later) const { __builtin_prefetch(later), later += fetch_step_; }
 
   template <int First = 0, class Visit>
   static FC_INLINE void for_each(Index count, Visit visit) {
@@ -92,6 +123,7 @@ class StripWalker {
   FC_INLINE bool largest_in_columns(Index plane, Vec<T>* values, Places* places) const {
     const Index width = plan_.row_size;
     const T* x = reinterpret_cast<const T*>(job_.x) + start(plane);
+    const T* later = x + fetched_;
     Vec<T> total{};
     for (Index step = 0, y = top_; step < band_.last - band_.first;
          ++step, y += stride(), x += stride() * width) {
@@ -111,7 +143,7 @@ class StripWalker {
       const Index skipped = max<Index>(-y, 0);
       const bool whole = !Careful && y >= 0 && y + rows() <= plan_.rows;
       whole ? find(0, rows()) : find(skipped, min(rows(), plan_.rows - y) - skipped);
-      for_each(stride(), [&](int i) FC_LAMBDA_INLINE { __builtin_prefetch(x + i * width + plan_.ahead); });
+      for_each(stride(), [&](int) FC_LAMBDA_INLINE { fetch(later); });
     }
     return any_nan(total);
   }
@@ -136,13 +168,14 @@ class StripWalker {
     const T* dy = reinterpret_cast<const T*>(job_.dy) + strip_.output +
                   (plane * plan_.output_rows + band_.first) * plan_.output_row_size;
     T* dx = reinterpret_cast<T*>(job_.dx) + start(plane);
+    const T* later = dx + fetched_;
     Vec<T> sums[2 * kMost] = {};
     T elsewhere[L];  // takes the rows of other bands
     std::uint64_t y = top_ - band_.top;
     const auto write = [&](int i) FC_LAMBDA_INLINE {
       T* target = y++ < std::uint64_t(band_.bottom - band_.top) ? dx : elsewhere;
       store_first(advance(target, 0), sums[i], strip_.written);
-      __builtin_prefetch(dx + plan_.ahead, 1);
+      fetch(later);
       dx += plan_.row_size;
     };
     for (Index step = 0; step < band_.last - band_.first; ++step, dy += plan_.output_row_size) {
@@ -163,16 +196,17 @@ class StripWalker {
   const Band band_;
   const UnpooledStrip strip_;
   const Index top_;  // the first row that the first window would read
+  // Between them the strips fetch a later band from end to end, which memory likes better than their order.
+  const Index fetch_step_, fetched_;
   Permutation<T> taps_[kMost], windows_[kMost];
 };
 
 template <class T, bool Largest, int Side, int Stride>
-FC_NOINLINE void unpool_strip(const Unpooling& given, const Band& band, Index number) {
-  const Unpooling job = given;  // which stores cannot alias
+FC_NOINLINE void unpool_strip(const Unpooling& job, const Band& band, Index number) {
   const StripWalker<T, Side, Stride> walker(job, band, number);
   for (Index plane = band.plane, end = plane + band.planes; plane < end; ++plane) {
     if constexpr (Largest) {
-      walker.route_to_largest(plane);
+      if (Side != 2 || !walker.route_in_pairs(plane)) walker.route_to_largest(plane);
     } else {
       walker.spread_means(plane);
     }
@@ -186,7 +220,9 @@ Status unpool_as(const Unpooling& job) {
   const auto is = [&](Index side, Index stride) {
     return down.kernel == side && across.kernel == side && down.stride == stride && across.stride == stride;
   };
-  const auto unpool = is(3, 1)   ? unpool_strip<T, Largest, 3, 1>
+  const bool pairs = is(2, 2) && down.before == 0 && 2 * plan.output_rows <= plan.rows;
+  const auto unpool = pairs      ? unpool_strip<T, Largest, 2, 2>
+                      : is(3, 1) ? unpool_strip<T, Largest, 3, 1>
                       : is(3, 2) ? unpool_strip<T, Largest, 3, 2>
                       : is(3, 3) ? unpool_strip<T, Largest, 3, 3>
                                  : unpool_strip<T, Largest, 0, 0>;

@@ -84,16 +84,19 @@ void reduce_runs(const char* source, char* target, const Windows& windows) {
   const auto in_last = lane_numbers<Bits<T>>() < Bits<T>(windows.kernel - whole * L);
   Vec<T> totals[L] = {};
   for (Index left = windows.count; left > 0; left -= L, target += kVectorBytes) {
-    for (Index i = 0, count = min<Index>(left, L); i < count; ++i, source += step) {
-      Vec<T> total = in_last ? load_run<T>(source + whole * kVectorBytes) : Op::identity();
-      if (whole > 12) {
-        total = Op::combine(reduce_vectors<Op>(source, whole), total);
-      } else {
-        for (Index v = whole - 1; v >= 0; --v)
-          total = Op::combine(load_run<T>(source + v * kVectorBytes), total);
+    const auto reduce = [&](Index vectors) FC_LAMBDA_INLINE {
+      for (Index i = 0, count = min<Index>(left, L); i < count; ++i, source += step) {
+        Vec<T> total = in_last ? load_run<T>(source + vectors * kVectorBytes) : Op::identity();
+        if (vectors > 12) {
+          total = Op::combine(reduce_vectors<Op>(source, vectors), total);
+        } else {
+          for (Index v = vectors - 1; v >= 0; --v)
+            total = Op::combine(load_run<T>(source + v * kVectorBytes), total);
+        }
+        totals[i] = total;
       }
-      totals[i] = total;
-    }
+    };
+    whole == 3 && std::is_floating_point_v<T> ? reduce(3) : reduce(whole);  // 7x7 maps end most networks
     Vec<T> tree[2 * L - 1];
     FC_UNROLL
     for (int i = 0; i < L; ++i) tree[i] = totals[i];
