@@ -41,13 +41,13 @@ def enter(name: str, setup: Setup, trial: Trial, place: int = 0) -> Contender:
     """Set a contender up and check its result."""
     call = setup()
     wait_until_idle()
-    start = time.perf_counter()
+    start, work = time.perf_counter(), time.process_time()
     result = call()
-    seconds = time.perf_counter() - start
+    seconds, work = time.perf_counter() - start, time.process_time() - work
     error = trial.error(result) if trial.error else None
     if error is not None and not error <= trial.tolerance:
         raise AssertionError(f"{name} is wrong: its error is {error:.1e}, over {trial.tolerance:.0e}")
-    if seconds > LONG_CALL:
+    if min(seconds, work) > LONG_CALL:  # and not a short call in a process that was held up
         return Contender(name, call, error, seconds, place, [seconds], spent=float("inf"))
     return Contender(name, call, error, seconds, place)
 

@@ -5,10 +5,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -78,20 +78,18 @@ def _helpers(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count)
 
 
+def side_by_side(function: Callable[[Any], Any], parts: Sequence[Any]) -> list[Any]:
+    """A thread for each part, of which this one takes the first."""
+    tasks = [_helpers(len(parts) - 1).submit(function, part) for part in parts[1:]]
+    return [function(parts[0]), *(task.result() for task in tasks)]
+
+
 def one_read(array: np.ndarray, threads: int) -> Callable[[], Any]:
     """The quickest way at hand to read a contiguous array once, on so many threads: a pool's floor."""
     values = array.ravel("K")
     if threads == 1:
         return values.max
-    first, *rest = np.array_split(values, threads)
-
-    def in_parts() -> None:
-        tasks = [_helpers(threads - 1).submit(part.max) for part in rest]
-        first.max()
-        for task in tasks:
-            task.result()
-
-    calls = [values.max, in_parts]
+    calls = [values.max, partial(side_by_side, np.max, np.array_split(values, threads))]
     if torch := sys.modules.get("torch"):  # its workers start sooner than Python's
         calls.append(torch.from_numpy(values).amax)
     return min(calls, key=lambda call: best_time(call, 0.002))

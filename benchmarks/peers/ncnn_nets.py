@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from benchmarks.case import Call, Setup, installed
 from benchmarks.layer import Layer
+from benchmarks.timing import side_by_side
 
 # Parameters go by number in ncnn's files.
 ACTIVATION, RELU6 = 9, {9: 3, -23310: "2,0.0,6.0"}
@@ -71,11 +73,14 @@ def _describe(nodes: Sequence[Node]) -> str:
     return "".join(" ".join(map(str, line)) + "\n" for line in head + lines)
 
 
-def _call(nodes: Sequence[Node], x: np.ndarray, threads: int, without: Sequence[str] = ()) -> Call:
+def _call(
+    nodes: Sequence[Node], x: np.ndarray, threads: int, apart: bool, without: Sequence[str] = ()
+) -> Call:
+    """If they work `apart`, each thread takes whole images."""
     import ncnn
 
     net = ncnn.Net()
-    net.opt.num_threads = threads
+    net.opt.num_threads = 1 if apart else threads
     for option in (*LOWER_PRECISIONS, "vulkan_compute", *without):
         if hasattr(net.opt, f"use_{option}"):
             setattr(net.opt, f"use_{option}", False)
@@ -92,7 +97,13 @@ def _call(nodes: Sequence[Node], x: np.ndarray, threads: int, without: Sequence[
         extractor.input("n0", ncnn.Mat(image))
         return np.asarray(extractor.extract(f"n{len(nodes) - 1}")[1])
 
-    return lambda: [one(image) for image in x]
+    parts = np.array_split(x, threads if apart else 1)
+    return lambda: list(chain(*side_by_side(lambda part: [one(image) for image in part], parts)))
+
+
+def ways_to_share(images: int, threads: int) -> list[bool]:
+    """Whether the threads work apart, with the likelier way first."""
+    return [True, False] if 1 < threads <= images else [False]
 
 
 def layer_setups(layer: Layer, arrays: Sequence[np.ndarray], threads: int) -> Iterator[Setup]:
@@ -109,19 +120,20 @@ def layer_setups(layer: Layer, arrays: Sequence[np.ndarray], threads: int) -> It
     if layer.pool:
         nodes.append(_pooling(nodes[-1], layer.pool, layer.pool_size, layer.pool_size))
 
-    def setup(*without: str) -> Call:
-        call = _call(nodes, x, threads, without)
+    def setup(apart: bool, *without: str) -> Call:
+        call = _call(nodes, x, threads, apart, without)
         return (lambda: [means[:, None, None] for means in call()]) if layer.pool_grid else call
 
-    yield setup
+    ways = ways_to_share(len(x), threads)
+    yield from (partial(setup, apart) for apart in ways)
     if (layer.kernel, layer.stride, layer.dilation, layer.groups) == (3, 1, 1, 1) and layer.batch[1] > 8:
         tiles = [f"winograd{tile}_convolution" for tile in (23, 43, 63)]
-        yield from (partial(setup, *tiles[:kept], *tiles[kept + 1 :]) for kept in range(3))
+        yield from (partial(setup, ways[0], *tiles[:kept], *tiles[kept + 1 :]) for kept in range(3))
     elif layer.groups == 1:
-        yield partial(setup, "winograd_convolution", "sgemm_convolution")
+        yield partial(setup, ways[0], "winograd_convolution", "sgemm_convolution")
 
 
-def model_call(model: Any, x: Any, threads: int) -> Call:
+def model_call(model: Any, x: Any, threads: int, apart: bool) -> Call:
     """A classifier from peers/models.py, with its batch norms and activations folded in."""
     from torch import fx, nn
     from torch.fx.passes.shape_prop import ShapeProp
@@ -167,4 +179,4 @@ def model_call(model: Any, x: Any, threads: int) -> Call:
             raise NotImplementedError(f"no ncnn layer for {step.target}")
         results[step] = result
         nodes += [result] * all(result is not node for node in nodes)
-    return _call(nodes, x.numpy(), threads)
+    return _call(nodes, x.numpy(), threads, apart)

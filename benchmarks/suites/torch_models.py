@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.case import Call, Case, Setup, Suite, Trial, Way, error_against, installed
 from benchmarks.peers.graphs import Engine, engines
-from benchmarks.peers.ncnn_nets import model_call
+from benchmarks.peers.ncnn_nets import model_call, ways_to_share
 
 # The input, the batches' sizes, and the targets over torch and over the engines.
 CASES = {
@@ -63,7 +63,11 @@ def trial(name: str, batch: int, against_engines: bool, threads: int) -> Trial:
     peers: list[tuple[str, Setup]] = [("torch", partial(in_layout, model, x, last)) for last in (True, False)]
     if against_engines:
         peers = [(peer, partial(exported, run, model, x, threads)) for peer, run in engines(np.dtype("f4"))]
-        peers += [("ncnn", partial(model_call, model, x, threads))] * installed("ncnn")
+        peers += [
+            ("ncnn", partial(model_call, model, x, threads, apart))
+            for apart in ways_to_share(batch, threads)
+            if installed("ncnn")
+        ]
     return Trial(
         {"accelerate": Way(partial(accelerated, model, x))}, peers, error_against(model(x[:1]), slice(1))
     )
