@@ -30,39 +30,95 @@ struct WindowRun {
   }
 };
 
-// For any window and any values, a lane at a time.
+// For any window and any values. Several vectors are searched together, since each comparison waits for the
+// last, and the shares are then added a lane at a time.
 template <class T>
-FC_INLINE void add_at_largest(const WindowRun<T>& run, Index at, const T* dy, Index lanes) {
-  const auto for_each = [&](Index first, Index last, auto visit) FC_LAMBDA_INLINE {
-    for (Index y = first; y < last; ++y) {
-      for (Index j = 0, place = y * run.row_step; j < run.columns; ++j, place += run.column_step)
-        visit(place);
-    }
-  };
-  const auto tap = [&](Index place) FC_LAMBDA_INLINE { return load_first<T>(run.x + at + place, lanes); };
-  Bits<T> found[kLanes<T>];
-  store(found,
-        find_largest<T>([&](auto visit) FC_LAMBDA_INLINE { for_each(0, run.rows, visit); }, tap).place);
-  const Bits<T>* places = advance(&found[0], 0);  // loading them is quicker than taking them from lanes
-  T* dx = run.dx + at;
-  if (!run.adds)
-    for_each(run.first_row, run.last_row,
-             [&](Index place) FC_LAMBDA_INLINE { store_first(dx + place, Vec<T>{}, lanes); });
-  if (lanes == kLanes<T> && run.last_row - run.first_row == run.rows) {
-    FC_UNROLL
-    for (int i = 0; i < kLanes<T>; ++i) dx[places[i] + i] += dy[i];
-    return;
+class LaneScatter {
+  static constexpr int kTogether = 4;
+
+ public:
+  explicit LaneScatter(const WindowRun<T>& run) : run_(run) {}
+
+  FC_INLINE void add(Index at, const T* dy, Index lanes) {
+    waiting_[count_++] = {at, lanes, dy};
+    if (count_ == kTogether) flush();
   }
-  T elsewhere = 0;
-  const Index first = run.first_row * run.row_step, owned = (run.last_row - run.first_row) * run.row_step;
-  for (Index i = 0; i < lanes; ++i)
-    *(std::uint64_t(places[i] - first) < std::uint64_t(owned) ? dx + places[i] + i : &elsewhere) += dy[i];
-}
+
+  FC_NOINLINE void flush() {
+    if (count_ == 0) return;
+    for (int i = count_; i < kTogether; ++i) waiting_[i] = waiting_[0];
+    Bits<T> places[kTogether][kLanes<T>];
+    search(places);
+    for (int i = 0; i < count_; ++i) scatter(waiting_[i], places[i]);
+    count_ = 0;
+  }
+
+ private:
+  struct Vector {
+    Index at, lanes;
+    const T* dy;
+  };
+
+  template <class Visit>
+  FC_INLINE void for_each_tap(Index first_row, Index last_row, Visit visit) const {
+    for (Index y = first_row, step = run_.column_step, columns = run_.columns; y < last_row; ++y) {
+      for (Index j = 0, place = y * run_.row_step; j < columns; ++j, place += step) visit(place);
+    }
+  }
+
+  FC_INLINE void search(Bits<T> (*places)[kLanes<T>]) const {
+    const auto tap = [&](int i, Index place) FC_LAMBDA_INLINE {
+      return load_first<T>(run_.x + waiting_[i].at + place, waiting_[i].lanes);
+    };
+    const auto each_tap = [&](auto visit) FC_LAMBDA_INLINE { for_each_tap(0, run_.rows, visit); };
+    Choice<T> best[kTogether];
+    Vec<T> sum{};
+    FC_UNROLL
+    for (int i = 0; i < kTogether; ++i) best[i].value = tap(i, 0), best[i].place = Vec<Bits<T>>{};
+    each_tap([&](Index place) FC_LAMBDA_INLINE {
+      const Vec<Bits<T>> here = in_register(broadcast(Bits<T>(place)));
+      Vec<T> values[kTogether];
+      FC_UNROLL
+      for (int i = 0; i < kTogether; ++i) best[i].offer_number(values[i] = tap(i, place), here);
+      sum += (values[0] + values[1]) + (values[2] + values[3]);
+    });
+    FC_UNROLL
+    for (int i = 0; i < kTogether; ++i) store(places[i], best[i].place);
+    for (int i = 0; any_nan(sum) && i < count_; ++i)
+      store(places[i], find_largest<T>(each_tap, [&](Index place) { return tap(i, place); }).place);
+  }
+
+  FC_INLINE void scatter(const Vector vector, const Bits<T>* places) const {
+    T* dx = run_.dx + vector.at;
+    if (!run_.adds) {
+      for_each_tap(run_.first_row, run_.last_row,
+                   [&](Index place) FC_LAMBDA_INLINE { store_first(dx + place, Vec<T>{}, vector.lanes); });
+    }
+    const Index rows = run_.last_row - run_.first_row;
+    if (rows == run_.rows) {
+      FC_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) {
+        if (i == vector.lanes) break;
+        dx[places[i] + i] += vector.dy[i];
+      }
+      return;
+    }
+    T elsewhere = 0;
+    const std::uint64_t first = run_.first_row * run_.row_step, owned = rows * run_.row_step;
+    for (Index i = 0; i < vector.lanes; ++i)
+      *(places[i] - first < owned ? dx + places[i] + i : &elsewhere) += vector.dy[i];
+  }
+
+  const WindowRun<T>& run_;
+  Vector waiting_[kTogether];
+  int count_ = 0;
+};
 
 template <class T>
-FC_NOINLINE void scatter_by_lanes(const WindowRun<T> run) {
-  run.for_each_vector([&](Index at, const T* dy, Index lanes)
-                          FC_LAMBDA_INLINE { add_at_largest(run, at, dy, lanes); });
+FC_NOINLINE void scatter_by_lanes(const WindowRun<T>& run) {
+  LaneScatter<T> lanes(run);
+  run.for_each_vector([&](Index at, const T* dy, Index count) FC_LAMBDA_INLINE { lanes.add(at, dy, count); });
+  lanes.flush();
 }
 
 // Small windows write all their taps, a vector at a time. One that the edge cuts short repeats its last.

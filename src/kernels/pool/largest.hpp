@@ -16,6 +16,10 @@ struct Choice {
     const auto wins = (other > value) | (other != other);
     place = wins ? where : place, value = wins ? other : value;
   }
+
+  FC_INLINE void offer_number(Vec<T> other, Vec<Bits<T>> where) {
+    place = other > value ? where : place, value = max(other, value);
+  }
 };
 
 // for_each(visit) calls visit(place) for every tap in order, from place 0, and tap(place) loads one.
@@ -26,8 +30,7 @@ FC_INLINE Choice<T> largest_if_no_nan(ForEach for_each, Tap tap, Vec<T>& sum) {
   for_each([&](Index place) FC_LAMBDA_INLINE {
     if (__builtin_constant_p(place) && place == 0) return;
     const Vec<T> value = tap(place);
-    best.place = value > best.value ? broadcast(Bits<T>(place)) : best.place;
-    best.value = max(value, best.value);
+    best.offer_number(value, broadcast(Bits<T>(place)));
     if constexpr (std::is_floating_point_v<T>) sum += value;
   });
   return best;
