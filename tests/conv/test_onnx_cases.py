@@ -64,9 +64,14 @@ def test_max_pool(case):
 @cases_of("AveragePool")
 def test_average_pool(case):
     attributes, (x,), (expected,) = unpack(case)
-    if case.name.endswith("dilations_large_count_include_pad_is_1_ceil_mode_is_True"):
-        # Unlike ONNX Runtime, torch and fastconv, this case counts what ceil_mode adds as padding.
-        attributes["pads"] = [0, 0, 0, 1, 1, 1]
+    if attributes.get("count_include_pad") and attributes.get("ceil_mode"):
+        # ONNX then divides every window by the kernel's size, so what ceil_mode adds is padding too.
+        # torch and ONNX Runtime do not count it, and nor does our ceil_mode.
+        before, after = np.transpose(padding_of(attributes, x))
+        sizes, strides = before + x.shape[2:], np.array(attributes["strides"])
+        spare = sizes + after - (np.array(attributes["kernel_shape"]) - 1) * attributes["dilations"] - 1
+        overhang = -spare % strides
+        attributes |= {"pads": [*before, *(after + overhang * (spare + overhang < sizes))], "ceil_mode": 0}
     y = pool("avg", attributes, x, count_include_pad=attributes.get("count_include_pad", 0))
     np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)
 
