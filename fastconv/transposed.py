@@ -31,7 +31,7 @@ _DOC = """The transpose of conv{n}d, with torch's arguments: each input adds a w
     """
 
 
-class _Layer:
+class TransposedLayer:
     def __init__(
         self,
         spatial: int,
@@ -129,7 +129,7 @@ def _transposed_convolution(spatial: int, axes: str) -> Callable[..., np.ndarray
         out: np.ndarray | None = None,
         workers: int | None = None,
     ) -> np.ndarray:
-        layer = _Layer(
+        layer = TransposedLayer(
             spatial, False, as_array(weight, "weight"), None if bias is None else as_array(bias, "bias"),
             stride=stride, padding=padding, output_padding=output_padding, groups=groups, dilation=dilation,
             activation=activation, negative_slope=negative_slope, layout=layout,
@@ -175,7 +175,9 @@ class TransposedBank:
             "dilation": dilation, "activation": activation, "negative_slope": negative_slope,
             "layout": layout,
         }  # fmt: skip
-        self._layer = _Layer(weight.ndim - 2 if 3 <= weight.ndim <= 5 else 2, True, weight, bias, **options)
+        self._layer = TransposedLayer(
+            weight.ndim - 2 if 3 <= weight.ndim <= 5 else 2, True, weight, bias, **options
+        )
         self._options = {name: plain_values(value) for name, value in options.items()}
 
     def __call__(self, x: ArrayLike, out: np.ndarray | None = None, workers: int | None = None) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from fastconv._io.extras import needs_extra
@@ -19,11 +20,15 @@ _INFERENCE_ONLY = "fastconv.torch is for inference only"
 
 
 class Accelerated(torch.nn.Module):
-    """What `accelerate` returns. Its attributes and its state dict are those of the model that it copied."""
+    """What `accelerate` returns. Its attributes, items and state dict are those of its copy of the model."""
+
+    _model: Any
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self._modules["_model"], self.training = model, False
+        # Without tables of its own, it finds the model's, so parameters and children keep their names.
+        del vars(self)["_modules"], vars(self)["_parameters"], vars(self)["_buffers"]
+        vars(self).update(_model=model, training=False)
         compile_modules(model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -41,12 +46,15 @@ class Accelerated(torch.nn.Module):
     def train(self, mode: bool = True) -> Accelerated:
         if mode:
             raise RuntimeError(f"{_INFERENCE_ONLY}: train the original model, and accelerate it again")
-        return super().train(False)
+        self._model.train(False)
+        return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        if "destination" in kwargs:  # a parent is asking, and will load by the full names
-            return super().state_dict(*args, **kwargs)
         return self._model.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """A parent's load_state_dict comes through here."""
+        self._model._load_from_state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         result = self._model.load_state_dict(*args, **kwargs)
@@ -56,27 +64,44 @@ class Accelerated(torch.nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Every change of type or device comes through here."""
         with torch.inference_mode(False):
-            super()._apply(*args, **kwargs)
+            self._model._apply(*args, **kwargs)
         compile_modules(self._model)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if torch.is_inference_mode_enabled():  # weights made in it do not count their changes
-            self._modules["_model"] = copy_model(self._model)
+            vars(self)["_model"] = copy_model(self._model)
         compile_modules(self._model)
 
     def __getattr__(self, name: str) -> Any:
-        if "_modules" not in vars(self) or name.startswith("__"):
+        if "_model" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        model = self._modules["_model"]
-        return model if name == "_model" else getattr(model, name)
+        return getattr(self._model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or hasattr(type(self), name):
-            super().__setattr__(name, value)
+            object.__setattr__(self, name, value)
         else:
             setattr(self._model, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._model[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._model[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._model[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._model)
+
+    def __len__(self) -> int:
+        return len(self._model)
+
+    def __bool__(self) -> bool:
+        return bool(self._model)
 
     def __repr__(self) -> str:
         lines = "".join(f"\n  {line}" for line in describe(self._model) or ["nothing was replaced"])

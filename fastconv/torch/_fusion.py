@@ -13,21 +13,14 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from fastconv.torch._graph import Node, is_plain
-from fastconv.torch._norms import Norm
-from fastconv.torch._steps import Convolution, Join, Normalization, Pooling, Step
+from fastconv.torch._convolution import Convolution
+from fastconv.torch._graph import Node, is_plain, per_axis
+from fastconv.torch._layouts import arrange, is_global_pooling
+from fastconv.torch._steps import Join, Linear, Norm, Normalization, Pooling, Step
 
 Options = dict[str, Any]
 
-# Calls that mean the same for any strides, and whose results may have their inputs' layout.
-_BLIND_TO_LAYOUT = re.compile(
-    r"i?(add|sub|mul|div|truediv|pow)_?|neg|abs|sqrt|rsqrt|exp|clamp_?|(hard)?(sigmoid|tanh)_?|(leaky_|p)?relu6?_?"
-    r"|silu|gelu|elu|mish|hardswish|softplus|(log_)?softmax|cat|concat|chunk|split|unpack|getitem|permute|pad|to"
-    r"|float|interpolate|pixel_(un)?shuffle|(batch|instance|group)_norm|(adaptive_)?(max|avg)_pool\dd|mean|sum"
-    r"|conv(_transpose)?\dd|expand_as"
-)
-# Those whose results say nothing of it.
-_HIDES_LAYOUT = {"shape", "size", "dim", "ndim", "dtype", "device", "linear", "layer_norm"}
+_LEAST_WEIGHTS = 1 << 18  # of a linear layer that is worth replacing
 
 
 class _Chain:
@@ -43,11 +36,6 @@ class _Chain:
             self.nodes.append(follower)
             return found
         return None
-
-
-def _per_axis(value: Any, axes: int) -> tuple:
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    return values * axes if len(values) == 1 else values
 
 
 def _activation(node: Node) -> Options | None:
@@ -101,17 +89,21 @@ def _pooling(node: Node) -> Options | None:
         return None
     shared = {"kernel_size": None, "stride": None, "padding": 0}
     if node.name.startswith("max"):
-        return node.arguments(**shared, dilation=1, ceil_mode=False, return_indices=False)
-    return node.arguments(**shared, ceil_mode=False, count_include_pad=True, divisor_override=None)
+        given = node.arguments(**shared, dilation=1, ceil_mode=False, return_indices=False)
+    else:
+        given = node.arguments(**shared, ceil_mode=False, count_include_pad=True, divisor_override=None)
+    sides = zip(per_axis(given["padding"], 3), per_axis(given["kernel_size"], 3), strict=False)
+    # fastconv takes wider padding too, which torch refuses.
+    return given if all(type(pad) is type(size) is int and 2 * pad <= size for pad, size in sides) else None
 
 
 def _fused_pooling(node: Node, axes: int) -> Options | None:
     if (given := _pooling(node)) is None or int(node.name[-2]) != axes:
         return None
     size, stride = (
-        _per_axis(value, axes) for value in (given["kernel_size"], given["stride"] or given["kernel_size"])
+        per_axis(value, axes) for value in (given["kernel_size"], given["stride"] or given["kernel_size"])
     )
-    plain = set(_per_axis(given["padding"], 1)) == {0} and set(_per_axis(given.get("dilation", 1), 1)) == {1}
+    plain = set(per_axis(given["padding"], 1)) == {0} and set(per_axis(given.get("dilation", 1), 1)) == {1}
     if size != stride or not plain or given["ceil_mode"] or given.get("divisor_override"):
         return None
     return {"pool": "max" if node.name.startswith("max") else "mean", "pool_size": size}
@@ -156,13 +148,14 @@ def _filters(node: Node) -> Options | None:
         or not (bias is None or (is_plain(bias) and bias.dtype == weight.dtype))
     ):
         return None
-    return given
+    strided = set(per_axis(given["stride"], 1)) != {1}
+    return None if strided and given["padding"] == "same" else given  # which torch refuses
 
 
 def _convolution(chain: _Chain, fresh: set[Node]) -> Step | None:
     def padded(node: Node) -> Options | None:
         given = _filters(node)
-        if given is None or "output_padding" in given or set(_per_axis(given["padding"], 1)) != {0}:
+        if given is None or "output_padding" in given or set(per_axis(given["padding"], 1)) != {0}:
             return None
         padding = _padding(chain.nodes[0], given["weight"].ndim - 2)
         return padding and given | padding
@@ -198,6 +191,20 @@ def _normalization(chain: _Chain, fresh: set[Node]) -> Step | None:
     return step
 
 
+def _linear(node: Node) -> Step | None:
+    if node.function is not functional.linear or not node.is_unary():
+        return None
+    weight, bias = node.arguments(weight=None, bias=None).values()
+    fits = (
+        is_plain(weight) and weight.ndim == 2 and weight.is_contiguous() and weight.numel() >= _LEAST_WEIGHTS
+    )
+    if not fits or not (
+        bias is None or (is_plain(bias) and (bias.shape, bias.dtype) == (weight.shape[:1], weight.dtype))
+    ):
+        return None
+    return Linear([node], weight, bias)
+
+
 def _step(chain: _Chain, fresh: set[Node]) -> Step | None:
     node = chain.nodes[0]
     if node.name in ("cat", "concat") and node.args and "out" not in node.kwargs:
@@ -208,6 +215,8 @@ def _step(chain: _Chain, fresh: set[Node]) -> Step | None:
         return None
     if (options := _pooling(node)) is not None:
         return Pooling([node], options)
+    if re.fullmatch(r"adaptive_avg_pool[123]d", node.name) and is_global_pooling(node):
+        return Pooling([node], {})
     return _normalization(chain, fresh) or _convolution(chain, fresh)
 
 
@@ -218,44 +227,11 @@ def fuse(nodes: list[Node]) -> list[Any]:
     start = 0
     while start < len(nodes):
         step = _step(_Chain(nodes, start), fresh)
+        if step is None and fresh:  # a model with nothing else to replace keeps to torch's threads
+            step = _linear(nodes[start])
         steps.append(step or nodes[start])
         start += len(step.nodes) if step else 1
         if step:
             fresh.add(step.nodes[-1])
-    _mark_visible_layouts(steps)
-    _link_hidden_layouts(steps)
+    arrange(steps)
     return steps
-
-
-def _mark_visible_layouts(steps: list[Any]) -> None:
-    """`view` fails on channels last, so a result that may reach it, or leave, gets torch's own layout."""
-    shown: set[Node] = set()
-    for step in reversed(steps):
-        if isinstance(step, Step):
-            step.layout_shows = step.nodes[-1] in shown
-            shown.update(step.inputs if step.layout_shows and not isinstance(step, Convolution) else ())
-        elif not _hides_layout(step) and (step in shown or not _BLIND_TO_LAYOUT.fullmatch(step.name)):
-            shown.update(step.inputs)
-
-
-def _link_hidden_layouts(steps: list[Any]) -> None:
-    """A convolution's layout follows its input's, so it must know what torch would have made that."""
-    origins: dict[Node, Any] = {}  # of the values whose strides may not be torch's
-    for step in steps:
-        first, last = (step.nodes[0], step.nodes[-1]) if isinstance(step, Step) else (step, step)
-        if isinstance(step, Convolution):
-            step.follows = {node: origins.get(node) for node in step.inputs}
-            origins[last] = None if step.layout_shows else step
-        elif first.name in ("softmax", "log_softmax", "instance_norm"):  # torch's are always contiguous
-            origins[last] = False
-        elif _BLIND_TO_LAYOUT.fullmatch(first.name):
-            found = (origins.get(node) for node in step.inputs)
-            origins[last] = next((origin for origin in found if origin is not None), None)
-
-
-def _hides_layout(node: Node) -> bool:
-    if re.fullmatch(r"adaptive_(max|avg)_pool\dd", node.name):
-        return set(_per_axis(node.arguments(output_size=None)["output_size"], 1)) == {1}
-    if node.name == "mean":
-        return set(_per_axis(node.arguments(dim=None)["dim"], 1)) in ({2, 3}, {-1, -2}, {2, 3, 4})
-    return node.name in _HIDES_LAYOUT

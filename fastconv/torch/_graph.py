@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-Values = dict[Any, Any]  # by the node that gave each; by a convolution step, the layout that torch would give
+# By the node that gave each. A convolution adds the layout that torch would give; a join, its memory.
+Values = dict[Any, Any]
 
 
 class Node:
@@ -79,3 +80,8 @@ def has_channels_last(tensor: torch.Tensor) -> bool:
 
 def in_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()
+
+
+def per_axis(value: Any, axes: int) -> tuple:
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    return values * axes if len(values) == 1 else values

@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_modules
 
 from fastconv.torch._fusion import fuse
 from fastconv.torch._graph import Node, Values, is_plain
-from fastconv.torch._steps import Convolution, Step
+from fastconv.torch._steps import Step
 from fastconv.torch._trace import is_tracing, record, trace
 
 # These branch on their input's rank, so each is recorded as one call.
@@ -185,7 +185,7 @@ def describe(model: nn.Module) -> list[str]:
             if (isinstance(step, Step) and node.name not in ("cat", "concat")) or node.name.startswith(
                 "conv"
             ):
-                weight = step.weight if isinstance(step, Convolution) else node.arguments(weight=0)["weight"]
+                weight = step.weight if hasattr(step, "weight") else node.arguments(weight=0)["weight"]
                 where = owners.get(id(weight), path) or "model"
                 names = [_plain_name(part.name) for part in step.nodes] if isinstance(step, Step) else None
                 lines.append(

@@ -1,45 +1,42 @@
-"""The steps that run in place of some of torch's calls."""
+"""The steps that run in place of some of torch's calls. Convolutions have a file of their own."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 import fastconv as fc
-from fastconv._core.arrays import empty_result
+from fastconv._core import machine
+from fastconv._core.activations import ACTIVATIONS
+from fastconv._core.arrays import Shape, aligned_empty, dense, empty_result
+from fastconv._core.extension import kernels
 from fastconv.torch._graph import Node, Values, has_channels_last, in_layout, is_plain
-from fastconv.torch._norms import Norm, as_group_norm, normalize
 from fastconv.torch._threads import take_cores
 
-_IN_PLACE: dict[str | None, Any] = {
-    None: lambda x: x,
-    "relu": torch.relu_,
-    "leaky_relu": functional.leaky_relu_,
-    "relu6": lambda x: x.clamp_(0, 6),
-    "silu": lambda x: functional.silu(x, inplace=True),
-    "gelu": lambda x: torch.ops.aten.gelu_(x),
-    "sigmoid": torch.sigmoid_,
-    "tanh": torch.tanh_,
-}
-_LEAST_VALUES = 1 << 16  # below it, torch's one call for a join is quicker than ours
+_TO_LAST = {rank: (0, *range(2, rank), 1) for rank in (3, 4, 5)}
+_TO_FIRST = {rank: (0, rank - 1, *range(1, rank - 1)) for rank in (3, 4, 5)}
+_MOST_LINEAR_INPUTS = 16  # up to here, the time goes in reading the weight
+_LEAST_ALIGNED = 1 << 12  # values; fewer do not repay the search for a cache line's start
+_MOST_ALIGNED = 1 << 17  # from here on, empty_result sees to it
 
 
-def _array(tensor: torch.Tensor, channels_last: bool = False) -> np.ndarray:
+def as_array(tensor: torch.Tensor, channels_last: bool = False) -> np.ndarray:
     array = tensor.numpy(force=True)
-    return array.transpose(0, *range(2, array.ndim), 1) if channels_last else array
+    return array.transpose(_TO_LAST[array.ndim]) if channels_last else array
 
 
-def _tensor(array: np.ndarray, channels_last: bool) -> torch.Tensor:
-    return torch.from_numpy(array.transpose(0, -1, *range(1, array.ndim - 1)) if channels_last else array)
+def channels_first(array: np.ndarray) -> np.ndarray:
+    return array.transpose(_TO_FIRST[array.ndim])
 
 
-def _empty_channels_last(shape: Any, like: torch.Tensor) -> torch.Tensor:
+def empty(shape: Shape, dtype: np.dtype, threads: int) -> np.ndarray:
     """NumPy's memory comes in huge pages, which are quicker to touch for the first time than torch's."""
-    return _tensor(empty_result((shape[0], *shape[2:], shape[1]), np.dtype(f"f{like.element_size()}")), True)
+    if _LEAST_ALIGNED <= math.prod(shape) < _MOST_ALIGNED:
+        return aligned_empty(shape, dtype)
+    return empty_result(shape, dtype, threads)
 
 
 class Step:
@@ -50,14 +47,15 @@ class Step:
         self.inputs = [source for node in nodes for source in node.inputs if source not in nodes]
         self.fallback: list[Any] = list(nodes)
         self.layout_shows = False  # whether code that could tell sees the result's strides
+        self.join: Join | None = None  # in whose result this one's is to lie
 
-    def compute(self, *inputs: Any) -> torch.Tensor | None:
+    def compute(self, values: Values, *inputs: Any) -> torch.Tensor | None:
         """None leaves the call to torch, which also raises the errors that its users know."""
         raise NotImplementedError
 
-    def run(self, values: Values, **options: Any) -> None:
+    def run(self, values: Values) -> None:
         inputs = [values[node] for node in self.inputs]
-        result = self.compute(*inputs, **options) if all(map(is_plain, inputs)) else None
+        result = self.compute(values, *inputs) if all(map(is_plain, inputs)) else None
         if result is not None:
             values[self.nodes[-1]] = result
             return
@@ -66,100 +64,54 @@ class Step:
         for node in self.nodes[:-1]:
             values.pop(node, None)
 
-
-class Convolution(Step):
-    """`norm` is a batch norm's mean, variance, weight, bias and eps."""
-
-    def __init__(self, nodes: list[Node], weight: Any, bias: Any, norm: Any, options: dict[str, Any]) -> None:
-        super().__init__(nodes)
-        self.weight, self.bias, self.norm, self.options = weight, bias, norm, options
-        self._dilated = bool(np.min(options["dilation"]) > 1)
-        # Where an input's own strides may mislead: the step whose layout torch would pass on, or a plain no.
-        self.follows: dict[Node, Convolution | Literal[False] | None] = {}
-        self._banks: dict[bool, Any] = {}  # made when needed, as most modules only run inside their parents
-
-    def _bank(self, channels_last: bool) -> Any:
-        transposed, weight, bias = "output_padding" in self.options, self.weight, self.bias
-        if self.norm is not None:
-            mean, variance, gain, offset, eps = self.norm
-            scale = (variance.double() + eps).rsqrt() * (1 if gain is None else gain)
-            bias = ((0 if bias is None else bias) - mean.double()) * scale + (0 if offset is None else offset)
-            grouped = weight.unflatten(0, (self.options["groups"], -1))
-            shape = [len(grouped)] + [1] * weight.ndim
-            shape[1 + transposed] = -1
-            weight, bias = (grouped * scale.view(shape)).flatten(0, 1).to(weight.dtype), bias.to(weight.dtype)
-        layout = "NHWC" if channels_last else "NCHW"
-        kind = fc.TransposedBank if transposed else fc.FilterBank
-        bank = kind(_array(weight), None if bias is None else _array(bias), layout=layout, **self.options)
-        return self._banks.setdefault(channels_last, bank)
-
-    def _torch_is_quicker(self, x: torch.Tensor, channels_last: bool) -> bool:
-        kernel, sizes = self.weight.shape[2:], x.shape[2:]
-        if x.dtype != torch.float32 or "output_padding" in self.options or self.options["groups"] > 1:
-            return False
-        if math.prod(kernel) == 1:  # a matrix product, where only fusing or a change of layout gains anything
-            dense = (x.movedim(1, -1) if channels_last else x).is_contiguous()
-            return self.norm is None and len(self.inputs) == 1 and "pool" not in self.options and dense
-        # torch skips the taps that fall in the padding, which under a wide dilation is many of them.
-        gaps = np.broadcast_to(self.options["dilation"], len(sizes)) if self._dilated else ()
-        return self._dilated and all(
-            gap * (taps - 1) > size / 2 for gap, taps, size in zip(gaps, kernel, sizes, strict=True)
-        )
-
-    def _torch_gives_channels_last(self, values: Values) -> bool:
-        def has_it(node: Node) -> bool:
-            if (step := self.follows.get(node)) is None:
-                return is_plain(values[node]) and has_channels_last(values[node])
-            return bool(step and values[step])
-
-        def is_map(node: Node) -> bool:
-            x = values[node]
-            return is_plain(x) and x.ndim == self.weight.ndim and math.prod(x.shape[2:]) > 1
-
-        source, *residual = self.inputs
-        if residual and is_map(residual[0]):  # a sum follows its first operand, unless that is broadcast
-            leads = any(node.inputs[:1] == residual for node in self.nodes if len(node.inputs) == 2)
-            if leads or not is_map(source):
-                return has_it(residual[0])
-        kept = self.weight.ndim > 3 and self.options.get("padding_mode") != "circular"  # which torch copies
-        return (kept and has_it(source)) or has_channels_last(self.weight)
-
-    def run(self, values: Values, **options: Any) -> None:
-        last = values[self] = self._torch_gives_channels_last(values)
-        rank = self.weight.ndim
-        super().run(values, last=last or not self.layout_shows)
-        result = values[self.nodes[-1]]
-        if (
-            self.layout_shows and is_plain(result) and result.ndim == rank
-        ):  # torch may have followed our input
-            values[self.nodes[-1]] = in_layout(result, last)
-
-    def compute(self, x: Any, *residual: Any, last: bool) -> torch.Tensor | None:  # type: ignore[override]
-        if any(t.ndim != self.weight.ndim or t.dtype != self.weight.dtype for t in (x, *residual)):
-            return None
-        if self._torch_is_quicker(x, last):
-            return None
-        added = {"residual": _array(residual[0], last)} if residual else {}
-        try:
-            bank = self._banks.get(last) or self._bank(last)
-            return _tensor(bank(_array(x, last), workers=take_cores(), **added), last)
-        except ValueError:  # shapes that do not fit, or a residual that is broadcast
-            return None
+    def room(self, values: Values, shape: Shape, dtype: np.dtype, threads: int) -> np.ndarray:
+        """For a result with channels last."""
+        place = self.join.place(values, self.nodes[-1], shape, dtype, threads) if self.join else None
+        return empty(shape, dtype, threads) if place is None else place
 
 
 class Pooling(Step):
+    """With no options, it is the mean of each whole map."""
+
     def __init__(self, nodes: list[Node], options: dict[str, Any]) -> None:
         super().__init__(nodes)
-        self.options, self._pool = options, getattr(fc, nodes[0].name)
+        self.options, self._pool = options, getattr(fc, nodes[0].name.removeprefix("adaptive_"))
 
-    def compute(self, x: Any) -> torch.Tensor | None:  # type: ignore[override]
-        if x.ndim != int(self.nodes[0].name[-2]) + 2:
+    def compute(self, values: Values, x: Any) -> torch.Tensor | None:  # type: ignore[override]
+        if x.ndim != int(self.nodes[0].name[-2]) + 2 or not x.numel():
             return None
+        options = self.options or {"kernel_size": tuple(x.shape[2:])}
         try:
-            out = torch.from_numpy(self._pool(_array(x), workers=take_cores(), **self.options))
+            out = torch.from_numpy(self._pool(as_array(x), workers=take_cores(), **options))
         except ValueError:
             return None
         return in_layout(out, has_channels_last(x)) if self.layout_shows else out
+
+
+class Linear(Step):
+    """For a few inputs. The weight's rows are the pixels of a 1x1 convolution, so they need no copy."""
+
+    def __init__(self, nodes: list[Node], weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__(nodes)
+        self.weight, self.bias = weight, bias
+
+    def compute(self, values: Values, x: Any) -> torch.Tensor | None:  # type: ignore[override]
+        weight = self.weight
+        if (
+            x.shape[1:] != weight.shape[1:]
+            or x.dtype != weight.dtype
+            or not 0 < len(x) <= _MOST_LINEAR_INPUTS
+        ):
+            return None
+        sums = fc.conv1d(as_array(weight), as_array(x)[..., None], layout="NHWC", workers=take_cores())
+        return torch.from_numpy(np.add(sums.T, 0 if self.bias is None else as_array(self.bias), order="C"))
+
+
+class Norm(NamedTuple):
+    groups: int | None  # None is one for each channel
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    eps: float
 
 
 class Normalization(Step):
@@ -168,39 +120,72 @@ class Normalization(Step):
     def __init__(self, nodes: list[Node], norm: Norm, rank: int | None, activation: dict[str, Any]) -> None:
         super().__init__(nodes)
         self.norm, self.rank, self.in_place = norm, rank, False
-        function, options = _IN_PLACE[activation.pop("activation", None)], activation
-        self._activation = lambda x: function(x, **options)
+        self._settings = {
+            "epsilon": norm.eps,
+            "activation": ACTIVATIONS[activation.get("activation")].code,
+            "activation_parameter": activation.get("negative_slope", 0),
+        }
 
-    def compute(self, x: Any) -> torch.Tensor | None:  # type: ignore[override]
-        if not x.numel() or x.ndim < 3 or x.ndim != (self.rank or x.ndim):
+    def compute(self, values: Values, x: Any) -> torch.Tensor | None:  # type: ignore[override]
+        if not x.numel() or x.ndim not in _TO_LAST or x.ndim != (self.rank or x.ndim):
             return None
-        images, channels, *sizes = x.shape
-        parameters = [t for t in (self.norm.weight, self.norm.bias) if t is not None]
+        (images, channels, *sizes), (groups, weight, bias, eps) = x.shape, self.norm
         if (
-            not (x.is_contiguous() or x.movedim(1, -1).is_contiguous())
-            or channels % (self.norm.groups or 1)
+            channels % (groups or 1)
             or math.prod(sizes) == 1
-            or any(t.shape != (channels,) or t.dtype != x.dtype for t in parameters)
+            or any(t is not None and (t.shape != (channels,) or t.dtype != x.dtype) for t in (weight, bias))
         ):
             return None
-        if self.layout_shows:  # torch's instance norm never gives channels last
-            x = in_layout(x, self.norm.groups is not None and has_channels_last(x))
-        if (out := as_group_norm(x, self.norm)) is not None:
-            return self._activation(out)
-        out = x if self.in_place else _empty_channels_last(x.shape, x)
-        source, target = (t.movedim(1, -1).view(images, -1, channels) for t in (x, out))
-        normalize(source, target, self.norm, self._activation)
-        return out
+        # torch's instance norm never gives channels last.
+        last = groups is not None and has_channels_last(x) if self.layout_shows else x.stride(1) == 1
+        if not last or channels == 1:  # torch's group norm is quick and accurate on planes
+            values[self.nodes[0]] = torch.group_norm(x.contiguous(), groups or channels, weight, bias, eps)
+            for activation in self.nodes[1:]:
+                activation.run(values)
+                del values[self.nodes[0]]
+            return values[self.nodes[-1]]
+        source, threads = as_array(x, True), take_cores()
+        source = dense(source, source.dtype)
+        out = (
+            source
+            if self.in_place and not self.join
+            else self.room(values, source.shape, source.dtype, threads)
+        )
+        kernels.group_norm(
+            *(array.reshape(images, -1, channels) for array in (source, out)),
+            *(None if t is None else dense(as_array(t), source.dtype) for t in (weight, bias)),
+            isa=machine.active.isa,
+            groups=groups or channels,
+            threads=threads,
+            **self._settings,
+        )
+        return torch.from_numpy(channels_first(out))
 
 
 class Join(Step):
-    """torch.cat along the channels."""
+    """torch.cat along the channels. Steps that make its parts may write them straight into its result."""
 
-    def compute(self, *parts: Any) -> torch.Tensor | None:
-        first = parts[0]
-        if first.numel() < _LEAST_VALUES or not all(
-            has_channels_last(t) and t.dtype == first.dtype for t in parts
-        ):
+    def __init__(self, nodes: list[Node]) -> None:
+        super().__init__(nodes)
+        self.spans: dict[Node, slice] = {}  # the channels of each part, if all are known beforehand
+
+    def place(
+        self, values: Values, part: Node, shape: Shape, dtype: np.dtype, threads: int
+    ) -> np.ndarray | None:
+        """Where a part belongs, with channels last. None if it does not fit those that came before."""
+        if self not in values:
+            values[self] = empty((*shape[:-1], self.spans[self.inputs[-1]].stop), dtype, threads)
+        place = values[self][..., self.spans[part]]
+        return place if place.shape == shape and place.dtype == dtype else None
+
+    def compute(self, values: Values, *parts: Any) -> torch.Tensor | None:
+        if (joined := values.pop(self, None)) is None:
             return None
-        shape = (len(first), sum(part.shape[1] for part in parts), *first.shape[2:])
-        return torch.cat(parts, 1, out=_empty_channels_last(shape, first))
+        result = torch.from_numpy(channels_first(joined))
+        places = [result[:, span] for span in self.spans.values()]
+        if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(places, parts, strict=True)):
+            return None
+        for place, part in zip(places, parts, strict=True):
+            if place.data_ptr() != part.data_ptr():
+                place.copy_(part)
+        return result

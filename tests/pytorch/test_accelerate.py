@@ -1,6 +1,7 @@
 """What fastconv.torch fuses, and that the results are torch's."""
 
 import copy
+import re
 
 import pytest
 
@@ -140,10 +141,45 @@ def test_norms_in_either_layout(activation, axes, returned):
     assert "instance_norm" not in torch_calls(check(model, x), x)
 
 
-@pytest.mark.parametrize("module", [nn.Conv2d(4, 6, 1), nn.Conv2d(4, 6, 3, padding=6, dilation=6)], ids=repr)
-def test_what_torch_does_quicker_stays_with_it(module):
-    fast, x = accelerate(ready(module)), torch.randn(1, 4, 15, 17)
-    assert "conv2d" in torch_calls(fast, x) and torch.equal(fast(x), module(x))
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.a(functional.pad(x, (3, 0, 0, 0), "reflect")),
+        lambda self, x: self.a(functional.pad(x, (0, 0, 0, 5), "circular")),
+        lambda self, x: functional.conv2d(x, self.a.weight, stride=2, padding="same"),
+        lambda self, x: functional.max_pool2d(self.a(x), 3, 1, 2),
+        lambda self, x: functional.avg_pool2d(self.a(x), 3, 1, (0, 2)),
+    ],
+)
+def test_padding_that_torch_refuses_is_refused(forward):
+    model, x = ready(Net(forward, a=nn.Conv2d(4, 4, 1))), torch.randn(2, 4, 4, 3)
+    with pytest.raises(RuntimeError) as torchs:
+        model(x)
+    with pytest.raises(RuntimeError, match=re.escape(str(torchs.value))):
+        accelerate(model)(x)
+
+
+@pytest.mark.parametrize(("mode", "padding"), [("reflect", 2), ("circular", 3), ("replicate", 7)])
+def test_the_widest_padding_that_torch_takes(mode, padding):
+    check(nn.Conv2d(4, 4, 3, padding=padding, padding_mode=mode), torch.randn(2, 4, 4, 3))
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_the_mean_of_whole_maps(axes):
+    model = nn.Sequential(layer("Conv", axes)(4, 6, 2), layer("AdaptiveAvgPool", axes)(1))
+    fast = check(model, x := torch.randn(2, 4, *[5] * axes))
+    assert f"adaptive_avg_pool{axes}d" not in torch_calls(fast, x) and fast(x).is_contiguous()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_large_classifier_for_a_few_images(bias, dtype):
+    model = nn.Sequential(conv(), nn.Flatten(), nn.Linear(4 * 11 * 13, 501, bias)).to(dtype)
+    fast = check(model, torch.randn(1, 4, 11, 13, dtype=dtype))
+    assert "2: fastconv linear" in repr(fast)
+    for images in 0, 3, 17:
+        assert_same(y := fast(x := torch.randn(images, 4, 11, 13, dtype=dtype)), model(x))
+        assert y.is_contiguous() and ("linear" in torch_calls(fast, x)) == (images != 3)
 
 
 def test_a_norm_leaves_an_input_that_is_read_again():

@@ -218,6 +218,31 @@ def test_changes_to_the_copy_take_effect():
     assert_same(fast.double()(X.double()), other.double()(X.double()))
 
 
+def test_names_and_items_are_the_models():
+    fast = accelerate(model := block())
+    for listing in "named_parameters", "named_buffers", "named_modules", "named_children":
+        assert dict(getattr(fast, listing)()).keys() == dict(getattr(model, listing)()).keys()
+    assert len(fast) == 5 and list(fast) == list(fast.children()) and fast[1] in fast
+    assert_same(fast[:2](X), model[:2](X))
+    for module in fast, model:
+        module[-1] = nn.Tanh().eval()
+        del module[1]
+    assert_same(fast(X), model(X))
+    single = accelerate(conv().eval())
+    assert single and dict(single.named_parameters()).keys() == {"weight", "bias"}
+    with pytest.raises(TypeError, match="Conv2d"):
+        len(single)
+
+
+@pytest.mark.parametrize("make", [block, lambda: conv().eval()])
+def test_a_parent_saves_and_loads_it(make):
+    parent, other = nn.Sequential(accelerate(make())).eval(), nn.Sequential(make()).eval()
+    next(other.parameters()).data.neg_()
+    assert parent.state_dict().keys() == other.state_dict().keys()
+    parent.load_state_dict(other.state_dict())
+    assert_same([parent(X), accelerate(parent)(X)], [other(X)] * 2)
+
+
 def test_changes_inside_containers_take_effect():
     def forward(self, x):
         return self.a(x) * self._gains[0] * self.pair[0].sum() * self.table["inner"][0]
