@@ -19,14 +19,14 @@ _SMOOTHING = {"sobel": weighted([1, 2, 1]), "prewitt": weighted([1, 1, 1])}
 def _describe_edges(rank: int, name: str, axis: Any, mode: Any) -> Separable:
     axis, modes = one_axis(axis, rank), for_each_axis(mode, rank, "mode")
     others = [along(a, _SMOOTHING[name], modes[a]) for a in range(rank) if a != axis]
-    return Separable((along(axis, _FIRST, modes[axis]), *others))
+    return Separable((along(axis, _FIRST, modes[axis]), *others), fuses=True)
 
 
 @functools.lru_cache(maxsize=128, typed=True)
 def _describe_laplace(rank: int, axes: Any, mode: Any) -> Separable:
     listed = listed_axes(axes, rank)
     modes = for_each_axis(mode, len(listed), "mode")
-    return Separable(*[(along(axis, _SECOND, modes[i]),) for i, axis in enumerate(listed)])
+    return Separable(*[(along(axis, _SECOND, modes[i]),) for i, axis in enumerate(listed)], fuses=True)
 
 
 def sobel(

@@ -45,6 +45,7 @@ class Pass(NamedTuple):
 
 
 Chain = tuple[Pass, ...]
+_Kernels = tuple[kernels.SeparableKernel | None, list[kernels.SeparableKernel]]
 
 
 def weighted(values: ArrayLike) -> Taps:
@@ -96,18 +97,20 @@ def _in_single(chain: Chain, x: np.dtype, out: np.dtype, exact: bool) -> Chain |
 
 
 class Separable(dict[Any, Any]):
-    """A filter: one chain, or the sum or Euclidean `norm` of several. It keeps its kernels, by types."""
+    """A filter: one chain, or the sum or Euclidean `norm` of several. It keeps its kernels, by types.
 
-    def __init__(self, *chains: Chain, norm: bool = False) -> None:
+    A mean, or a filter of _differences.py, `fuses`: where the arrays allow, all its passes run in one loop.
+    """
+
+    def __init__(self, *chains: Chain, norm: bool = False, fuses: bool = False) -> None:
+        self.fuses = fuses and 2 <= sum(map(len, chains)) <= 3
         self.chains, self.merges = chains, [Merge.store] + [Merge.add] * (len(chains) - 1)
         if norm:
             self.merges = [Merge.square, *[Merge.add_square] * (len(chains) - 2), Merge.add_square_and_root]
         self.norm = norm
         self.is_compiled = all(chains) and len(chains) > norm
 
-    def __missing__(
-        self, key: tuple[np.dtype, np.dtype, bool, bool, Machine]
-    ) -> list[kernels.SeparableKernel]:
+    def __missing__(self, key: tuple[np.dtype, np.dtype, bool, bool, Machine]) -> _Kernels:
         x, out, exact, narrows, on = key
         check_type(x, "input")
         built = []
@@ -115,8 +118,12 @@ class Separable(dict[Any, Any]):
             single = _in_single(chain, x, out, exact) if narrows else None
             arithmetic = kernel_type(FLOAT32 if single else FLOAT64)
             built.append(kernels.SeparableKernel(on, single or chain, arithmetic=arithmetic, merge=merge))
-        self[key] = built
-        return built
+        fused = None
+        if self.fuses:
+            passes = sum(self.chains, ())
+            fused = kernels.SeparableKernel(on, passes, arithmetic=kernel_type(FLOAT64), merge=Merge.store)
+        self[key] = fused, built
+        return fused, built
 
     def run(self, x: np.ndarray, out: np.ndarray, fill: Any, threads: int, exact: bool) -> None:
         """`out` is in native order, and is `x` itself or apart from it."""
@@ -131,8 +138,9 @@ class Separable(dict[Any, Any]):
                 if out.dtype.kind == "f"
                 else abs(fill) < 256 and fill.is_integer()
             )
-            for kernel in self[x.dtype, out.dtype, exact, narrows, machine.active]:
-                if x.size:
+            fused, in_turn = self[x.dtype, out.dtype, exact, narrows, machine.active]
+            if x.size and not (fused and fused.run(x, out, fill, threads, True)):
+                for kernel in in_turn:
                     kernel.run(x, out, fill, threads)
         elif is_complex and self.is_compiled and not self.norm:
             self._run_parts(x, out, fill, threads, exact)

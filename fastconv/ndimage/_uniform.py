@@ -32,7 +32,7 @@ def _describe_nd(rank: int, axes: Any, size: Any, mode: Any, origin: Any) -> Sep
     rows = zip(
         listed, *[for_each_axis(value, len(listed), name) for name, value in given.items()], strict=True
     )
-    return Separable(tuple([_mean(axis, int(s), m, o) for axis, s, m, o in rows if s > 1]))
+    return Separable(tuple([_mean(axis, int(s), m, o) for axis, s, m, o in rows if s > 1]), fuses=True)
 
 
 def uniform_filter(

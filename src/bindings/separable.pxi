@@ -27,6 +27,10 @@ cdef extern from "kernels/filter/separable.hpp" namespace "fastconv" nogil:
 
     Status filter_separable(Isa isa, const SeparableFilter& filter)
 
+cdef extern from "kernels/filter/fused.hpp" namespace "fastconv" nogil:
+    bint can_fuse(const SeparableFilter& filter)
+    Status filter_fused(Isa isa, const SeparableFilter& filter)
+
 
 VIEW_RANK = kMaxRank
 
@@ -54,12 +58,16 @@ cdef class SeparableKernel:
         self.filter.cycles_worth_a_thread = machine.cycles_worth_a_thread
         self.filter.longest_task_cycles = machine.longest_task_cycles
 
-    def run(self, x, out, double fill, int threads):
+    def run(self, x, out, double fill, int threads, bint fused=False):
+        """If `fused`, the passes are as can_fuse says, and it returns whether the arrays let them run."""
         cdef SeparableFilter filter = self.filter
         cdef Status status
         view(x, &filter.x)
         view(out, &filter.out, True)
         filter.fill, filter.threads = fill, threads
+        if fused and not can_fuse(filter):
+            return False
         with nogil:
-            status = filter_separable(self.isa, filter)
+            status = filter_fused(self.isa, filter) if fused else filter_separable(self.isa, filter)
         check(status)
+        return True

@@ -71,6 +71,11 @@ def caches(isa, request, monkeypatch):
         monkeypatch.setattr(machine, "active", dataclasses.replace(machine.active, **tiny))
 
 
+def rounded_once(x, options):
+    """The true mean of values with few bits. SciPy rounds float32 after each axis."""
+    return scipy_ndimage.uniform_filter(x, **options | {"output": float}).astype("f")
+
+
 @pytest.mark.filterwarnings("ignore:invalid value encountered")
 @pytest.mark.parametrize("name", NAMES)
 def test_results_are_scipys(caches, name):
@@ -96,6 +101,8 @@ def test_results_are_scipys(caches, name):
             )
         elif result.dtype.char in "dD" and name == "uniform_filter":  # SciPy's later passes drift
             np.testing.assert_allclose(result, expected, rtol=0, atol=1e-12, err_msg=context)
+        elif result.dtype.char == "f" and name == "uniform_filter" and not np.array_equal(result, expected):
+            np.testing.assert_array_equal(result, rounded_once(x, options), err_msg=context)
         elif SAME_BITS:
             np.testing.assert_array_equal(result, expected, err_msg=context)
 
@@ -145,6 +152,61 @@ def test_means_of_a_flat_image_are_its_value(isa, dtype):
             ndimage.uniform_filter1d(x, size, 0), scipy_ndimage.uniform_filter1d(x, size, 0)
         )
         x[0] += 1
+
+
+def draw_dense(rng, dtype):
+    """Rows long enough for the fused loops, and some that they cut into strips."""
+    shape = pick(rng, [(), (), (1,), (2,), (11,), (2, 5)]) + (pick(rng, [1, 2, 9, 37]),)
+    width = pick(rng, [*range(33, 50), 130, 617, 2049, 4099][: None if len(shape) < 3 else -2])
+    top = 2**16 if dtype != "B" else 256
+    x = pick(rng, [rng.integers(0, top, (*shape, width + 3)), top - rng.integers(1, 3, (*shape, width + 3))])
+    return x.astype(dtype)[..., :: pick(rng, [1, -1]), 3:]
+
+
+@pytest.mark.parametrize("dtype", "fHB")
+def test_means_over_boxes_of_dense_rows(caches, dtype):
+    rng = np.random.default_rng(0)
+    for across in [*range(3, 34, 2)] * 4:
+        x = draw_dense(rng, dtype)
+        size = np.append(rng.choice([3, 4, 6, 7, 14, 15, 16, 33], rng.integers(1, min(x.ndim, 3))), across)
+        options = {"size": size, "origin": rng.integers(-(size // 2), (size + 1) // 2), "cval": 200}
+        options |= {"mode": [pick(rng, MODES) for _ in size]}
+        options["axes"] = range(-len(size), 0)
+        if x.shape[-1] > 2048:
+            options["mode"][-1] = pick(rng, ["reflect", "mirror", "nearest", "constant"])
+        expected = rounded_once(x, options) if dtype == "f" else scipy_ndimage.uniform_filter(x, **options)
+        result = ndimage.uniform_filter(x, workers=pick(rng, [1, 3]), **options)
+        # A mean half way between two floats may round either way.
+        exact = scipy_ndimage.uniform_filter(x, output=float, **options) if dtype == "f" else expected
+        assert (abs(result - exact) <= abs(expected - exact) + 1e-9).all(), (x.shape, options)
+
+
+@pytest.mark.parametrize("shape", [(70, 90), (40, 40, 70)])
+@pytest.mark.parametrize("size", [3, 7, 19])
+def test_a_box_keeps_a_flat_array_flat_and_a_stray_value_in_its_windows(isa, shape, size):
+    for stray in np.nan, -np.inf, 3.4e38:
+        x = np.full(shape, 0.7, "f")
+        x[(20,) * x.ndim] = stray
+        expected = x.copy()
+        expected[(slice(20 - size // 2, 21 + size // 2),) * x.ndim] = float(np.float32(stray)) / size**x.ndim
+        np.testing.assert_array_equal(ndimage.uniform_filter(x, size), expected)
+
+
+@pytest.mark.skipif(not SAME_BITS, reason="SciPy fuses its products here")
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+@pytest.mark.parametrize("dtype", "fd")
+def test_differences_of_dense_rows(isa, dtype):
+    rng, top = np.random.default_rng(0), np.finfo(dtype).max
+    for _ in range(60):
+        x = draw_dense(rng, dtype)
+        x *= rng.standard_normal(x.shape) ** 9
+        x.flat[rng.integers(0, x.size, 12)] = [np.nan, np.inf, *[top, -top] * 5]
+        axes = range(-rng.integers(2, min(x.ndim, 3) + 1), 0)
+        options = {"mode": [pick(rng, MODES) for _ in axes], "cval": pick(rng, [2.5, 0.1]), "axes": axes}
+        np.testing.assert_array_equal(ndimage.laplace(x, **options), scipy_ndimage.laplace(x, **options))
+        image, name = x[(0,) * (x.ndim - 2)], pick(rng, ["sobel", "prewitt"])
+        arguments = image, pick(rng, [0, 1]), None, options["mode"][:2]
+        np.testing.assert_array_equal(*[getattr(m, name)(*arguments) for m in (ndimage, scipy_ndimage)])
 
 
 def test_threads_change_no_bit():

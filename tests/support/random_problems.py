@@ -365,13 +365,21 @@ def separable_filter(draw):
         "gaussian_filter", "gaussian_laplace", "gaussian_gradient_magnitude", "sobel", "uniform_filter"
     )
     axes = draw.between(1, 4)
-    x = draw.array([draw.length(axes) for _ in range(axes)], "i2", "i4", "f4", "f4", "f8")
+    shape, types = [draw.length(axes) for _ in range(axes)], ("i2", "i4", "f4", "f4", "f8")
+    if fused := draw.pick(False, False, True):  # these have loops of their own, for long rows
+        name, axes = draw.pick("uniform_filter", "uniform_filter", "laplace", "sobel"), draw.between(2, 3)
+        shape = [*(draw.between(1, 18) for _ in range(axes - 1)), draw.between(33, 70)]
+        types = ("f4", "u1", "u2") if name == "uniform_filter" else ("f4", "f8")
+    x = draw.array(shape, *types)
     options = {"mode": [draw.pick(*reference.PAD_MODES) for _ in x.shape], "cval": draw.pick(0, 2.0)}
     gain = 1
     if name == "sobel":
         options["axis"], gain = draw.between(0, axes - 1), 4**axes
+    elif name == "laplace":
+        gain = 4 * axes
     elif name == "uniform_filter":
-        options["size"] = [draw.pick(1, 2, 3, 7, 8, 15, 37) for _ in x.shape]
+        sizes = range(3, 34, 2) if fused else (1, 2, 3, 7, 8, 15, 37)
+        options["size"] = [draw.pick(*sizes) for _ in x.shape]
         options["origin"] = [draw.between(-(k // 2), (k - 1) // 2) for k in options["size"]]
     else:
         options["sigma"] = [draw.pick(0, 0.6, 1, 1.7, 4) for _ in x.shape]

@@ -10,15 +10,20 @@ typedef float HalfOfFloats __attribute__((vector_size(kVectorBytes / 2)));
 FC_INLINE HalfOfFloats singles(Vec<double> value) { return __builtin_convertvector(value, HalfOfFloats); }
 FC_INLINE Vec<float> singles(Vec<float> value) { return value; }
 
+// GCC 12 widens half a vector in two steps, but the low half of a whole one in one.
+template <class Half>
+FC_INLINE Vec<double> doubles(Half half) {
+  typedef double Twice __attribute__((vector_size(kVectorBytes * 2)));
+  const Twice wide = __builtin_convertvector(resized<Vec<Element<Half>>>(half), Twice);
+  return resized<Vec<double>>(wide);
+}
+FC_INLINE Vec<double> doubles(Vec<double> value) { return value; }
+
 // Converts doubles to a type of 32 bits, changes them, and converts them back.
 template <class Narrow, class Change>
 FC_INLINE Vec<double> doubles_by_way_of(Vec<double> value, Change change) {
   typedef Narrow Half __attribute__((vector_size(kVectorBytes / 2)));
-  typedef double Twice __attribute__((vector_size(kVectorBytes * 2)));
-  const Half half = change(__builtin_convertvector(value, Half));
-  // GCC 12 widens half a vector in two steps, but the low half of a whole one in one.
-  const Twice wide = __builtin_convertvector(resized<Vec<Narrow>>(half), Twice);
-  return resized<Vec<double>>(wide);
+  return doubles(change(__builtin_convertvector(value, Half)));
 }
 
 template <class Narrow, class V, class Change>

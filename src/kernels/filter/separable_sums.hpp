@@ -148,9 +148,8 @@ FC_INLINE void add_shared_pairs(Vec<T> (&sums)[N], Place place, const T* weights
 }
 
 // The windows of N neighbouring rows share all but their first and last N - 1 terms.
-template <class V, int N, class Place>
-FC_INLINE void add_shared_terms(V (&sums)[N], Place place, Index size) {
-  const auto term = [&](Index k, int j) FC_LAMBDA_INLINE { return load<Element<V>>(place(k, j)); };
+template <class V, int N, class Term>
+FC_INLINE void add_shared_terms(V (&sums)[N], Term term, Index size) {
   V even = -V{}, odd = -V{};
   Index k = N - 1;
   for (; k + 1 < size; k += 2) even += term(k, 0), odd += term(k, 1);
@@ -192,7 +191,8 @@ FC_NOINLINE void sum_columns(const RunSums<T>& job, const Finish<T>& finish, Loo
       };
       Vec<T> sums[kRunVectors];
       if constexpr (Form == LineForm::mean) {
-        add_shared_terms(sums, place, runs.size);
+        add_shared_terms(
+            sums, [&](Index k, int j) FC_LAMBDA_INLINE { return load<T>(place(k, j)); }, runs.size);
       } else {
         FC_UNROLL
         for (int i = 0; i < kRunVectors; ++i)
