@@ -156,7 +156,7 @@ def test_means_of_a_flat_image_are_its_value(isa, dtype):
 
 def draw_dense(rng, dtype):
     """Rows long enough for the fused loops, and some that they cut into strips."""
-    shape = pick(rng, [(), (), (1,), (2,), (11,), (2, 5)]) + (pick(rng, [1, 2, 9, 37]),)
+    shape = *pick(rng, [(), (), (1,), (2,), (11,), (2, 5)]), pick(rng, [1, 2, 9, 37])
     width = pick(rng, [*range(33, 50), 130, 617, 2049, 4099][: None if len(shape) < 3 else -2])
     top = 2**16 if dtype != "B" else 256
     x = pick(rng, [rng.integers(0, top, (*shape, width + 3)), top - rng.integers(1, 3, (*shape, width + 3))])

@@ -310,3 +310,18 @@ def test_every_short_run_along_a_row(isa, dtype, name):
             np.testing.assert_array_equal(
                 getattr(ndimage, name)(x, box), getattr(scipy_ndimage, name)(x, box)
             )
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i4"])
+@pytest.mark.parametrize("mode", ["reflect", "wrap", "constant"])
+def test_medians_of_3x3_on_long_rows(isa, dtype, mode):
+    rng = np.random.default_rng(0)
+    for shape, size, origin in [
+        ((75, 701), 3, 0),
+        ((19, 9001), 3, (1, -1)),
+        ((2, 18, 700), (1, 3, 3), (0, -1, 1)),
+        ((21, 300, 3), (3, 3, 1), 0),
+    ]:
+        x, options = rng.integers(0, 256, shape).astype(dtype), {"mode": mode, "cval": 99, "origin": origin}
+        expected = scipy_ndimage.median_filter(x, size, **options)
+        np.testing.assert_array_equal(ndimage.median_filter(x, size, **options), expected)

@@ -346,6 +346,9 @@ def order_filter(draw):
     footprint = draw.rng.random(sizes) < draw.pick(0.6, 1, 1)
     footprint.flat[0] = True
     rank = draw.pick(0, -1, int(footprint.sum()) // 2, draw.between(0, footprint.sum() - 1))
+    if draw.between(0, 7) == 0:  # a 3x3 median reads long rows of integers where they lie
+        x = draw.array([draw.between(8, 20), draw.between(150, 700)], "u1", "u2", "i4")
+        sizes, footprint, rank = [3, 3], np.ones((3, 3), bool), 4
     options = {
         "mode": draw.pick(*reference.PAD_MODES),
         "cval": draw.pick(0, 1),

@@ -39,6 +39,7 @@ struct BlockMethod {
   void (*prepare_block)(const OrderFilter&, char* block, Index bytes, const Index* offsets,
                         bool has_nan) = nullptr;
   PackPlane pack = nullptr;
+  bool takes_any_pitch = false;  // it needs only offsets within a row, so it can read the array itself
 };
 
 // Elements are only moved, so one unsigned type serves for each size, and nothing is converted.
@@ -225,6 +226,46 @@ class Blocks {
       if (a < x_)
         next[a] += job_.windows[a].kernel - 1 - job_.windows[a].before + (a == y_) * (job_.packed_rows - 1);
     }
+    if (!filter_in_place(first, outputs, next, buffers, offsets))
+      filter_packed(first, outputs, next, buffers, offsets);
+  }
+
+  // Packs only the frame of a block whose windows reach past the array. Returns false if it does not suit.
+  bool filter_in_place(Index* first, Index* outputs, const Index* next, Buffers buffers,
+                       const Index* offsets) const {
+    const Array &x = job_.x, &out = job_.out;
+    if (!method_.takes_any_pitch || x.swapped || x.strides[x_] != item_ || out.strides[x_] != item_)
+      return false;
+    const char* in = x.data;
+    char* target = out.data;
+    Inside inner[kMaxRank];
+    for (int a = 0; a <= x_; ++a) {
+      const Window& window = job_.windows[a];
+      const Index unit = a == x_ ? kVectorBytes / item_ : 1, after = window.kernel - 1 - window.before;
+      inner[a] = {max(first[a], round_up(window.before, unit)),
+                  min(first[a] + outputs[a], x.shape[a] - round_up(after, unit))};
+      if (a < y_ ? window.kernel > 1 || outputs[a] > 1 || inner[a].count() < 1 : inner[a].count() < 8 * unit)
+        return false;
+      in += (inner[a].first - window.before) * x.strides[a], target += inner[a].first * out.strides[a];
+    }
+    const Index pitch = x.strides[y_];
+    method_.filter_plane(
+        job_, {in, pitch, target, out.strides[y_], inner[y_].count(), inner[x_].count() * item_, offsets,
+               buffers.work, false, in + reach(job_.windows[y_], job_.tile_rows + 1) * pitch - pitch, pitch});
+    for (int a = y_; a <= x_; ++a) {
+      const Inside sides[] = {{first[a], inner[a].first}, {inner[a].last, first[a] + outputs[a]}};
+      for (const Inside side : sides) {
+        first[a] = side.first, outputs[a] = side.count();
+        if (outputs[a] > 0) filter_packed(first, outputs, next, buffers, offsets);
+      }
+      first[a] = inner[a].first, outputs[a] = inner[a].count();
+    }
+    return true;
+  }
+
+  void filter_packed(const Index* first, const Index* outputs, const Index* next, Buffers buffers,
+                     const Index* offsets) const {
+    const Array& out = job_.out;
     const bool has_nan = pack_block(first, outputs, buffers, offsets);
     const Index pitch = steps_[y_], rows = outputs[y_], width = outputs[x_] * item_;
     const bool direct = out.strides[x_] == item_ && width >= kVectorBytes;

@@ -249,6 +249,7 @@ BlockMethod rank_method(const OrderFilter& job) {
   const DType dtype = job.x.dtype;
   if (dtype == DType::f32 || dtype == DType::f64 || Keys<T>::changes_sign(dtype))
     method.pack = pack_mapped<T, Keys<T>>;
+  method.takes_any_pitch = job.method == OrderMethod::median_3_rows_of_3 && !method.pack;
   return method;
 }
 
