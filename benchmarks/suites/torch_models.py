@@ -16,11 +16,11 @@ from benchmarks.peers.ncnn_nets import model_call, ways_to_share
 # The input, the batches' sizes, and the targets over torch and over the engines.
 CASES = {
     "ResNet-18": ((3, 224, 224), (1, 4), 2, 1.5),
-    "VGG-11": ((3, 224, 224), (1,), 2, 1.5),
-    "ResNet-50": ((3, 224, 224), (1,), 1.3, 1),
+    "VGG-11": ((3, 224, 224), (1, 4), 2, 1.5),
+    "ResNet-50": ((3, 224, 224), (1, 4), 1.3, 1),
     "MobileNetV2": ((3, 224, 224), (1, 4), 1, 1),
-    "2-D U-Net": ((1, 176, 208), (1,), 2, None),
-    "3-D U-Net": ((1, 40, 40, 48), (1,), 3, None),
+    "2-D U-Net": ((1, 176, 208), (1, 2), 2, None),
+    "3-D U-Net": ((1, 40, 40, 48), (1, 2), 3, None),
 }
 
 

@@ -32,7 +32,8 @@ class _Snapshot:
     def __init__(self, modules: list[nn.Module]) -> None:
         held = [table for m in modules for table in (vars(m), m._modules, m._parameters, m._buffers)]
         held += [hooks for module in modules[1:] for hooks in _hooks(module)]
-        self._views: list[Any] = [table.values() for table in held]
+        self._empty = [table for table in held if not table]  # most are, and that is quicker to check
+        self._views: list[Any] = [table.values() for table in held if table]
         pending = [value for m in modules for name, value in vars(m).items() if name not in _TORCHS_OWN]
         seen = set()
         while pending:
@@ -51,7 +52,8 @@ class _Snapshot:
     def holds(self) -> bool:
         values = list(itertools.chain.from_iterable(self._views))
         return (
-            len(values) == len(self._values)
+            not any(self._empty)
+            and len(values) == len(self._values)
             and all(map(operator.is_, values, self._values))
             and list(map(_version, self._tensors)) == self._versions
         )
