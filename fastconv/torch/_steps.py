@@ -14,7 +14,7 @@ from fastconv._core.activations import ACTIVATIONS
 from fastconv._core.arrays import Shape, aligned_empty, dense, empty_result
 from fastconv._core.extension import kernels
 from fastconv.torch._graph import Node, Values, has_channels_last, in_layout, is_plain
-from fastconv.torch._threads import take_cores
+from fastconv.torch._threads import take_cores, team
 
 _TO_LAST = {rank: (0, *range(2, rank), 1) for rank in (3, 4, 5)}
 _TO_FIRST = {rank: (0, rank - 1, *range(1, rank - 1)) for rank in (3, 4, 5)}
@@ -55,7 +55,11 @@ class Step:
 
     def run(self, values: Values) -> None:
         inputs = [values[node] for node in self.inputs]
-        result = self.compute(values, *inputs) if all(map(is_plain, inputs)) else None
+        before = kernels.borrow_team(team())
+        try:
+            result = self.compute(values, *inputs) if all(map(is_plain, inputs)) else None
+        finally:
+            kernels.borrow_team(before)
         if result is not None:
             values[self.nodes[-1]] = result
             return

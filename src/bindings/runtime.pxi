@@ -193,3 +193,13 @@ def set_helper_cores(cores):
     """Before the first call: where the pool's threads may run. With none, where their creator may."""
     for core in cores:
         add_thread_core(core)
+
+
+cdef extern from "runtime/team.hpp" namespace "fastconv" nogil:
+    ctypedef void (*Team)(void (*body)(void*) noexcept, void* data, unsigned threads, unsigned flags) noexcept
+    Team c_borrow_team "fastconv::borrow_team" (Team team)
+
+
+def borrow_team(size_t address):
+    """Run this thread's calls through a GOMP_parallel, or with 0 on our own pool. Return the one before."""
+    return <size_t>c_borrow_team(<Team>address)

@@ -10,6 +10,7 @@
 #include "runtime/interrupt.hpp"
 #include "runtime/scratch.hpp"
 #include "runtime/system.hpp"
+#include "runtime/team.hpp"
 
 namespace fastconv {
 namespace {
@@ -217,13 +218,37 @@ Pool& pool() {
   return *instance;
 }
 
+thread_local Team borrowed_team = nullptr;
+
+Status run_on_team(Job& job, Team team) {
+  struct Seats {
+    Job& job;
+    const std::thread::id caller = std::this_thread::get_id();
+    std::atomic<int> taken{1};
+    Status status = Status::ok;
+  } seats{job};
+  const auto serve = [](void* data) {
+    Seats& seats = *static_cast<Seats*>(data);
+    if (std::this_thread::get_id() == seats.caller) {
+      seats.status = seats.job.work(0);
+    } else if (const int seat = seats.taken++; seat < seats.job.threads) {
+      seats.job.work(seat);
+    }
+  };
+  team(serve, &seats, 0, 0);  // at its usual size: asked for fewer threads, GNU OpenMP would end the others
+  return seats.status;
+}
+
 }  // namespace
+
+Team borrow_team(Team team) { return std::exchange(borrowed_team, team); }
 
 Status run_tasks(Index tasks, int threads, Index scratch_bytes, TaskFunction function, const void* context) {
   if (tasks <= 0) return Status::ok;
   threads = static_cast<int>(std::clamp<Index>(threads, 1, std::min<Index>(tasks, kMaxThreads)));
   Job job(tasks, threads, scratch_bytes, function, context);
-  return threads == 1 ? job.work(0) : pool().run(job);
+  if (threads == 1) return job.work(0);
+  return borrowed_team ? run_on_team(job, borrowed_team) : pool().run(job);
 }
 
 bool abandoned() { return current_watch && current_watch->poll(); }

@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -285,12 +286,31 @@ def test_a_copy_made_in_inference_mode_notices_changes():
         assert_same(clone(X), model(X))
 
 
-def test_the_two_pools_take_turns():
-    torch.set_num_threads(2)
+@pytest.mark.parametrize("shared", [False, True])
+def test_threads_are_shared_or_take_turns(shared, monkeypatch):
+    if not shared:
+        for module in "_steps", "_threads":
+            monkeypatch.setattr(f"fastconv.torch.{module}.team", lambda: 0)
     model = nn.Sequential(conv(), nn.Hardswish(), conv(), nn.GroupNorm(2, 4), conv())
     fast = check(model, x := torch.randn(1, 4, 150, 170))
-    assert_same(fast(-x), model(-x))
-    assert torch.get_num_threads() == 2
+    alone = fast(x)
+    torch.set_num_threads(3)
+    assert torch.equal(fast(x), alone) and torch.get_num_threads() == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_only_the_models_calls_borrow_torchs_threads():
+    run_python("""
+import os, torch, fastconv as fc, fastconv.torch
+torch.set_num_threads(2), fc.set_num_threads(2)
+model, x = torch.nn.Conv2d(16, 16, 3).eval(), torch.randn(2, 16, 150, 170).relu()
+fast = fastconv.torch.accelerate(model)
+before = set(os.listdir("/proc/self/task"))
+fast(x)
+assert set(os.listdir("/proc/self/task")) <= before
+fc.conv2d(x, model.weight)
+assert set(os.listdir("/proc/self/task")) - before
+""")
 
 
 def test_training_and_gradients_are_refused():
