@@ -76,7 +76,8 @@ def _margin(x: np.ndarray, axis: int, width: int, mode: str, cval: float, dtype:
         earlier, last = (x[along(axis, size - 1 - back, size - back)].astype(dtype) for back in (span, 0))
         return last + steps * ((last - earlier) / span)
     tail = x[along(axis, -width - 1, None)].astype(dtype)
-    widths = [(0, width * (a == axis)) for a in range(x.ndim)]
+    # On both sides, because NumPy before 2.0 loses the period where only one needs several reflections.
+    widths = [(width * (a == axis),) * 2 for a in range(x.ndim)]
     if mode == "antireflect":
         return np.pad(tail, widths, "reflect", reflect_type="odd")[along(axis, -width, None)]
     mirrored = np.pad(tail, widths, "symmetric")[along(axis, -width, None)]

@@ -100,7 +100,11 @@ def test_memmaps_in_and_out(conv, tmp_path):
 @BOTH_WAYS
 def test_tensors_and_lists(conv):
     class Capsule:
-        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+        def __dlpack__(self, **options):
+            return X.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return X.__dlpack_device__()
 
     np.testing.assert_array_equal(conv(Capsule(), W), conv(X, W))
     assert conv([[[1, 2, 3, 4]]], [[[[1, 10]]]], padding="same").tolist() == [[[21, 32, 43, 4]]]

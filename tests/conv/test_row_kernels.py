@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import PAD_MODES
+from reference import PAD_MODES, pad
 
 from fastconv._conv.rows import Problem, plan_direct, plan_spectral
 from fastconv._core import machine
@@ -34,7 +34,7 @@ def reference(p, x, weight, bias):
     pads = [
         (b, max(0, (n - 1) * s + (k - 1) * d + 1)) for (k, s, d, b), n in zip(axes, p.outputs, strict=True)
     ]
-    x = np.pad(x.astype(np.longdouble), [(0, 0), (0, 0), *pads], PAD_MODES[p.boundary])
+    x = pad(x.astype(np.longdouble), [(0, 0), (0, 0), *pads], PAD_MODES[p.boundary])
     x = x.reshape(p.images, p.groups, -1, *x.shape[2:])
     weight = weight.reshape(p.groups, -1, *weight.shape[1:])
     out = 0

@@ -144,7 +144,9 @@ def test_one_hdf5_dataset_by_any_route(hdf5, tmp_path):
     ):
         other["external"] = h5py.ExternalLink("../data.h5", "x")
         handles = [again["x"], hdf5["hard"], hdf5["soft"], other["external"], from_stream["x"]]
-        handles += [hdf5["x"].astype("f4"), virtual(hdf5, "near", ".", "soft")]
+        handles += [virtual(hdf5, "near", ".", "soft")]
+        if hasattr(converted := hdf5["x"].astype("f4"), "shape"):  # an older h5py's is read whole, and safely
+            handles += [converted]
         handles += [virtual(other, "far", "../data.h5", "hard"), virtual(other, "nested", ".", "far")]
         handles += [np.memmap("data.h5", "f4", "r", hdf5["x"].id.get_offset(), X.shape)]
         for x in handles:

@@ -5,7 +5,7 @@ import platform
 
 import numpy as np
 import pytest
-from reference import PAD_MODES
+from reference import PAD_MODES, pad
 
 from fastconv import ndimage
 from fastconv._core import machine
@@ -285,7 +285,7 @@ def test_edges_of_a_mask(name, shape):
 def test_very_long_means(isa, mode, length, size, dtype):
     x = np.random.default_rng(0).integers(0, 256, (2, length)).astype(dtype)
     fill = {"constant_values": 7} if mode == "constant" else {}
-    padded = np.pad(x.astype(int), [(0, 0), (size // 2 - 5, (size - 1) // 2 + 5)], PAD_MODES[mode], **fill)
+    padded = pad(x.astype(int), [(0, 0), (size // 2 - 5, (size - 1) // 2 + 5)], PAD_MODES[mode], **fill)
     sums = np.pad(padded.cumsum(1), [(0, 0), (1, 0)])
     expected = ((sums[:, size:] - sums[:, :-size]) / size).astype(dtype)
     np.testing.assert_array_equal(ndimage.uniform_filter1d(x, size, mode=mode, cval=7, origin=-5), expected)

@@ -106,9 +106,13 @@ def outcome(function, *arguments, **options):
 
 
 def assert_same_outcome(name, *arguments, **options):
-    ours, theirs = (
-        outcome(getattr(module, name), *arguments, **options) for module in (signal, scipy_signal)
-    )
+    ours = outcome(getattr(signal, name), *arguments, **options)
+    if np.dtype("g").itemsize == 8:  # on Windows, SciPy's loops take it for a longer type, and overrun
+        arguments = [
+            a.view(a.dtype.str) if isinstance(a, np.ndarray) and a.dtype.char in "gG" else a
+            for a in arguments
+        ]
+    theirs = outcome(getattr(scipy_signal, name), *arguments, **options)
     if isinstance(theirs, type):
         assert ours is theirs
     else:

@@ -19,6 +19,16 @@ ACTIVATIONS = {
 PADDINGS = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
+def pad(x, widths, mode, **options):
+    """np.pad. Before NumPy 2.0 it loses the period if one side needs more reflections than the other."""
+    if mode not in ("reflect", "symmetric"):
+        return np.pad(x, widths, mode, **options)
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        if most := max(before, after):
+            x = x.take(np.pad(np.arange(size), most, mode)[most - before : most + size + after], axis)
+    return x
+
+
 def each_axis(value, spatial):
     return list(value) if isinstance(value, (tuple, list)) else [value] * spatial
 
@@ -40,7 +50,7 @@ def windows(x, kernel, stride=1, padding=0, dilation=1, padding_mode="zeros"):
         axes = zip(x.shape[2:], each_axis(stride, spatial), spans, strict=True)
         totals = [max((math.ceil(n / step) - 1) * step + span - n, 0) for n, step, span in axes]
         padding = [(total // 2, total - total // 2) for total in totals]
-    x = np.pad(
+    x = pad(
         x, [(0, 0), (0, 0), *(each_axis(p, 2) for p in each_axis(padding, spatial))], PADDINGS[padding_mode]
     )
     patches = sliding_window_view(x, spans, axis=tuple(range(2, x.ndim)))
@@ -161,6 +171,6 @@ def by_sorting(x, rank, footprint, mode="reflect", cval=0, origin=None):
     """A rank filter. A window that holds a NaN gives NaN."""
     before = np.array(footprint.shape) // 2 + (origin or 0)
     fill = {"constant_values": cval} if mode == "constant" else {}
-    padded = np.pad(x, list(zip(before, footprint.shape - before - 1, strict=True)), PAD_MODES[mode], **fill)
+    padded = pad(x, list(zip(before, footprint.shape - before - 1, strict=True)), PAD_MODES[mode], **fill)
     windows = np.sort(np.lib.stride_tricks.sliding_window_view(padded, footprint.shape)[..., footprint])
     return np.where(windows[..., -1] != windows[..., -1], windows[..., -1], windows[..., rank])
