@@ -48,7 +48,7 @@ def lfilter(
 
     Given the state `zi` that an earlier block left, return the result and the new state.
     """
-    threads, gain = thread_count(workers), np.asarray(a)
+    threads, gain = thread_count(workers), np.atleast_1d(a)  # NumPy 1 ignores the type of a scalar
     if not (_is_a_gain(gain) and suits_signal(signal := operand(x), axis)):
         return hand_back("signal.lfilter", b, a, x, axis, zi)
     numerator, states, time = np.asarray(b), [] if zi is None else [np.asarray(zi)], int(axis) % signal.ndim
@@ -91,7 +91,7 @@ def filtfilt(
     The signal is first extended by `padlen` samples, three filter lengths by default, in the manner of
     `padtype`: "odd", "even", "constant" or None. SciPy runs recursive filters and `method="gust"`.
     """
-    threads, gain, taps = thread_count(workers), np.asarray(a), None
+    threads, gain, taps = thread_count(workers), np.atleast_1d(a), None
     if (
         _is_a_gain(gain)
         and method == "pad"
