@@ -22,7 +22,7 @@ cdef extern from "kernels/rows/interface.hpp" namespace "fastconv" nogil:
         Summation summation
         Index block[4]
         Index tile_rows, pixel
-        bint along_row
+        bint along_row, one_line
 
     cdef struct SpectralRows:
         RowProblem problem
@@ -91,9 +91,9 @@ cdef class RowKernel:
 cdef class DirectRowKernel(RowKernel):
     cdef DirectRows plan
 
-    def __init__(self, problem, *, Summation summation, block, Index tile_rows, bint along_row, **common):
+    def __init__(self, problem, *, Summation summation, block, Index tile_rows, bint along_row, bint one_line, **common):
         super().__init__(problem, **common)
-        self.plan.summation, self.plan.pixel = summation, problem.pixel
+        self.plan.summation, self.plan.pixel, self.plan.one_line = summation, problem.pixel, one_line
         self.plan.block, self.plan.tile_rows, self.plan.along_row = block, tile_rows, along_row
 
     cdef Status run(self, const RowProblem& problem) noexcept nogil:

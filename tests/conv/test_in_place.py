@@ -14,11 +14,15 @@ LAYERS = [
     ("filters", 5, 37, 1),
     ("filters", 40, 140, 2),
     ("filters", 530, 9, 1),
-    ("channels", 37, 7, 1),
-    ("channels", 42, 38, 2),
-    ("channels", 2100, 3, 1),
+    ("mixed", 37, 7, 1),
+    ("mixed", 12, 38, 2),
+    ("mixed", 2100, 3, 1),
+    ("channels", 37, 1, 1),
+    ("channels", 4200, 2, 2),
     ("groups", 83, 83, 83),
     ("groups", 6, 6, 6),
+    ("groups", 11, 33, 11),
+    ("groups", 26, 52, 13),
 ]
 GEOMETRIES = [
     {"padding": 0},
@@ -28,10 +32,13 @@ GEOMETRIES = [
 ]
 
 
-def run(x, weight, bias, lanes, **options):
+def run(x, weight, bias, lanes, joined_taps=False, **options):
     def accept(candidate):
         schedule = candidate.build.args[1]
-        return getattr(schedule, "in_place", False) and schedule.lanes == lanes
+        return getattr(schedule, "in_place", False) and (schedule.lanes, schedule.joined_taps) == (
+            lanes,
+            joined_taps,
+        )
 
     rng = np.random.default_rng(0)
     return plans.run_any_plan(
@@ -58,7 +65,7 @@ def test_sums_are_right_and_read_nothing_past_the_array(isa, lanes, channels, fi
         assert abs(result - expected).max() <= reference.contract(x.dtype, x, weight, bias)
 
 
-@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::3])
+@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::2])
 def test_the_way_an_input_is_stored_changes_no_bit(isa, lanes, channels, filters, groups):
     x, weight, bias = arrays(channels, filters, groups)
     x, options = (9 * x).round(), {"padding": 4, "dilation": 4, "groups": groups}
@@ -67,18 +74,34 @@ def test_the_way_an_input_is_stored_changes_no_bit(isa, lanes, channels, filters
         np.testing.assert_array_equal(run(other, weight, bias, lanes, **options), expected)
 
 
-@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::3])
+@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::2])
 def test_an_infinite_weight_over_padding_still_gives_nan(isa, lanes, channels, filters, groups):
     x, weight, bias = arrays(channels, filters, groups)
-    weight[1, 0, 0, 0] = np.inf
+    weight[0, 0, 0, 0] = np.inf
     spoiled = np.isnan(run(x, weight, bias, lanes, padding=20, dilation=20, groups=groups))
-    assert spoiled[..., 1].all() and not np.delete(spoiled, 1, -1).any()
+    assert spoiled[..., 0].all() and not spoiled[..., 1:].any()
+
+
+@pytest.mark.parametrize("options", [*GEOMETRIES[:2], {"padding": ((9, 0), (2, 14)), "dilation": (3, 1)}])
+@pytest.mark.parametrize(
+    ("lanes", "channels", "filters"), [("mixed", 3, 7), ("mixed", 2, 19), ("filters", 5, 70)]
+)
+def test_joined_taps_read_their_own_window_only(isa, lanes, channels, filters, options):
+    clean, weight, bias = arrays(channels, filters, 1)
+    x = clean.copy()
+    x[1, 4, 5, 0] = np.nan
+    expected = reference.layer(x, weight, bias, layout="NHWC", **options).astype(float)
+    for view in VIEWS:
+        result = run(stored_as(x.copy(), view), weight, bias, lanes, True, **options)
+        np.testing.assert_allclose(
+            result, expected, rtol=0, atol=reference.contract(x.dtype, clean, weight, bias)
+        )
 
 
 def test_a_nan_stays_in_its_own_group(isa):
     x, weight, bias = arrays(42, 6, 2)
     x[..., 21] = np.nan
-    spoiled = np.isnan(run(x, weight, bias, "channels", groups=2))
+    spoiled = np.isnan(run(x, weight, bias, "mixed", groups=2))
     assert spoiled[..., 3:].all() and not spoiled[..., :3].any()
 
 

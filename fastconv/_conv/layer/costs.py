@@ -9,7 +9,7 @@ from fastconv._conv.job import Job
 from fastconv._conv.layer.cuts import patch_length
 from fastconv._conv.layer.schedules import Schedule, Tile, copied_pixels, planes
 from fastconv._core.machine import LINE_BYTES
-from fastconv._core.window import Window, ceil_div
+from fastconv._core.window import POINT, Window, ceil_div
 
 Counts = dict[str, float]
 
@@ -37,7 +37,9 @@ def _output_counts(job: Job, schedule: Schedule) -> Counts:
     maps = blocks * options.maps // options.filters
     sums = maps * schedule.images * deep.covered * down.covered * across.covered
     outputs = maps * schedule.images * math.prod([cut.regions.number * cut.pieces for cut in schedule.cuts])
-    adjacent = lanes in ("filters", "channels") or (lanes == "groups" and job.filters == 1)
+    adjacent = lanes in ("filters", "channels", "mixed") or (
+        lanes == "groups" and (job.filters == 1 or schedule.in_place)
+    )
     in_order = options.channels_last and adjacent
     from_registers = in_order and schedule.in_place and lanes != "channels" and not options.pool
     strip_width = schedule.strip * (schedule.tilings[1].step if schedule.tilings else 1)
@@ -74,7 +76,6 @@ def _direct_counts(job: Job, schedule: Schedule) -> Counts:
         "direct_pack_line": packed / width / (channels if whole_pixels else 1),
         "direct_pack": packed / job.lanes * (lanes == "filters"),
         "direct_pack_picked": packed / (channels if whole_pixels else 1) * picked,
-        "direct_sum": pixels * blocks * ceil_div(job.taps, 128),
         "direct_task": schedule.sets * schedule.units,
         "strip": blocks * pixels / schedule.strip,
     }
@@ -100,21 +101,36 @@ def _taps_met(window: Window, size: int, outputs: int, together: int = 1) -> flo
 def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
     lanes, (deep, down, across), blocks = schedule.lanes, schedule.cuts, schedule.blocks
     pixels = schedule.sets * schedule.images * deep.covered * down.covered * across.covered
-    taps = pixels * math.prod(map(_taps_met, job.windows, job.sizes, job.outputs, (1, 1, 6)))
-    panels, vectors = ceil_div(blocks, schedule.columns), ceil_div(job.channels, job.lanes)
+    windows, channels = job.windows, job.channels
+    if schedule.joined_taps:
+        windows, channels = (*windows[:2], POINT), channels * windows[2].kernel
+    taps = pixels * math.prod(map(_taps_met, windows, job.sizes, job.outputs, (1, 1, 6)))
+    panels, vectors = ceil_div(blocks, schedule.columns), ceil_div(channels, job.lanes)
     counted = {
         "in_place_pixel": pixels * panels,
         "in_place_tap": taps * panels,
-        "in_place_padded_tap": taps * panels * any(window.before for window in job.windows),
+        "in_place_padded_tap": taps * panels * any(window.before for window in windows),
+        "in_place_pack": 0 if job.reused else schedule.sets * blocks * job.taps * (job.taps > job.channels),
         "in_place_task": schedule.sets * panels * ceil_div(schedule.units, schedule.wave),
         "strip": panels * pixels / schedule.strip,
     }
     if lanes == "filters":
-        counted["in_place_multiply"] = taps * job.channels * blocks
+        counted["in_place_multiply"] = taps * channels * blocks
         counted["in_place_sum"] = pixels * blocks * ceil_div(job.taps, 128)
-        counted["in_place_narrow"] = taps * job.channels * (schedule.columns == 1)
+        counted["in_place_narrow"] = taps * channels * (schedule.columns == 1)
+    elif lanes == "mixed":
+        few = min(job.machine.tile_columns, job.lanes)
+        steps, columns = taps * ceil_div(channels, few), ceil_div(job.filters * few, job.lanes)
+        counted["mixed_multiply"], counted["mixed_load"] = steps * columns, steps * blocks
+        counted["mixed_last"] = taps * blocks * (channels % few > 0)
+        counted["mixed_total"] = pixels * blocks * ceil_div(job.taps, 128 * few)
+    elif lanes == "groups" and channels * job.filters > 1:
+        counted["picked_multiply"], counted["picked_tap"] = taps * blocks * channels, taps * blocks
     elif lanes == "groups":
-        counted["depthwise_multiply"] = taps * blocks
+        window = job.windows[2]
+        sliding = share(1 - 6 / across.extent) * (window.stride == window.dilation and window.kernel > 1)
+        counted["depthwise_multiply"] = taps * blocks * (1 - sliding)
+        counted["depthwise_slide"] = taps * blocks * sliding
     else:
         counted["dot_multiply"] = taps * vectors * job.filters
         counted["dot_load"] = taps * vectors * ceil_div(job.filters, job.machine.tile_columns)
@@ -123,6 +139,9 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
     if not job.options.channels_last:
         unit = copied_pixels(job, (deep.extent, down.extent, across.extent)) * vectors
         counted["in_place_copy"] = schedule.sets * schedule.units * unit
+    if schedule.joined_taps:
+        unit = copied_pixels(job, (deep.extent, down.extent, across.extent))
+        counted["direct_pack"] = schedule.units * unit * job.channels / job.lanes
     return counted
 
 

@@ -54,6 +54,7 @@ class LayerPlan(Plan):
             split=options.activation == "split_relu",
             compensated=options.pool != "max" and additions > _LONGEST_PLAIN_SUM,
             in_place=schedule.in_place,
+            joined_taps=schedule.joined_taps,
             fused_product=schedule.fused_product,
             keep_spectra=schedule.keep_spectra,
             columns=schedule.columns,
@@ -70,7 +71,16 @@ class LayerPlan(Plan):
         )
         # Where a tap lies in a transformed tile depends on the steps between taps.
         spectra = schedule.keep_spectra and (schedule.algorithm, tile, schedule.fused_product, job.windows)
-        key = job.machine, job.dtype, job.reused, schedule.lanes, schedule.in_place, schedule.columns, spectra
+        key = (
+            job.machine,
+            job.dtype,
+            job.reused,
+            schedule.lanes,
+            schedule.in_place,
+            schedule.joined_taps,
+            schedule.columns,
+            spectra,
+        )
         super().__init__(job, cycles, method, key)
 
     def prepare(self, filters: Filters, threads: int) -> Any:
@@ -107,7 +117,10 @@ def candidates(job: Job, algorithm: str, cycles_to_beat: float) -> Iterator[Cand
     """The longer the call, the more tiles are counted in full. With nothing to beat, all of them are."""
     if algorithm == "direct":
         yield from (_priced(job, schedules.direct(job, lanes)) for lanes in schedules.direct_lanes(job))
-        yield from (_priced(job, schedules.in_place(job, lanes)) for lanes in schedules.in_place_lanes(job))
+        for lanes in schedules.in_place_lanes(job):
+            yield _priced(job, schedules.in_place(job, lanes))
+            if lanes != "channels" and schedules.can_join_taps(job):
+                yield _priced(job, schedules.in_place(job, lanes, joined_taps=True))
         return
     if cycles_to_beat < costs.least_cycles(job, algorithm):
         return

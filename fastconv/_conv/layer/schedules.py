@@ -20,7 +20,7 @@ _DIRECT_BATCH = 120  # pixels: whole register tiles of every height, whose sums 
 _SHALLOW_BATCH = 96  # the same, where a sum has few steps and its pointers take room too
 _LARGEST_DIRECT_UNIT = (8, 256, 2048)  # outputs; whole rows make the best stores
 _MOST_UNIT_PIXELS = 4096  # a pooled unit's totals stay in L2
-_MOST_DOT_FILTERS = 48  # more fill the lanes well enough themselves
+_MOST_MIXED_FILTERS = 100  # more fill the lanes well enough themselves
 _DEPTH_TILES = (4, 6)
 _STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their rows
 
@@ -41,6 +41,7 @@ class Schedule(NamedTuple):
     fused_product: bool = False
     keep_spectra: bool = False
     in_place: bool = False
+    joined_taps: bool = False
     deep: Tiling | None = None  # if the depth is transformed too
 
     @property
@@ -122,16 +123,20 @@ def copied_pixels(job: Job, extents: Iterable[int]) -> int:
     return math.prod(map(min, job.sizes, map(Window.reach, job.windows, extents)))
 
 
-def in_place(job: Job, lanes: str) -> Schedule:
-    machine, depthwise = job.machine, lanes == "groups"
-    blocks = ceil_div(job.groups if depthwise else job.filters, job.lanes)
-    sets, images = 1 if depthwise else job.groups, job.images or 1
-    columns = 1 if lanes == "channels" else even_part(blocks, machine.tile_columns)
-    batch = _DIRECT_BATCH if lanes == "filters" else _SHALLOW_BATCH
+def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
+    machine, one_set = job.machine, lanes == "groups"
+    blocks = ceil_div(job.filters * (job.groups if one_set else 1), job.lanes)
+    sets, images = 1 if one_set else job.groups, job.images or 1
+    columns = (
+        1
+        if lanes in ("channels", "mixed") or (one_set and job.channels * job.filters > 1)
+        else even_part(blocks, machine.tile_columns)
+    )
+    batch = _DIRECT_BATCH if lanes in ("filters", "mixed") else _SHALLOW_BATCH
     pixel_cycles = (
         (job.taps / 2 + 4) * columns * (min(job.filters / job.lanes, 1) if lanes == "channels" else 1)
     )
-    if job.options.channels_last:
+    if job.options.channels_last and not joined_taps:
         # Every set and panel reads the same lines of input and of output, while they are still in L2.
         spacing = math.prod([min(window.stride, window.kernel) for window in job.windows])
         pixel_bytes = job.groups * (job.channels * spacing + job.filters) * job.itemsize
@@ -141,7 +146,7 @@ def in_place(job: Job, lanes: str) -> Schedule:
         for axis in range(3):
             extents[axis] = max(1, min(extents[axis], int(most / math.prod(extents[axis + 1 :]))))
     else:
-        pixel_bytes = max(job.channels * job.groups // sets * job.itemsize, LINE_BYTES)
+        pixel_bytes = max(job.channels * job.itemsize, 1 if joined_taps else LINE_BYTES)
         extents = _direct_extents(job, pixel_cycles, lambda tried: pixel_bytes * copied_pixels(job, tried))
         most = math.prod(extents) * min(
             _patch_bytes(machine) // (pixel_bytes * copied_pixels(job, extents)), 8
@@ -151,20 +156,49 @@ def in_place(job: Job, lanes: str) -> Schedule:
     wave = max(1, min(int(most) // (deep.extent * down.extent * across.extent), units))
     strip = _pixel_strip(job, cuts, batch)
     return Schedule(
-        "direct", lanes, cuts, sets, blocks, images, units, columns, wave, strip, batch, in_place=True
+        "direct",
+        lanes,
+        cuts,
+        sets,
+        blocks,
+        images,
+        units,
+        columns,
+        wave,
+        strip,
+        batch,
+        in_place=True,
+        joined_taps=joined_taps,
     )
 
 
 def in_place_lanes(job: Job) -> Iterator[str]:
     if job.options.boundary != "constant":
         return
+    if job.groups > 1 and job.options.channels_last and not job.is_scaled:
+        # The channels that a vector of consecutive filters reads must fit in one vector.
+        reached = (job.lanes + job.filters - math.gcd(job.lanes, job.filters) - 1) // job.filters + 1
+        if min(reached, job.groups) * job.channels <= job.lanes and job.filters % job.lanes:
+            yield "groups"
     if job.groups > 1 == job.channels == job.filters:
-        yield from ["groups"] * (job.options.channels_last and not job.is_scaled)
         return
     if job.options.channels_last or job.windows[2].before > 1:
         yield "filters"
-    if job.filters < _MOST_DOT_FILTERS and job.filters % job.lanes and job.channels > 3:
+    if (
+        job.filters < _MOST_MIXED_FILTERS
+        and job.channels > 1
+        and (job.filters % job.lanes or job.filters == job.lanes)
+    ):
+        yield "mixed"
+    if job.filters < job.lanes and job.channels > 3:
         yield "channels"
+
+
+def can_join_taps(job: Job) -> bool:
+    """With few channels, finding a tap's pixels takes as long as multiplying them."""
+    across = job.windows[2]
+    narrow = across.dilation == 1 and across.stride <= across.kernel > 1 and across.before < across.kernel
+    return narrow and job.options.channels_last and job.groups == 1 and job.channels < 2 * job.lanes
 
 
 def direct_lanes(job: Job) -> Iterator[str]:

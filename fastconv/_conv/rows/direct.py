@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from fastconv._conv.rows.problem import PricedKernel, Problem
 from fastconv._core.extension import kernels
-from fastconv._core.window import Window, ceil_div, even_part, volume
+from fastconv._core.window import POINT, Window, ceil_div, even_part, volume
 
 Summation: TypeAlias = kernels.Summation  # all but the fastest round as scipy.ndimage does, with one filter
 
@@ -92,6 +92,14 @@ class _Blocks:
 
 
 def plan_direct(problem: Problem, summation: Summation = Summation.fastest) -> PricedKernel:
+    one_line = (
+        len(problem.windows) > 1
+        and all(window == POINT for window in problem.windows)
+        and problem.sizes == problem.outputs
+    )
+    if one_line:
+        line = (*[1] * (len(problem.sizes) - 1), math.prod(problem.sizes))
+        problem = problem._replace(sizes=line, outputs=line)
     blocks, machine = _Blocks(problem, summation), problem.machine
     # Half of L1; or for a halo, or channels, that L1 cannot hold, part of L2.
     small, large = machine.l1_bytes // 2, machine.l2_bytes * 3 // 8
@@ -117,6 +125,7 @@ def plan_direct(problem: Problem, summation: Summation = Summation.fastest) -> P
         block=block,
         tile_rows=blocks.tile_rows,
         along_row=blocks.along_row,
+        one_line=one_line,
         inputs_per_thread=problem.inputs_per_thread(cycles),
         cached_bytes=machine.l2_bytes,
     )

@@ -54,9 +54,6 @@ def _counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
         "row_deep": inputs / job.lanes * share((job.channels - 1) / 32),
         "row_scattered": scattered * job.options.channels_last,
         "row_scattered_far": outputs * share(job.options.filters / 128) * job.options.channels_last,
-        "row_filters": job.options.filters * job.taps,
-        "row_store": outputs / job.lanes,
-        "row_line": job.options.filters * job.images * job.outputs[0] * job.outputs[1],
     }
 
 

@@ -98,6 +98,21 @@ FC_INLINE void fill_run(T* target, Index count, T value) {
   store_first(target, broadcast(value), count);
 }
 
+// Copies every step-th value, as many at a time as lie in two vectors.
+template <class T>
+FC_NOINLINE void pick_run(const char* source, Index step, Index count, T* target) {
+  constexpr Index L = kLanes<T>;
+  const Index together = unsigned(2 * L - 1) / unsigned(step) + 1;
+  const auto picks = Permutation<T>::of_pixels(together, step, 1);
+  for (; count > L; count -= together, source += together * step * sizeof(T), target += together)
+    store(target, picks(load<T>(source), load<T>(source + kVectorBytes)));
+  for (; count > 0; count -= together, source += together * step * sizeof(T), target += together) {
+    const Index lanes = min(count, together), span = (lanes - 1) * step + 1;
+    const Vec<T> high = span > L ? load_first<T>(source + kVectorBytes, span - L) : Vec<T>{};
+    store_first(target, picks(load_first<T>(source, min(span, L)), high), lanes);
+  }
+}
+
 // Reads `count` elements that lie `stride` bytes apart.
 template <class T>
 using RunReader = void (*)(const char* source, Index stride, Index count, T* target);
@@ -120,6 +135,10 @@ void read_run(const char* __restrict source, Index stride, Index count, T* __res
         store_first(target + i, shuffle<EvenLanes>(load_first<T>(pair, min(span, L)), high), count - i);
       }
       return;
+    }
+    if constexpr (kSize >= 4 && L >= 8) {
+      if (stride > 0 && stride < kVectorBytes && stride % kSize == 0 && count >= 8)
+        return pick_run(source, stride / kSize, count, target);
     }
   } else if (stride == kSize) {
     for (; i < count; ++i) target[i] = T(read_element<Stored, Swapped>(source + i * kSize));

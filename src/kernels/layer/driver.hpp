@@ -53,6 +53,7 @@ class Workspace {
         layout_(plan_),
         stage_(call, arena),
         output_(call, stage_.most_sums(), arena),
+        own_filters_(arena.take<Vec<T>>(packs_as_it_goes(call) ? plan_.columns * layout_.block_size : 0)),
         wave_{arena.take<Unit>(plan_.wave), arena.take<Strip>(plan_.wave * strips_per_unit<Stage>(plan_)), 0,
               0} {}
 
@@ -81,10 +82,21 @@ class Workspace {
     return count;
   }
 
+  // Filters that only one task reads are packed by that task, and then are still in the cache.
+  static bool packs_as_it_goes(const LayerCall& call) {
+    const FilterLayout<T> layout(*call.plan);
+    return call.step == LayerStep::prepare_and_run && !call.plan->keep_spectra &&
+           unit_count(call) <= call.plan->wave && layout.sets * layout.panels >= 2 * call.threads;
+  }
+
+  // With nothing prepared, the panel goes into this thread's scratch.
+  Vec<T>* filters_of(const Panel& panel, Vec<T>* prepared) const {
+    return prepared ? prepared + layout_.packed_offset(panel) : own_filters_;
+  }
+
   void prepare(const Panel& panel, Vec<T>* prepared) {
-    const T* weight = reinterpret_cast<const T*>(call_.weight.data);
-    Vec<T>* packed = prepared + layout_.packed_offset(panel);
-    stage_.pack_filters(layout_, panel, weight, packed);
+    Vec<T>* packed = filters_of(panel, prepared);
+    stage_.pack_filters(layout_, panel, reinterpret_cast<const T*>(call_.weight.data), packed);
     if constexpr (!kPixelStrips) {
       if (plan_.keep_spectra) stage_.transform_filters(panel, packed, spectra(panel, prepared));
     }
@@ -98,7 +110,8 @@ class Workspace {
   }
 
   void run(const Panel& panel, Vec<T>* prepared) {
-    stage_.select(panel, prepared + layout_.packed_offset(panel),
+    if (!prepared) prepare(panel, prepared);
+    stage_.select(panel, filters_of(panel, prepared),
                   plan_.keep_spectra ? spectra(panel, prepared) : nullptr);
     output_.select(layout_, panel, false);
     const Strip *const begin = wave_.strips, *const end = begin + wave_.strip_count;
@@ -193,6 +206,7 @@ class Workspace {
   const FilterLayout<T> layout_;
   Stage stage_;
   Output<T> output_;
+  Vec<T>* const own_filters_;
   Wave wave_;
 };
 
@@ -211,10 +225,12 @@ Status run_layer(LayerCall call) {
     return Status::ok;
   }
 
-  const Scratch temporary(call.prepared ? 0 : prepared_bytes);
-  Vec<T>* const prepared = reinterpret_cast<Vec<T>*>(call.prepared ? call.prepared : temporary.data);
-  if (!prepared) return Status::no_memory;
-  if (call.step != LayerStep::run) {
+  const bool packs_first = !Space::packs_as_it_goes(call);
+  const Scratch temporary(call.prepared || !packs_first ? 0 : prepared_bytes);
+  Vec<T>* const prepared =
+      packs_first ? reinterpret_cast<Vec<T>*>(call.prepared ? call.prepared : temporary.data) : nullptr;
+  if (packs_first && !prepared) return Status::no_memory;
+  if (packs_first && call.step != LayerStep::run) {
     constexpr Index kBytesWorthAThread = 1 << 17;
     const int threads = int(min<Index>(call.threads, 1 + prepared_bytes / kBytesWorthAThread));
     const Status status = parallel_for(panels, threads, scratch_bytes, [&](Index task, Worker& worker) {
@@ -227,7 +243,8 @@ Status run_layer(LayerCall call) {
   // Waves are of nearly equal size. Consecutive tasks share one, so a thread seldom loads it twice.
   const Index units = Space::unit_count(call);
   Index waves = ceil_div(units, plan.wave);
-  while (waves < units && panels * waves < 8 * call.threads && panels * waves % call.threads) ++waves;
+  while (packs_first && waves < units && panels * waves < 8 * call.threads && panels * waves % call.threads)
+    ++waves;
   const bool sets_share_lines = call.x.strides[1] == call.x.itemsize;
   return parallel_for(panels * waves, call.threads, scratch_bytes, [&](Index task, Worker& worker) {
     Space& space = Space::of(call, worker);

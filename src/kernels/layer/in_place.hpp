@@ -21,24 +21,34 @@ class InPlaceStage : public PixelStrips {
       : call_(call),
         plan_(*call.plan),
         source_(call.x),
-        channels_(plan_.lanes == Lanes::groups ? plan_.groups : plan_.channels),
-        copies_(!source_.native || !is_aligned(call.x) || (channels_ > 1 && call.x.strides[1] != sizeof(T))),
-        window_(FilterLayout<T>(plan_).taps / plan_.channels),
-        steps_(plan_.lanes == Lanes::channels ? ceil_div(channels_, L) : plan_.channels),
+        windows_{plan_.windows[0], plan_.windows[1], plan_.windows[2]},
+        take_(kind_of(plan_)),
+        channels_(plan_.lanes == Lanes::groups ? plan_.groups * plan_.channels : plan_.channels),
+        copies_(plan_.joined_taps || !source_.native || !is_aligned(call.x) ||
+                (channels_ > 1 && call.x.strides[1] != sizeof(T))),
+        window_(FilterLayout<T>(plan_).taps / tap_channels(plan_)),
+        step_channels_(take_ == Take::vector ? L
+                       : take_ == Take::few  ? kMixed<T>
+                                             : 1),
+        steps_(ceil_div(tap_channels(plan_), step_channels_)),
         taps_in_chunk_(min(max<Index>(kChunk / steps_, 1), window_)),
         parts_(ceil_div(steps_, kChunk)),
         rows_(round_up(plan_.batch, max<Index>(L, 4))),
         most_columns_(plan_.lanes == Lanes::channels ? min(L, plan_.filters) : plan_.columns) {
-    Index bytes = odd_lines(ceil_div(channels_, L)) * kVectorBytes;
+    Index bytes =
+        plan_.joined_taps ? channels_ * sizeof(T) : odd_lines(ceil_div(channels_, L)) * kVectorBytes;
     for (int a = 2; a >= 0; --a) {
-      padded_[a] = call.x.data && is_padded(a);
+      const bool joined = a == 2 && plan_.joined_taps;
+      const Index length = reach(windows_[a], plan_.regions[a].extent);
+      padded_[a] = !joined && call.x.data && is_padded(a);
       strides_[a] = copies_ ? bytes : call.x.strides[2 + a];
-      bytes *= min(call.x.shape[2 + a], reach(plan_.windows[a], plan_.regions[a].extent));
+      bytes *= joined ? length : min(call.x.shape[2 + a], length);
     }
+    if (plan_.joined_taps) windows_[2].kernel = 1;
     copy_bytes_ = copies_ ? bytes : 0;
     copy_ = arena.take<char>(plan_.wave * copy_bytes_);
-    zeros_ = arena.take<T>(max(plan_.channels, kMaxColumns * L));
-    if (zeros_) fill_run(zeros_, max(plan_.channels, kMaxColumns * L), T(0));
+    zeros_ = arena.take<T>(tap_channels(plan_) + kMaxColumns * L);
+    if (zeros_) fill_run(zeros_, tap_channels(plan_) + kMaxColumns * L, T(0));
     origins_ = arena.take<Address>(plan_.wave);
     for (auto& list : lists_) list = arena.take<Address>(rows_ + kSpare);
     pixels_ = arena.take<Address>(taps_in_chunk_ * rows_ + kSpare);
@@ -54,13 +64,14 @@ class InPlaceStage : public PixelStrips {
   // A panel's weights are [tap][step][column], and then a vector that is NaN unless all of them are finite.
   void pack_filters(const FilterLayout<T>& layout, const Panel& panel, const T* weight, V* packed) const {
     const bool by_channel = plan_.lanes == Lanes::channels;
-    const Index columns = columns_of(layout, panel), tap_step = steps_ * columns;
+    const Index columns = columns_of(layout, panel), tap_step = tap_vectors(columns);
+    const Index dense_step = plan_.channels * columns;
     for (Index column = 0; column < columns; ++column) {
       const BlockFilters filters = layout.filters(panel.set, panel.first_block + (by_channel ? 0 : column));
       const T* from = weight + (filters.first + (by_channel ? column : 0)) * layout.taps;
       if (!by_channel) {
         interleave<T>(reinterpret_cast<const char*>(from), layout.taps * sizeof(T), filters.count,
-                      layout.taps, {packed + column, tap_step, window_, columns});
+                      layout.taps, {packed + column, dense_step, layout.taps / plan_.channels, columns});
       }
       for (Index k = 0; by_channel && k < steps_; ++k, from += L * window_) {
         V* const target = packed + k * columns + column;
@@ -71,6 +82,7 @@ class InPlaceStage : public PixelStrips {
                         {target, tap_step});
       }
     }
+    if (take_ == Take::few) spread_taps(packed, tap_step);
     Vec<Bits<T>> not_finite = {};
     for (Index i = 0; i < window_ * tap_step; ++i) not_finite |= (Vec<Bits<T>>)(packed[i] - packed[i]);
     packed[window_ * tap_step] = (V)not_finite;
@@ -88,24 +100,36 @@ class InPlaceStage : public PixelStrips {
     const FilterLayout<T> layout(plan_);
     weights_ = packed, columns_ = columns_of(layout, panel);
     first_filter_ = layout.filters(panel.set, panel.first_block).first;
+    first_channel_ = 0, last_lanes_ = tap_channels(plan_) - (steps_ - 1) * step_channels_;
+    const Index filters = layout.filters(panel.set, panel.first_block).count;
+    tile_columns_ = take_ == Take::few ? ceil_div(filters * kMixed<T>, L) : columns_;
+    if (plan_.lanes == Lanes::groups) {
+      const BlockFilters last = layout.filters(panel.set, panel.first_block + columns_ - 1);
+      const auto channel = [&](Index filter) { return filter / plan_.filters * plan_.channels; };
+      first_channel_ = channel(first_filter_);
+      last_lanes_ = channel(last.first + last.count - 1) + plan_.channels - channel(last.first);
+      for (Index lane = 0; take_ == Take::picked && lane < L; ++lane)
+        picks_.set(lane, lane < last.count ? channel(first_filter_ + lane) - first_channel_ : 0);
+    }
     // Zero times an infinite weight is NaN.
-    skips_ = !any_nan(packed[window_ * steps_ * columns_]);
+    skips_ = !any_nan(packed[window_ * tap_vectors(columns_)]);
   }
 
   Computed compute(const Strip* strips, Index count, const Output<T>& output) {
     const bool by_channel = plan_.lanes == Lanes::channels, may_store = output.one_pass && !by_channel;
     const Batch batch = list_pixels(strips, count, may_store);
-    const Index last_lanes = plan_.lanes == Lanes::groups
-                                 ? min(L, channels_ - first_filter_ - (columns_ - 1) * L)
-                                 : channels_ - (steps_ - 1) * L;
     const PixelFinish<T> finish = output.finish({0, by_channel ? 1 : columns_});
     TapProduct<T> product{.taps = taps_,
                           .rows = batch.rows,
-                          .columns = columns_,
+                          .columns = tile_columns_,
+                          .picks = picks_,
+                          .serials = lists_[kSerials],
                           .out = sums_,
                           .column_step = column_step(),
                           .targets = lists_[kTargets],
-                          .residuals = call_.residual.data ? lists_[kResiduals] : nullptr};
+                          .residuals = call_.residual.data ? lists_[kResiduals] : nullptr,
+                          .input_ahead = copies_ ? -1 : bytes_ahead(strides_[2], windows_[2].stride),
+                          .target_ahead = window_ * steps_ >= 64 ? 0 : bytes_ahead(call_.out.strides[4], 1)};
     // Chunks and bundles end at the same taps whichever are skipped, so a sum ignores its neighbours.
     Index chunk = 0, bundle = 0, bundles = 0;
     const auto multiply_chunk = [&](bool last) {
@@ -113,9 +137,9 @@ class InPlaceStage : public PixelStrips {
         const Index own = (chunk * parts_ + part) / kChunksInBundle;
         if (product.add && own != bundle) add_sums(sums_, totals_, bundles++ > 0), product.add = false;
         product.first_step = part * length, product.steps = min(length, steps_ - part * length);
-        product.last_lanes = part + 1 == parts_ ? last_lanes : L;
+        product.last_lanes = part + 1 == parts_ ? last_lanes_ : L;
         if (last && part + 1 == parts_ && may_store && !bundles) product.finish = &finish;
-        multiply_taps(plan_.lanes, product);
+        multiply_taps(take_, product);
         bundle = own, product.add = true;
       }
       product.tap_count = 0;
@@ -123,14 +147,16 @@ class InPlaceStage : public PixelStrips {
     for (Index z = batch.taps[0].first, end = 0; z < batch.taps[0].last; ++z) {
       for (Index y = batch.taps[1].first; y < batch.taps[1].last; ++y) {
         for (Index x = batch.taps[2].first; x < batch.taps[2].last; ++x) {
-          const Index tap = (z * plan_.windows[1].kernel + y) * plan_.windows[2].kernel + x;
+          const Index tap = (z * windows_[1].kernel + y) * windows_[2].kernel + x;
           if (tap >= end) {
             if (product.tap_count) multiply_chunk(false);
             chunk = tap / taps_in_chunk_, end = (chunk + 1) * taps_in_chunk_;
           }
           Tap<T>& own = taps_[product.tap_count];
           own = point_at({z, y, x}, batch, pixels_ + product.tap_count++ * rows_);
-          own.weights = weights_ + tap * steps_ * columns_;
+          own.follows = x > batch.taps[2].first && windows_[2].stride == windows_[2].dilation;
+          own.leads = is_last(1, y) && is_last(2, x);
+          own.weights = weights_ + tap * tap_vectors(columns_);
         }
       }
     }
@@ -146,13 +172,28 @@ class InPlaceStage : public PixelStrips {
 
  private:
   // For each pixel of a batch: where its window starts on each axis and in memory, and where its result goes.
-  enum List { kStarts = 3, kTargets, kResiduals, kLists };
+  enum List { kStarts = 3, kTargets, kResiduals, kSerials, kLists };
 
   struct Batch {
     Index rows;
     Inside taps[3];   // outside these, every pixel meets padding
     Inside whole[3];  // within these, none does
   };
+
+  static Take kind_of(const LayerPlan& plan) {
+    if (plan.lanes == Lanes::mixed) return Take::few;
+    if (plan.lanes != Lanes::groups) return plan.lanes == Lanes::filters ? Take::value : Take::vector;
+    return plan.channels == 1 && plan.filters == 1 ? Take::vectors : Take::picked;
+  }
+
+  // Small pixels lie so close that the processor follows them.
+  static Index bytes_ahead(Index pixel_bytes, Index stride) {
+    return pixel_bytes < 64 || stride > 64 ? -1 : max<Index>(24, 4096 / pixel_bytes) * pixel_bytes * stride;
+  }
+
+  FC_INLINE bool is_last(int axis, Index tap) const {
+    return (windows_[axis].kernel - 1 - tap) * windows_[axis].dilation < windows_[axis].stride;
+  }
 
   static bool is_aligned(const Array& array) {
     Address bits = Address(array.data);
@@ -163,7 +204,36 @@ class InPlaceStage : public PixelStrips {
   // The plan's own padding does not tell: a subgrid of a dilated layer may be shorter than the plan's.
   bool is_padded(int axis) const {
     const Index outputs = region(plan_.regions[axis], call_.out.shape[2 + axis] - 1).stop;
-    return plan_.windows[axis].before > 0 || reach(plan_.windows[axis], outputs) > call_.x.shape[2 + axis];
+    return windows_[axis].before > 0 || reach(windows_[axis], outputs) > call_.x.shape[2 + axis];
+  }
+
+  Index tap_vectors(Index columns) const { return steps_ * (take_ == Take::few ? kMixed<T> : columns); }
+
+  // Gives each tap whole steps. The last moves first, because they move up.
+  void spread_taps(V* packed, Index tap_step) const {
+    const Index channels = tap_channels(plan_);
+    for (Index tap = window_ - 1; tap >= 0; --tap) {
+      V* const target = packed + tap * tap_step;
+      for (Index c = tap_step - 1; c >= 0 && tap_step > channels; --c)
+        target[c] = c < channels ? packed[tap * channels + c] : V{};
+      for (Index c = 0; c < tap_step; c += kMixed<T>) mix_channels(target + c);
+    }
+  }
+
+  // From a vector for each channel, to the channels of each filter side by side.
+  static FC_INLINE void mix_channels(V* weights) {
+    constexpr int kHalf = kMixed<T> / 2;
+    FC_UNROLL
+    for (int round = 1; round < kMixed<T>; round *= 2) {
+      V zipped[kMixed<T>];
+      FC_UNROLL
+      for (int i = 0; i < kHalf; ++i) {
+        zipped[2 * i] = shuffle<Zip<L, L, 0>>(weights[i], weights[i + kHalf]);
+        zipped[2 * i + 1] = shuffle<Zip<L, L, 1>>(weights[i], weights[i + kHalf]);
+      }
+      FC_UNROLL
+      for (int i = 0; i < kMixed<T>; ++i) weights[i] = zipped[i];
+    }
   }
 
   Index columns_of(const FilterLayout<T>& layout, const Panel& panel) const {
@@ -175,27 +245,38 @@ class InPlaceStage : public PixelStrips {
   Address copy_unit(const Unit& unit, const char* volume, char* copy) const {
     const Index* from = call_.x.strides;
     Address origin = Address(copy);
-    Index count[3];
+    Index count[3], margin = 0;
     for (int a = 0; a < 3; ++a) {
       const Window& window = plan_.windows[a];
-      const Index start = input_position(window, unit.start[a]), first = max<Index>(start, 0);
-      count[a] = min(start + reach(window, unit.extent[a]), call_.x.shape[2 + a]) - first;
-      if (count[a] <= 0) return origin;
-      volume += first * from[2 + a], origin -= first * strides_[a];
+      const Index start = input_position(window, unit.start[a]);
+      const Inside own = inside({start, 1, reach(window, unit.extent[a])}, call_.x.shape[2 + a]);
+      if (a == 2 && plan_.joined_taps) margin = own.first;
+      count[a] = own.count();
+      if (count[a]) volume += (start + own.first) * from[2 + a];
+      origin -= Address(start + own.first - margin) * strides_[a];
     }
-    if (from[3] == count[2] * from[4] && strides_[1] == count[2] * strides_[2])
-      count[2] *= count[1], count[1] = 1;
+    const bool dense = strides_[2] == channels_ * Index(sizeof(T)) && from[4] == channels_ * from[1];
+    if (!count[0] || !count[1]) return origin;
+    const Index cells = strides_[1] / strides_[2];
+    if (from[3] == count[2] * from[4] && cells == count[2]) count[2] *= count[1], count[1] = 1;
     for (Index z = 0; z < count[0]; ++z) {
       for (Index y = 0; y < count[1]; ++y) {
         const char* line = volume + z * from[2] + y * from[3];
-        char* target = copy + z * strides_[0] + y * strides_[1];
-        if (source_.native && from[4] == sizeof(T)) {
+        T* target = reinterpret_cast<T*>(copy + z * strides_[0] + y * strides_[1]);
+        if (plan_.joined_taps && count[2] < cells) {
+          fill_run(target, margin * channels_, T(0));
+          target += margin * channels_;
+          fill_run(target + count[2] * channels_, (cells - margin - count[2]) * channels_, T(0));
+        }
+        if (source_.native && from[4] == sizeof(T) && !plan_.joined_taps) {
           for (Index c = 0; c < channels_; c += L)
             interleave<T>(line + c * from[1], from[1], min(L, channels_ - c), count[2],
                           {reinterpret_cast<V*>(target) + c / L, strides_[2] / kVectorBytes}, 128);
         } else {
-          for (Index x = 0; x < count[2]; ++x, target += strides_[2])
-            source_.read(line + x * from[4], from[1], channels_, reinterpret_cast<T*>(target));
+          const Index together = dense ? count[2] : 1;
+          for (Index x = 0; x < count[2]; x += together)
+            source_.read(line + x * from[4], from[1], together * channels_,
+                         target + x * (strides_[2] / sizeof(T)));
         }
       }
     }
@@ -212,7 +293,7 @@ class InPlaceStage : public PixelStrips {
   }
 
   Batch list_pixels(const Strip* strips, Index count, bool with_targets) {
-    const Window* windows = plan_.windows;
+    const Window* windows = windows_;
     const Address down = windows[1].stride, across = windows[2].stride;
     const bool padded = padded_[0] || padded_[1] || padded_[2];
     const int lists = kTargets + with_targets * (call_.residual.data ? 2 : 1);
@@ -221,8 +302,7 @@ class InPlaceStage : public PixelStrips {
       const Unit& unit = *strip->unit;
       const Index at[3] = {unit.start[0] + strip->z, unit.start[1] + strip->y, unit.start[2] + strip->x};
       const Index lengths[3] = {1, strip->rows, strip->width};
-      Address start =
-          origins_[&unit - units_] + (plan_.lanes == Lanes::groups ? first_filter_ * sizeof(T) : 0);
+      Address start = origins_[&unit - units_] + first_channel_ * sizeof(T);
       for (int a = 0; a < 3; ++a) {
         const Index first = input_position(windows[a], at[a]),
                     last = input_position(windows[a], at[a] + lengths[a] - 1);
@@ -231,6 +311,7 @@ class InPlaceStage : public PixelStrips {
         if (padded) list(*strip, first, a == 1 ? down : 0, a == 2 ? across : 0, lists_[a] + row);
       }
       list(*strip, start, down * strides_[1], across * strides_[2], lists_[kStarts] + row);
+      if (take_ == Take::vectors) list(*strip, 2 * row, strip->width + 1, 1, lists_[kSerials] + row);
       for (int i = kTargets; i < lists; ++i) {
         const Array& array = i == kTargets ? call_.out : call_.residual;
         list(*strip, Address(address_of(array, unit.image, first_filter_, at[0], at[1], at[2])),
@@ -238,8 +319,9 @@ class InPlaceStage : public PixelStrips {
       }
     }
     // Spare rows repeat the last pixel, and store what it does.
-    Batch batch = {round_up(row, plan_.lanes == Lanes::channels ? 4 : fewest_rows(columns_))};
+    Batch batch = {round_up(row, plan_.lanes == Lanes::channels ? 4 : fewest_rows(tile_columns_))};
     for (int i = padded ? 0 : kStarts; i < lists; ++i) fill_run(lists_[i] + row, 4, lists_[i][row - 1]);
+    fill_run(lists_[kSerials] + row, 4, ~Address(0) / 2);
     for (int a = 0; a < 3; ++a) {
       const Window& window = windows[a];
       batch.taps[a] = batch.whole[a] = {0, window.kernel};
@@ -257,7 +339,7 @@ class InPlaceStage : public PixelStrips {
     Address shifts[3], sizes[3], bytes = 0;
     bool whole = true;
     for (int a = 0; a < 3; ++a) {
-      shifts[a] = tap[a] * plan_.windows[a].dilation, sizes[a] = call_.x.shape[2 + a];
+      shifts[a] = tap[a] * windows_[a].dilation, sizes[a] = call_.x.shape[2 + a];
       bytes += shifts[a] * strides_[a];
       whole &= tap[a] >= batch.whole[a].first && tap[a] < batch.whole[a].last;
     }
@@ -293,9 +375,11 @@ class InPlaceStage : public PixelStrips {
   const LayerCall& call_;
   const LayerPlan& plan_;
   const Source<T> source_;
+  Window windows_[3];
+  const Take take_;
   const Index channels_;  // that a set reads
   const bool copies_;
-  const Index window_, steps_, taps_in_chunk_, parts_, rows_, most_columns_;
+  const Index window_, step_channels_, steps_, taps_in_chunk_, parts_, rows_, most_columns_;
   Index strides_[3], copy_bytes_;
   char* copy_;
   T* zeros_;
@@ -304,7 +388,8 @@ class InPlaceStage : public PixelStrips {
   V *sums_, *totals_;
   const Unit* units_;
   const V* weights_;
-  Index columns_, first_filter_;
+  Index columns_, tile_columns_, first_filter_, first_channel_, last_lanes_;
+  Permutation<T> picks_;
   bool padded_[3], skips_;
 };
 

@@ -42,6 +42,17 @@ FC_INLINE void multiply_tile(const T* const* sites, Index shift, const Index* of
   if constexpr (Columns > kMaxColumns / 2) {
     accumulate<Data, Operand::vector>(sums, data, offsets, depth, reinterpret_cast<const T*>(weights),
                                       prefetch);
+  } else if constexpr (Columns == 1 && kRegisters > 16) {
+    // So few sums would leave the multipliers waiting, so every other step has its own.
+    Vec<T> odd[Rows][1] = {};
+    const T* next = reinterpret_cast<const T*>(weights);
+    for (; depth > 1; depth -= 2, offsets += 2) {
+      next = accumulate<Data, Operand::vector>(sums, data, offsets, 1, next);
+      next = accumulate<Data, Operand::vector>(odd, data, offsets + 1, 1, next);
+    }
+    accumulate<Data, Operand::vector>(sums, data, offsets, depth, next);
+    FC_UNROLL
+    for (int r = 0; r < Rows; ++r) sums[r][0] += odd[r][0];
   } else {
     accumulate<Data, Operand::vector>(sums, data, offsets, depth, reinterpret_cast<const T*>(weights));
   }
@@ -110,17 +121,17 @@ void multiply(const Product<T>& p) {
 
 // With one filter in each lane (a depthwise layer), the tile above loads once for each multiplication.
 // This one runs along a row of adjacent pixels, and each load serves a few adjacent taps.
-template <int Pixels, int Taps, class V>
-FC_INLINE void slide_taps(V (&sums)[Pixels], const V* data, const V* weights) {
-  V w[Taps];
+template <int Pixels, int Taps, class Data, class Weight, class Sum>
+FC_INLINE void slide_taps(Data data, Weight weight, Sum sum) {
+  decltype(weight(0)) w[Taps];
   FC_UNROLL
-  for (int t = 0; t < Taps; ++t) w[t] = in_register(weights[t]);
+  for (int t = 0; t < Taps; ++t) w[t] = in_register(weight(t));
   FC_UNROLL
   for (int i = 0; i < Pixels + Taps - 1; ++i) {
-    const V x = in_register(data[i]);
+    const auto x = in_register(data(i));
     FC_UNROLL
     for (int t = 0; t < Taps; ++t) {
-      if (i >= t && i - t < Pixels) sums[i - t] += x * w[t];
+      if (i >= t && i - t < Pixels) sum(i - t) += x * w[t];
     }
   }
 }
@@ -140,9 +151,11 @@ FC_NOINLINE void slide(const V* data, Index width, const Index* offsets, Index d
     for (Index k = 0; k < depth; k += kernel) {
       const V* row = reinterpret_cast<const V*>(reinterpret_cast<const Element<V>*>(data) + offsets[k]);
       Index t = 0;
-      for (; kernel - t >= 3 && kernel - t != 4; t += 3)
-        slide_taps<kPixels, 3>(sums, row + t, weights + k + t);
-      for (; t < kernel; t += 2) slide_taps<kPixels, 2>(sums, row + t, weights + k + t);
+      const auto pixel = [&](int i) FC_LAMBDA_INLINE { return row[t + i]; };
+      const auto weight = [&](int i) FC_LAMBDA_INLINE { return weights[k + t + i]; };
+      const auto sum = [&](int i) FC_LAMBDA_INLINE -> V& { return sums[i]; };
+      for (; kernel - t >= 3 && kernel - t != 4; t += 3) slide_taps<kPixels, 3>(pixel, weight, sum);
+      for (; t < kernel; t += 2) slide_taps<kPixels, 2>(pixel, weight, sum);
     }
     FC_UNROLL
     for (int i = 0; i < kPixels; ++i) out[i] = sums[i];

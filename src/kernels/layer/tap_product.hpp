@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/layer/pixel_store.hpp"
-#include "kernels/simd/tile.hpp"
+#include "kernels/layer/product.hpp"
 #include "kernels/window.hpp"
 
 namespace fastconv {
@@ -12,128 +12,253 @@ namespace {
 using Address = std::uint64_t;  // a window may start outside the array, where no pointer can
 
 template <class T>
+FC_INLINE const T* pointer(Address address) {
+  return reinterpret_cast<const T*>(address);
+}
+
+template <class T>
 struct Tap {
   const Address* pixels;  // for each row
   Index shift;            // bytes to add to those
   Address padding;        // a pixel that adds nothing, or zero if none is listed
   const Vec<T>* weights;  // [step][column]
+  bool follows;           // it reads what the tap before reads for the next pixel of a row
+  bool leads;             // it may be the first to read a pixel
 };
 
-// out[column][row] = the sum, over some taps and some steps along the channels, of pixel * weight. What a
-// step takes from the pixel depends on the lanes:
-//
-//   filters    one value, for every lane and column
-//   channels   one vector, for every column
-//   groups     one vector for each column; there is one step
+// What a step along the channels takes from a pixel.
+enum class Take {
+  value,    // for every lane and column
+  few,      // channels, repeated for each filter of every column
+  vector,   // of channels, for every column
+  vectors,  // one for each column, with a group in each lane; there is one step
+  picked,   // for each lane a channel of its own group, out of one vector; there is one column
+};
+
+// out[column][row] = the sum, over some taps and some steps, of pixel * weight.
 template <class T>
 struct TapProduct {
   const Tap<T>* taps;
   Index tap_count, rows, columns;
   Index first_step, steps;
-  Index last_lanes;  // that may be read of the last vector
+  Index last_lanes;        // that may be read of the last vector
+  Permutation<T> picks;    // of the first step
+  const Address* serials;  // for each row: consecutive only along a row of the image
   Vec<T>* out;
   Index column_step;
   bool add;
   // Unless null, this takes the sums in place of `out`. The rows' residuals may be null too.
   const PixelFinish<T>* finish;
   const Address *targets, *residuals;
+  // The processor's own prefetching loses track of a tile, so it fetches what lies so many bytes further on.
+  Index input_ahead, target_ahead;  // or nothing, if negative
 };
 
 // The rows are a multiple of this.
 constexpr int fewest_rows(Index columns) { return rows_for(columns) / 2 % 2 ? 2 : 4; }
 
-template <Lanes Kind, int Rows, int Columns, class T>
+// Totals each `Count` adjacent lanes of as many vectors.
+template <int Count, class V>
+FC_INLINE V lane_totals(const V* values) {
+  if constexpr (Count == 1) {
+    return *values;
+  } else {
+    const V a = lane_totals<Count / 2>(values), b = lane_totals<Count / 2>(values + Count / 2);
+    return shuffle<EvenLanes>(a, b) + shuffle<OddLanes>(a, b);
+  }
+}
+
+// A lone column has too few sums to keep the multipliers busy, so every other step has its own.
+constexpr bool has_odd_sums(Take kind, int columns) {
+  return kind == Take::value && columns == 1 && kRegisters > 16;
+}
+
+template <int Columns, class T>
+FC_INLINE Vec<T> load_column(Address pixel, int column, Index last_lanes) {
+  const char* place = pointer<char>(pixel) + column * kVectorBytes;
+  return column + 1 < Columns ? load<T>(place) : load_first<T>(place, last_lanes);
+}
+
+template <Take Kind, int Rows, int Columns, class T>
 FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Index column,
-                       Index weights_ahead, Vec<T> (&sums)[Rows][Columns]) {
+                       Index weights_ahead, Vec<T> (&sums)[Rows][Columns], Vec<T> (&odd)[Rows][Columns]) {
   using V = Vec<T>;
   Address pixels[Rows];
   FC_UNROLL
   for (int r = 0; r < Rows; ++r) pixels[r] = tap.pixels[row + r];
-  if (Kind != Lanes::groups && tap.padding) {
+  if (Kind != Take::vectors && tap.padding) {
     Address needed = 0;
     FC_UNROLL
     for (int r = 0; r < Rows; ++r) needed |= pixels[r] ^ tap.padding;
     if (!needed) return;
   }
-  constexpr Index kStepBytes = Kind == Lanes::filters ? sizeof(T) : kVectorBytes;
-  const Index pitch = Kind == Lanes::channels ? p.columns : Columns, lanes = p.last_lanes;
+  constexpr Index kStepBytes = sizeof(T) * (Kind == Take::value ? 1
+                                            : Kind == Take::few ? kMixed<T>
+                                                                : kLanes<T>);
+  const Index pitch = Kind == Take::vector ? p.columns : Kind == Take::few ? kMixed<T> : Columns;
+  const Index lanes = p.last_lanes;
   const V* weights = tap.weights + p.first_step * pitch + column;
   Index at = tap.shift + p.first_step * kStepBytes;
   const Index end = at + p.steps * kStepBytes;
-  const auto step = [&](auto read) FC_LAMBDA_INLINE {
+  const auto step = [&](V(&totals)[Rows][Columns], auto read) FC_LAMBDA_INLINE {
     V w[Columns];
     FC_UNROLL
     for (int c = 0; c < Columns; ++c) w[c] = in_register(weights[c]);
     FC_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const char* pixel = reinterpret_cast<const char*>(pixels[r] + at);
-      V x = read(pixel, 0);
-      if constexpr (Columns > 1 && Kind == Lanes::channels) x = in_register(x);
+      V x = read(pixels[r] + at, 0);
+      if constexpr (Columns > 1 && Kind == Take::vector) x = in_register(x);
       FC_UNROLL
       for (int c = 0; c < Columns; ++c)
-        sums[r][c] += (Kind == Lanes::groups && c ? read(pixel, c) : x) * w[c];
+        totals[r][c] += (Kind == Take::vectors && c ? read(pixels[r] + at, c) : x) * w[c];
     }
     weights += pitch, at += kStepBytes;
   };
-  if constexpr (Kind == Lanes::filters) {
+  if constexpr (Kind == Take::value || Kind == Take::few) {
     // So many short runs would defeat the processor's own prefetching.
     for (Index line = at; line + 64 <= end; line += 64) {
       FC_UNROLL
-      for (int r = 0; r < Rows; ++r)
-        __builtin_prefetch(reinterpret_cast<const char*>(tap.pixels[row + Rows + r] + line));
+      for (int r = 0; r < Rows; ++r) __builtin_prefetch(pointer<char>(tap.pixels[row + Rows + r] + line));
     }
-    do {
-      if (Columns > kMaxColumns / 2)
-        __builtin_prefetch(reinterpret_cast<const char*>(weights) + weights_ahead, 0, 2);
-      step([](const char* pixel, int)
-               FC_LAMBDA_INLINE { return broadcast(*reinterpret_cast<const T*>(pixel)); });
-    } while (at < end);
-  } else if constexpr (Kind == Lanes::channels) {
+  }
+  if constexpr (Kind == Take::few) {
+    const Index whole = end - (lanes < kMixed<T> ? kStepBytes : 0);
+    while (at < whole)
+      step(sums, [](Address pixel, int)
+                     FC_LAMBDA_INLINE { return load_repeated<T, kMixed<T>>(pointer<char>(pixel)); });
+    if (at < end)
+      step(sums, [lanes](Address pixel, int) FC_LAMBDA_INLINE {
+        return load_first_repeated<T, kMixed<T>>(pointer<char>(pixel), lanes);
+      });
+  } else if constexpr (Kind == Take::value) {
+    const auto value = [](Address pixel, int) FC_LAMBDA_INLINE { return broadcast(*pointer<T>(pixel)); };
+    if constexpr (has_odd_sums(Kind, Columns)) {
+      while (at + kStepBytes < end) step(sums, value), step(odd, value);
+      if (at < end) step(sums, value);
+    } else {
+      do {
+        if (Columns > kMaxColumns / 2)
+          __builtin_prefetch(pointer<char>(Address(weights) + weights_ahead), 0, 2);
+        step(sums, value);
+      } while (at < end);
+    }
+  } else if constexpr (Kind == Take::vector) {
     while (at + kStepBytes < end)
-      step([](const char* pixel, int) FC_LAMBDA_INLINE { return load<T>(pixel); });
-    step([lanes](const char* pixel, int) FC_LAMBDA_INLINE { return load_first<T>(pixel, lanes); });
+      step(sums, [](Address pixel, int) FC_LAMBDA_INLINE { return load<T>(pointer<char>(pixel)); });
+    step(sums,
+         [lanes](Address pixel, int) FC_LAMBDA_INLINE { return load_first<T>(pointer<char>(pixel), lanes); });
+  } else if constexpr (Kind == Take::vectors) {
+    step(sums,
+         [lanes](Address pixel, int c) FC_LAMBDA_INLINE { return load_column<Columns, T>(pixel, c, lanes); });
   } else {
-    step([lanes](const char* pixel, int c) FC_LAMBDA_INLINE {
-      return c + 1 < Columns ? load<T>(pixel + c * kVectorBytes)
-                             : load_first<T>(pixel + c * kVectorBytes, lanes);
-    });
+    V x[Rows];
+    FC_UNROLL
+    for (int r = 0; r < Rows; ++r) x[r] = load_first<T>(pointer<char>(pixels[r] + at), lanes);
+    Permutation<T> picks = p.picks;
+    for (Index k = 0; k < p.steps; ++k, picks += Permutation<T>::shift(1)) {
+      FC_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][0] += picks(x[r]) * weights[k];
+    }
   }
 }
 
-template <Lanes Kind, int Rows, int Columns, class T>
-FC_INLINE void multiply_tap_tile(const TapProduct<T>& p, Index row, Index column, Index weights_ahead) {
-  using V = Vec<T>;
-  const auto each = [](auto body) FC_LAMBDA_INLINE {
-    FC_UNROLL
-    for (int i = 0; i < Rows * Columns; ++i) body(i % Rows, i / Rows);
-  };
-  const bool finishes = Kind != Lanes::channels && p.finish;
-  if (finishes && p.tap_count * p.steps >= 16) {  // long enough to hide the wait for these
-    for (int i = 0; i < (p.residuals ? 2 : 1); ++i) {
-      const Address* list = i ? p.residuals : p.targets;
-      each([&](int r, int c) FC_LAMBDA_INLINE {
-        __builtin_prefetch(reinterpret_cast<const char*>(list[row + r]) + c * kVectorBytes);
-      });
-    }
+// Adjacent taps of a depthwise layer, for adjacent pixels: each load serves them all.
+template <int Taps, int Rows, int Columns, class T>
+FC_INLINE void add_adjacent_taps(const Tap<T>* taps, Index row, Index lanes, Vec<T> (&sums)[Rows][Columns]) {
+  Address pixels[Rows + Taps - 1];
+  FC_UNROLL
+  for (int i = 0; i < Rows + Taps - 1; ++i) {
+    const int tap = max(i - Rows + 1, 0);
+    pixels[i] = taps[tap].pixels[row + i - tap] + taps[tap].shift;
   }
-  V sums[Rows][Columns];
-  each([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = V{}; });
-  for (const Tap<T>*tap = p.taps, *end = tap + p.tap_count; tap < end; ++tap)
-    add_tap<Kind>(p, *tap, row, column, weights_ahead, sums);
+  FC_UNROLL
+  for (int c = 0; c < Columns; ++c) {
+    slide_taps<Rows, Taps>([&](int i)
+                               FC_LAMBDA_INLINE { return load_column<Columns, T>(pixels[i], c, lanes); },
+                           [&](int t) FC_LAMBDA_INLINE { return taps[t].weights[c]; },
+                           [&](int r) FC_LAMBDA_INLINE -> Vec<T>& { return sums[r][c]; });
+  }
+}
+
+template <int Rows, int Columns, class Body>
+FC_INLINE void for_tile(Body body) {
+  FC_UNROLL
+  for (int i = 0; i < Rows * Columns; ++i) body(i % Rows, i / Rows);
+}
+
+template <bool MayFinish, int Rows, int Columns, class T>
+FC_INLINE void put_tile(const TapProduct<T>& p, Index row, Index column, Vec<T> (&sums)[Rows][Columns]) {
   const Index column_step = p.column_step;
-  V* const out = p.out + column * column_step + row;
-  if (p.add) each([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += out[c * column_step + r]; });
-  if (!finishes) return each([&](int r, int c) FC_LAMBDA_INLINE { out[c * column_step + r] = sums[r][c]; });
+  Vec<T>* const out = p.out + column * column_step + row;
+  if (p.add)
+    for_tile<Rows, Columns>([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += out[c * column_step + r]; });
+  if (!MayFinish || !p.finish)
+    return for_tile<Rows, Columns>([&](int r, int c)
+                                       FC_LAMBDA_INLINE { out[c * column_step + r] = sums[r][c]; });
   const PixelFinish<T> finish = *p.finish;
   const Address *const targets = p.targets + row, *const residuals = p.residuals;
   FC_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    finish(sums[r], reinterpret_cast<const char*>(residuals ? residuals[row + r] : 0),
-           reinterpret_cast<char*>(targets[r]));
+  for (int r = 0; r < Rows; ++r)
+    finish(sums[r], pointer<char>(residuals ? residuals[row + r] : 0), reinterpret_cast<char*>(targets[r]));
+}
+
+template <Take Kind, int Rows, int Columns, class T>
+FC_INLINE void multiply_tap_tile(const TapProduct<T>& p, Index row, Index column, Index weights_ahead) {
+  using V = Vec<T>;
+  constexpr int kResults = Kind == Take::few ? 1 : Columns;
+  if (Kind != Take::vector && p.finish && p.target_ahead >= 0) {
+    for (int i = 0; i < (p.residuals ? 2 : 1); ++i) {
+      const Address* list = i ? p.residuals : p.targets;
+      for_tile<Rows, kResults>([&](int r, int c) FC_LAMBDA_INLINE {
+        __builtin_prefetch(pointer<char>(list[row + r] + p.target_ahead) + c * kVectorBytes);
+      });
+    }
+  }
+  if (Kind != Take::value && Kind != Take::few && p.input_ahead >= 0) {
+    const Index bytes = (Kind == Take::vector ? p.steps : Columns) * kVectorBytes;
+    for (const Tap<T>*tap = p.taps, *end = tap + p.tap_count; tap < end && column == 0; ++tap) {
+      const Index first = tap->shift + p.first_step * kVectorBytes + p.input_ahead;
+      for (Index line = 0; tap->leads && line < bytes; line += 64) {
+        FC_UNROLL
+        for (int r = 0; r < Rows; ++r)
+          __builtin_prefetch(pointer<char>(tap->pixels[row + r] + first + line), 0, 2);
+      }
+    }
+  }
+  V sums[Rows][Columns], odd[Rows][Columns];
+  for_tile<Rows, Columns>([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = odd[r][c] = V{}; });
+  constexpr bool kSlides = Kind == Take::vectors && Rows > 4;
+  const bool in_a_row = kSlides && p.serials[row + Rows - 1] - p.serials[row] == Rows - 1;
+  for (const Tap<T>*tap = p.taps, *end = tap + p.tap_count; tap < end; ++tap) {
+    if constexpr (kSlides) {
+      if (in_a_row && tap + 1 < end && tap[1].follows) {
+        const bool three = tap + 2 < end && tap[2].follows;
+        three ? add_adjacent_taps<3>(tap, row, p.last_lanes, sums)
+              : add_adjacent_taps<2>(tap, row, p.last_lanes, sums);
+        tap += 1 + three;
+        continue;
+      }
+    }
+    add_tap<Kind>(p, *tap, row, column, weights_ahead, sums, odd);
+  }
+  if constexpr (has_odd_sums(Kind, Columns))
+    for_tile<Rows, Columns>([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += odd[r][c]; });
+  if constexpr (Kind == Take::few) {
+    V totals[Rows][1];
+    FC_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      V parts[kMixed<T>] = {};
+      FC_UNROLL
+      for (int c = 0; c < Columns; ++c) parts[c] = sums[r][c];
+      totals[r][0] = lane_totals<kMixed<T>>(parts);
+    }
+    put_tile<true>(p, row, column, totals);
+  } else {
+    put_tile<Kind != Take::vector>(p, row, column, sums);
   }
 }
 
-template <Lanes Kind, int Columns, class T>
+template <Take Kind, int Columns, class T>
 FC_NOINLINE void multiply_tap_columns(const TapProduct<T>& product, Index column, Index columns) {
   if constexpr (Columns > 1) {
     if (columns < Columns) return multiply_tap_columns<Kind, Columns - 1>(product, column, columns);
@@ -152,23 +277,14 @@ FC_NOINLINE void multiply_tap_columns(const TapProduct<T>& product, Index column
 }
 
 template <class T>
-void multiply_taps(Lanes lanes, const TapProduct<T>& p) {
-  if (lanes == Lanes::filters) return multiply_tap_columns<Lanes::filters, kMaxColumns>(p, 0, p.columns);
-  if (lanes == Lanes::groups) return multiply_tap_columns<Lanes::groups, kMaxColumns>(p, 0, p.columns);
+void multiply_taps(Take kind, const TapProduct<T>& p) {
+  if (kind == Take::value) return multiply_tap_columns<Take::value, kMaxColumns>(p, 0, p.columns);
+  if (kind == Take::vectors) return multiply_tap_columns<Take::vectors, kMaxColumns>(p, 0, p.columns);
+  if (kind == Take::few) return multiply_tap_columns<Take::few, kMixed<T>>(p, 0, p.columns);
+  if (kind == Take::picked) return multiply_tap_columns<Take::picked, 1>(p, 0, 1);
   for (Index column = 0, count; column < p.columns; column += count) {
     count = even_part(p.columns - column, kMaxColumns);
-    multiply_tap_columns<Lanes::channels, kMaxColumns>(p, column, count);
-  }
-}
-
-// Lane i of the result is the total of the lanes of values[i].
-template <int Count, class V>
-FC_INLINE V lane_totals(const V* values) {
-  if constexpr (Count == 1) {
-    return *values;
-  } else {
-    const V a = lane_totals<Count / 2>(values), b = lane_totals<Count / 2>(values + Count / 2);
-    return shuffle<EvenLanes>(a, b) + shuffle<OddLanes>(a, b);
+    multiply_tap_columns<Take::vector, kMaxColumns>(p, column, count);
   }
 }
 

@@ -102,7 +102,9 @@ class TiledStage {
   }
 
   void select(const Panel& panel, const V* packed, const V* spectra) {
-    if (!spectra && packed != packed_) transform_filters(panel, packed, own_spectra_);
+    const Index first_filter = FilterLayout<T>(plan_).filters(panel.set, panel.first_block).first;
+    if (!spectra && std::exchange(transformed_, first_filter) != first_filter)
+      transform_filters(panel, packed, own_spectra_);
     packed_ = packed, columns_ = panel.columns;
     spectra_ = spectra ? spectra : own_spectra_;
     traits_ = reinterpret_cast<const FilterTraits<V>*>(spectra_ + traits_offset(plan_));
@@ -298,7 +300,8 @@ class TiledStage {
   const T** sites_;
   Index* offsets_;
   const Strip* strips_;
-  const V *packed_ = nullptr, *spectra_;
+  const V *packed_, *spectra_;
+  Index transformed_ = -1;  // the first filter in own_spectra_
   const FilterTraits<V>* traits_;
   Index columns_;
   bool has_floors_, has_scales_;

@@ -4,6 +4,7 @@
 #include "kernels/layer/interface.hpp"
 #include "kernels/math/epilogue.hpp"
 #include "kernels/simd/interleave.hpp"
+#include "kernels/simd/tile.hpp"
 #include "kernels/window.hpp"
 
 namespace fastconv {
@@ -80,8 +81,16 @@ struct FusedProduct {
   Index weight_step;
 };
 
+FC_INLINE Index tap_channels(const LayerPlan& plan) {
+  return plan.channels * (plan.joined_taps ? plan.windows[2].kernel : 1);
+}
+
+// Mixed lanes hold so many channels of each of a few filters, and a block is as many vectors.
+template <class T>
+constexpr int kMixed = min(kMaxColumns, kLanes<T>);
+
 // A set is what shares its input: one group or, if groups lie in the lanes, one vector of groups. In
-// place, all the groups of a depthwise layer are one set.
+// place, those are all one set.
 struct Panel {
   Index set, index, first_block, columns;
 };
@@ -98,18 +107,20 @@ struct FilterLayout {
   explicit FilterLayout(const LayerPlan& plan)
       : plan(plan),
         taps(plan.channels * plan.windows[0].kernel * plan.windows[1].kernel * plan.windows[2].kernel),
-        depthwise(plan.in_place && plan.lanes == Lanes::groups),
-        adjacent(depthwise || plan.lanes == Lanes::filters || plan.lanes == Lanes::channels),
-        set_filters(depthwise ? plan.groups : plan.filters),
-        sets(depthwise                     ? 1
+        one_set(plan.in_place && plan.lanes == Lanes::groups),
+        adjacent(one_set || (plan.lanes != Lanes::groups && plan.lanes != Lanes::images)),
+        set_filters(one_set ? plan.groups * plan.filters : plan.filters),
+        sets(one_set                       ? 1
              : plan.lanes == Lanes::groups ? ceil_div(plan.groups, L)
                                            : plan.groups),
         blocks(adjacent ? ceil_div(set_filters, L) : plan.filters),
         panels(ceil_div(blocks, plan.columns)),
-        block_size(plan.in_place +
-                   (plan.lanes == Lanes::channels
-                        ? taps / plan.channels * ceil_div(plan.channels, L) * min(L, plan.filters)
-                        : taps)) {}
+        block_size(plan.in_place + taps / tap_channels(plan) * tap_vectors(plan)) {}
+
+  static Index tap_vectors(const LayerPlan& plan) {
+    if (plan.lanes == Lanes::channels) return ceil_div(plan.channels, L) * min(L, plan.filters);
+    return round_up(tap_channels(plan), plan.lanes == Lanes::mixed ? kMixed<T> : 1);
+  }
 
   // Panels are of nearly equal width, because a narrow one multiplies slowly.
   Panel panel(Index set, Index index) const {
@@ -140,7 +151,7 @@ struct FilterLayout {
 
   const LayerPlan& plan;
   const Index taps;
-  const bool depthwise, adjacent;  // the second: a block holds consecutive filters
+  const bool one_set, adjacent;  // the second: a block holds consecutive filters
   const Index set_filters, sets, blocks, panels, block_size;
 };
 

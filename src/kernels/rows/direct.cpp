@@ -10,8 +10,22 @@ namespace {
 
 constexpr int kOutAxis[4] = {0, 2, 3, 4};
 
+// A pointwise layer need not know where rows end, and long lines are quicker.
+void join_lines(Array& x, Array& out) {
+  const auto follows = [](const Array& array, int a) {
+    return array.shape[a] == 1 || array.strides[a] == array.shape[4] * array.strides[4];
+  };
+  for (int a = 3;
+       a >= 2 && x.shape[4] == out.shape[4] && x.shape[a] == out.shape[a] && follows(x, a) && follows(out, a);
+       --a) {
+    x.shape[4] *= x.shape[a], out.shape[4] *= out.shape[a];
+    x.shape[a] = out.shape[a] = 1;
+  }
+}
+
 // A plan is made for the largest input of a size class. This is the same plan, cut to the input at hand.
 DirectRows fitted(DirectRows plan, Index lanes) {
+  if (plan.one_line) join_lines(plan.problem.x, plan.problem.out);
   const Index units[4] = {1, 1, plan.along_row ? 1 : plan.tile_rows, lanes};
   for (int a = 0; a < 4; ++a)
     plan.block[a] = even_part(plan.problem.out.shape[kOutAxis[a]], plan.block[a], units[a]);

@@ -29,6 +29,7 @@ struct DirectRows {
   Index block[4];   // the most outputs of one task: images, depth, height, width
   Index tile_rows;  // rows of outputs that share each load
   bool along_row;   // those "rows" are neighbouring vectors of one row, as the kernel has a single row
+  bool one_line;    // the windows are points, and the blocks are for an image whose rows are joined
   Index pixel;      // see Source
 };
 

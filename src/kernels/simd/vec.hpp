@@ -201,6 +201,20 @@ FC_INLINE void store_first(void* target, V value, Index count) {
 #endif
 }
 
+// The same, for stores that follow one another closely. A masked store pays for every cache line under its
+// vector, whatever the mask.
+template <class V>
+FC_INLINE void store_few(void* target, V value, Index count) {
+#if defined(__AVX512F__)
+  const unsigned words = count * sizeof(Element<V>) / 4;
+  __m256 low;
+  __builtin_memcpy(&low, &value, sizeof low);
+  if (words <= 4) return _mm_mask_storeu_ps(target, (1u << words) - 1, _mm256_castps256_ps128(low));
+  if (words <= 8) return _mm256_mask_storeu_ps(target, (1u << words) - 1, low);
+#endif
+  store_first(target, value, count);
+}
+
 // Lane i of the result is lane Pick::lane(i) of a followed by b.
 template <class Pick, class V, int... I>
 FC_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
@@ -237,6 +251,42 @@ struct EvenLanes {
 struct OddLanes {
   static constexpr int lane(int i) { return 2 * i + 1; }
 };
+
+template <int Count>
+struct Repeat {
+  static constexpr int lane(int i) { return i % Count; }
+};
+
+// Fills a vector with copies of `Count` values.
+template <class T, int Count>
+FC_INLINE Vec<T> load_repeated(const void* source) {
+  [[maybe_unused]] constexpr int kBytes = Count * sizeof(T);
+#if defined(__AVX512F__)
+  if constexpr (kBytes == 16)
+    return (Vec<T>)_mm512_maskz_broadcast_f32x4(-1, _mm_loadu_ps((const float*)source));
+  if constexpr (kBytes == 32)
+    return (Vec<T>)_mm512_maskz_broadcast_f32x8(-1, _mm256_loadu_ps((const float*)source));
+#elif defined(__AVX2__)
+  if constexpr (kBytes == 16) return (Vec<T>)_mm256_broadcast_ps((const __m128*)source);
+#endif
+  if constexpr (kBytes == 8) {
+    double pair;
+    __builtin_memcpy(&pair, source, 8);
+    return (Vec<T>)shuffle<Repeat<1>>(Vec<double>{pair}, Vec<double>{});
+  }
+  return shuffle<Repeat<Count>>(load_first<T>(source, Count), Vec<T>{});
+}
+
+// The same for the first `count` of them, with zeros for the others.
+template <class T, int Count>
+FC_INLINE Vec<T> load_first_repeated(const void* source, Index count) {
+#if defined(__AVX512F__)
+  if constexpr (Count * sizeof(T) == 16)  // a narrow load seldom straddles two cache lines
+    return (Vec<T>)_mm512_maskz_broadcast_f32x4(
+        -1, _mm_maskz_loadu_ps((1u << count * sizeof(T) / 4) - 1, source));
+#endif
+  return shuffle<Repeat<Count>>(load_first<T>(source, count), Vec<T>{});
+}
 
 // Interleaves one half of each group of lanes in a with the same half in b.
 template <int Lanes, int Group, int Half>
