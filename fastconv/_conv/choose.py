@@ -22,7 +22,7 @@ from fastconv._conv.weights import Weights
 from fastconv._conv.wrappers import Connected, Dilated
 from fastconv._core.arrays import Shape, check_result_size
 from fastconv._core.machine import Machine
-from fastconv._core.size_classes import broad_class, fft_class
+from fastconv._core.size_classes import broad_class, fft_class, narrow_class
 from fastconv._core.window import Window
 
 _MAX_SUMS = 2**52  # convolution outputs in a call: months of work, and far from overflowing an index
@@ -127,11 +127,9 @@ class Planner:
             raise ValueError(f"feature maps of shape {maps} are too large: the limit is {_MAX_SUMS} values")
         largest = broad_class(shape, self._least)
         plan = self._plans.get(largest) or self._plan_class(largest)
-        if plan.method.algorithm == "fft":
-            largest = fft_class(
-                shape, self._least, plan.cycles * math.prod(shape) / (math.prod(largest) or 1)
-            )
-            plan = self._plans.get(largest) or self._plan_class(largest)
+        finer = fft_class if plan.method.algorithm == "fft" else narrow_class
+        largest = finer(shape, self._least, plan.cycles * math.prod(shape) / (math.prod(largest) or 1))
+        plan = self._plans.get(largest) or self._plan_class(largest)
         return plan, out_shape
 
     def _plan_class(self, largest: Shape) -> Plan:

@@ -13,12 +13,19 @@ from fastconv._core.arrays import Shape
 from fastconv._core.extension import kernels
 
 # Planning takes the same time for any call, and is a small share of only a long one.
+_HALF_OCTAVES_FROM, _QUARTER_OCTAVES_FROM = 800_000, 4_000_000  # cycles
 _EIGHTH_OCTAVES_FROM, _EXACT_FROM = 2_000_000, 12_000_000  # cycles
 
 
 def broad_class(shape: Shape, least: Shape) -> Shape:
-    """Whole octaves. They suit every algorithm but the FFT, and show whether that will run."""
+    """Whole octaves. They suit a short call, and show which algorithm will run, and for how long."""
     return kernels.round_up_shape(shape, least, 0)
+
+
+def narrow_class(shape: Shape, least: Shape, cycles: float) -> Shape:
+    """The class of a call that takes about so many cycles, by any other algorithm than the FFT."""
+    bits = 2 if cycles > _QUARTER_OCTAVES_FROM else 1 if cycles > _HALF_OCTAVES_FROM else 0
+    return kernels.round_up_shape(shape, least, bits)
 
 
 def fft_class(shape: Shape, least: Shape, cycles: float) -> Shape:

@@ -48,6 +48,9 @@ def _output_counts(job: Job, schedule: Schedule) -> Counts:
         "activate": sums * job.activation.costly,
         "pool_row": sums / across.regions.stride / rows_at_once if options.pool else 0,
         "store_from_registers" if from_registers else "store" if in_order else "store_transposed": outputs,
+        "store_scattered": outputs
+        * job.lanes
+        * (options.channels_last and not adjacent and options.maps > 1),
         "store_line": 0 if in_order else outputs / min(across.span, strip_width),
         "store_apart": outputs * (in_order and not from_registers and blocks > schedule.columns),
         "unit": maps * schedule.units,
@@ -79,11 +82,9 @@ def _direct_counts(job: Job, schedule: Schedule) -> Counts:
         "direct_task": schedule.sets * schedule.units,
         "strip": blocks * pixels / schedule.strip,
     }
-    # With channels last, these lanes are gathered and scattered a value at a time.
-    if last and lanes == "groups" and channels * blocks > 1:
-        counted["direct_groups_last"] = packed + pixels * blocks * (blocks > 1)
-    if last and lanes == "images" and channels * job.groups > 1:
-        counted["direct_images_last"] = packed
+    # With channels last, these lanes are gathered a value at a time.
+    if last and lanes != "filters" and channels * (job.groups if lanes == "images" else 1) > 1:
+        counted[f"direct_{lanes}_last"] = packed * job.lanes
     return counted
 
 
@@ -116,7 +117,6 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
     }
     if lanes == "filters":
         counted["in_place_multiply"] = taps * channels * blocks
-        counted["in_place_sum"] = pixels * blocks * ceil_div(job.taps, 128)
         counted["in_place_narrow"] = taps * channels * (schedule.columns == 1)
     elif lanes == "mixed":
         few = min(job.machine.tile_columns, job.lanes)
@@ -134,11 +134,14 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
     else:
         counted["dot_multiply"] = taps * vectors * job.filters
         counted["dot_load"] = taps * vectors * ceil_div(job.filters, job.machine.tile_columns)
+        counted["dot_split"] = counted["dot_load"] * (channels % job.lanes > 0) * job.options.channels_last
         counted["dot_tap"] = taps * ceil_div(job.filters, job.machine.tile_columns)
         counted["dot_total"] = pixels * job.filters
     if not job.options.channels_last:
         unit = copied_pixels(job, (deep.extent, down.extent, across.extent)) * vectors
         counted["in_place_copy"] = schedule.sets * schedule.units * unit
+        far = share(unit * job.machine.vector_bytes / job.machine.l2_bytes)
+        counted["in_place_overflow"] = (counted["in_place_copy"] + taps * vectors * panels) * far
     if schedule.joined_taps:
         unit = copied_pixels(job, (deep.extent, down.extent, across.extent))
         counted["direct_pack"] = schedule.units * unit * job.channels / job.lanes
@@ -197,6 +200,12 @@ class _Tiled:
             "gather_line": self.strips * self.planes * height * staged / (channels if pixels else 1),
             "gather_staged": rows * self.across.step * staged * (4 if last else stride) * (not pixels),
             "gather_pixels": rows * self.across.step * staged * max(job.lanes / channels, 2) * pixels,
+            "gather_apart": rows
+            * self.width
+            * last
+            * share(channels / job.lanes / 4)
+            * (1 + (channels % job.lanes > 0))
+            * stride,
             "gather_again": input_lines * (passes - 1),
         }
 
@@ -243,12 +252,9 @@ class _Tiled:
         middle_bytes = (
             self.values * schedule.columns * schedule.batch * machine.vector_bytes * self.slices / self.depth
         )
-        input_bytes = self.tiles * self.values * self.planes * job.itemsize
-        lines, input_lines = waves * spectra_bytes / LINE_BYTES, self.panels * input_bytes / LINE_BYTES
+        lines = waves * spectra_bytes / LINE_BYTES
         counted = {
-            "l1_overflow": self.results * share((middle_bytes + panel_bytes) / machine.l1_bytes / 4),
             "middle_overflow": self.results * share(middle_bytes / l2_bytes - 0.4),
-            "far_inputs": input_lines * share((input_bytes / waves + panel_bytes) / l2_bytes / 2),
             "filters_from_memory": lines
             * schedule.keep_spectra
             * share(job.groups * spectra_bytes / machine.l3_bytes),

@@ -204,7 +204,11 @@ def can_join_taps(job: Job) -> bool:
 def direct_lanes(job: Job) -> Iterator[str]:
     yield "filters"
     if job.filters < 4 * job.lanes and job.filters % job.lanes and not job.is_scaled:
-        yield from (lanes for lanes in ("groups", "images") if getattr(job, lanes) > 1)
+        # With channels last, each filter of a group would be stored a value at a time.
+        if job.groups > 1 and not (job.options.channels_last and job.filters > 2):
+            yield "groups"
+        if job.images > 1:
+            yield "images"
 
 
 class Tile(NamedTuple):

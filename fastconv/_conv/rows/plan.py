@@ -49,9 +49,10 @@ def _counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
     memory |= survey_counts(job) if algorithm == "fft" else {}
     return memory | {
         f"row_{algorithm}": own_estimate,
-        "row_read": memory["read_line"],
         "row_activate": outputs / job.lanes * job.activation.costly,
-        "row_deep": inputs / job.lanes * share((job.channels - 1) / 32),
+        "row_deep": memory["read_line"]
+        * share((job.channels - 16) / 128)
+        * share(job.filters / 32),  # so many streams defeat prefetching
         "row_scattered": scattered * job.options.channels_last,
         "row_scattered_far": outputs * share(job.options.filters / 128) * job.options.channels_last,
     }

@@ -51,6 +51,8 @@ class InPlaceStage : public PixelStrips {
     if (zeros_) fill_run(zeros_, tap_channels(plan_) + kMaxColumns * L, T(0));
     origins_ = arena.take<Address>(plan_.wave);
     for (auto& list : lists_) list = arena.take<Address>(rows_ + kSpare);
+    for (int a = 0; a < 3 && lists_[a]; ++a)
+      fill_run(lists_[a], rows_, Address(0));  // until an axis needs it
     pixels_ = arena.take<Address>(taps_in_chunk_ * rows_ + kSpare);
     taps_ = arena.take<Tap<T>>(taps_in_chunk_);
     sums_ = arena.take<V>(most_columns_ * column_step());
@@ -295,7 +297,6 @@ class InPlaceStage : public PixelStrips {
   Batch list_pixels(const Strip* strips, Index count, bool with_targets) {
     const Window* windows = windows_;
     const Address down = windows[1].stride, across = windows[2].stride;
-    const bool padded = padded_[0] || padded_[1] || padded_[2];
     const int lists = kTargets + with_targets * (call_.residual.data ? 2 : 1);
     Index least[3], most[3], row = 0;
     for (const Strip* strip = strips; strip < strips + count; row += strip++->tiles) {
@@ -308,7 +309,7 @@ class InPlaceStage : public PixelStrips {
                     last = input_position(windows[a], at[a] + lengths[a] - 1);
         least[a] = row ? min(least[a], first) : first, most[a] = row ? max(most[a], last) : last;
         start += Address(first) * strides_[a];
-        if (padded) list(*strip, first, a == 1 ? down : 0, a == 2 ? across : 0, lists_[a] + row);
+        if (padded_[a]) list(*strip, first, a == 1 ? down : 0, a == 2 ? across : 0, lists_[a] + row);
       }
       list(*strip, start, down * strides_[1], across * strides_[2], lists_[kStarts] + row);
       if (take_ == Take::vectors) list(*strip, 2 * row, strip->width + 1, 1, lists_[kSerials] + row);
@@ -320,7 +321,7 @@ class InPlaceStage : public PixelStrips {
     }
     // Spare rows repeat the last pixel, and store what it does.
     Batch batch = {round_up(row, plan_.lanes == Lanes::channels ? 4 : fewest_rows(tile_columns_))};
-    for (int i = padded ? 0 : kStarts; i < lists; ++i) fill_run(lists_[i] + row, 4, lists_[i][row - 1]);
+    for (int i = 0; i < lists; ++i) fill_run(lists_[i] + row, 4, lists_[i][row - 1]);
     fill_run(lists_[kSerials] + row, 4, ~Address(0) / 2);
     for (int a = 0; a < 3; ++a) {
       const Window& window = windows[a];
@@ -339,7 +340,7 @@ class InPlaceStage : public PixelStrips {
     Address shifts[3], sizes[3], bytes = 0;
     bool whole = true;
     for (int a = 0; a < 3; ++a) {
-      shifts[a] = tap[a] * windows_[a].dilation, sizes[a] = call_.x.shape[2 + a];
+      shifts[a] = tap[a] * windows_[a].dilation, sizes[a] = padded_[a] ? call_.x.shape[2 + a] : ~Address(0);
       bytes += shifts[a] * strides_[a];
       whole &= tap[a] >= batch.whole[a].first && tap[a] < batch.whole[a].last;
     }
