@@ -100,6 +100,8 @@ def test_random_calls_run_here_and_agree_with_scipy(name, isa, monkeypatch):
         assert this_thread.hand_backs == hand_backs, seed
         single = any(getattr(a, "dtype", np.dtype("d")).char in "fF" for a in arguments)
         for ours, theirs in zip(*(r if isinstance(r, tuple) else [r] for r in results), strict=True):
+            if OLD_SCIPY and name == "filtfilt" and np.asarray(arguments[1]).dtype.kind in "iu":
+                theirs = theirs.astype(ours.dtype)  # it took any integer gain for a float64
             assert (ours.shape, ours.dtype.char) == (theirs.shape, theirs.dtype.char), seed
             coarse = ours.dtype.char in "fF" or (single and name == "filtfilt")  # SciPy's state is float32
             allowed = (2e-5 if coarse else 1e-12) * np.abs(theirs).max(initial=1)
