@@ -8,7 +8,6 @@ from fastconv._dropin.originals import this_thread
 from fastconv.signal import _long_taps, _phases, _resample
 
 scipy_signal = pytest.importorskip("scipy.signal")
-OLD_SCIPY = np.lib.NumpyVersion(pytest.importorskip("scipy").__version__) < "1.15.0"
 
 NAMES = ("decimate", "filtfilt", "lfilter", "resample_poly", "savgol_filter", "upfirdn")
 MODES = ("constant", "wrap", "edge", "symmetric", "reflect", "line", "smooth", "antireflect", "antisymmetric")
@@ -94,14 +93,10 @@ def test_random_calls_run_here_and_agree_with_scipy(name, isa, monkeypatch):
     for seed in range(80):
         monkeypatch.setattr(_phases, "_suits_the_row_kernels", lambda *call, seed=seed: seed % 2)
         arguments, hand_backs = globals()[name](Draw(seed)), this_thread.hand_backs
-        if OLD_SCIPY and name in ("resample_poly", "decimate") and arguments[0].dtype.kind in "biu":
-            continue  # it rounds its taps to the signal's type
         results = [getattr(module, name)(*arguments) for module in (signal, scipy_signal)]
         assert this_thread.hand_backs == hand_backs, seed
         single = any(getattr(a, "dtype", np.dtype("d")).char in "fF" for a in arguments)
         for ours, theirs in zip(*(r if isinstance(r, tuple) else [r] for r in results), strict=True):
-            if OLD_SCIPY and name == "filtfilt" and np.asarray(arguments[1]).dtype.kind in "iu":
-                theirs = theirs.astype(ours.dtype)  # it took any integer gain for a float64
             assert (ours.shape, ours.dtype.char) == (theirs.shape, theirs.dtype.char), seed
             coarse = ours.dtype.char in "fF" or (single and name == "filtfilt")  # SciPy's state is float32
             allowed = (2e-5 if coarse else 1e-12) * np.abs(theirs).max(initial=1)
