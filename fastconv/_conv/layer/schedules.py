@@ -123,6 +123,18 @@ def copied_pixels(job: Job, extents: Iterable[int]) -> int:
     return math.prod(map(min, job.sizes, map(Window.reach, job.windows, extents)))
 
 
+def _grow_over_halo(job: Job, extents: list[int], pixel_bytes: int, pixel_cycles: float) -> None:
+    """Under a wide dilation a small unit copies nearly as much as a large one, and soon more than it sums."""
+    for axis in 2, 1, 0:
+        while extents[axis] < job.outputs[axis] and not job.options.pool:
+            larger = [*extents[:axis], min(2 * extents[axis], job.outputs[axis]), *extents[axis + 1 :]]
+            copied, cycles = pixel_bytes * copied_pixels(job, extents), math.prod(extents) * pixel_cycles
+            room = min(1.6 * copied, _wave_bytes(job.machine))
+            if copied < cycles or pixel_bytes * copied_pixels(job, larger) > room:
+                break
+            extents[axis] = larger[axis]
+
+
 def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
     machine, one_set = job.machine, lanes == "groups"
     blocks = ceil_div(job.filters * (job.groups if one_set else 1), job.lanes)
@@ -148,6 +160,7 @@ def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
     else:
         pixel_bytes = max(job.channels * job.itemsize, 1 if joined_taps else LINE_BYTES)
         extents = _direct_extents(job, pixel_cycles, lambda tried: pixel_bytes * copied_pixels(job, tried))
+        _grow_over_halo(job, extents, pixel_bytes, pixel_cycles)
         most = math.prod(extents) * min(
             _patch_bytes(machine) // (pixel_bytes * copied_pixels(job, extents)), 8
         )

@@ -130,8 +130,8 @@ class InPlaceStage : public PixelStrips {
                           .column_step = column_step(),
                           .targets = lists_[kTargets],
                           .residuals = call_.residual.data ? lists_[kResiduals] : nullptr,
-                          .input_ahead = copies_ ? -1 : bytes_ahead(strides_[2], windows_[2].stride),
-                          .target_ahead = window_ * steps_ >= 64 ? 0 : bytes_ahead(call_.out.strides[4], 1)};
+                          .input_ahead = copies_ ? -1 : bytes_to_next_wave(call_.x, true),
+                          .target_ahead = window_ * steps_ >= 64 ? 0 : bytes_to_next_wave(call_.out, false)};
     // Chunks and bundles end at the same taps whichever are skipped, so a sum ignores its neighbours.
     Index chunk = 0, bundle = 0, bundles = 0;
     const auto multiply_chunk = [&](bool last) {
@@ -188,9 +188,14 @@ class InPlaceStage : public PixelStrips {
     return plan.channels == 1 && plan.filters == 1 ? Take::vectors : Take::picked;
   }
 
-  // Small pixels lie so close that the processor follows them.
-  static Index bytes_ahead(Index pixel_bytes, Index stride) {
-    return pixel_bytes < 64 || stride > 64 ? -1 : max<Index>(24, 4096 / pixel_bytes) * pixel_bytes * stride;
+  // From a wave's pixels to the next wave's. Small pixels lie so close that the processor follows them.
+  Index bytes_to_next_wave(const Array& array, bool is_input) const {
+    if (array.strides[4] < 64) return -1;
+    int axis = 2;
+    while (axis >= 0 && plan_.regions[axis].span >= call_.out.shape[2 + axis]) --axis;
+    if (axis < 0) return plan_.wave * array.strides[0];
+    const Address outputs = plan_.wave * plan_.regions[axis].extent;
+    return outputs * (is_input ? windows_[axis].stride : 1) * array.strides[2 + axis];
   }
 
   FC_INLINE bool is_last(int axis, Index tap) const {
