@@ -7,8 +7,6 @@ import reference
 from pooling_reference import VIEWS, stored_as
 from systems import fenced
 
-import fastconv as fc
-
 # Channels, filters and groups for each kind of lanes. The deep ones take several bundles of chunks.
 LAYERS = [
     ("filters", 5, 37, 1),
@@ -100,13 +98,19 @@ def test_joined_taps_read_their_own_window_only(isa, lanes, channels, filters, o
         )
 
 
+@pytest.mark.parametrize(
+    "options", [{"dilation": (90, 2), "padding": (70, 1)}, {"stride": (9, 1), "padding": 1}]
+)
+@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::3])
+def test_a_copy_of_only_the_rows_that_are_read(isa, lanes, channels, filters, groups, options):
+    _, weight, bias = arrays(channels, filters, groups)
+    x = np.random.default_rng(0).integers(0, 255, (1, 170, 7, channels), np.uint8)
+    result = run(x, weight, bias, lanes, groups=groups, **options)
+    np.testing.assert_array_equal(result, run(x.astype("f"), weight, bias, lanes, groups=groups, **options))
+
+
 def test_a_nan_stays_in_its_own_group(isa):
     x, weight, bias = arrays(42, 6, 2)
     x[..., 21] = np.nan
     spoiled = np.isnan(run(x, weight, bias, "mixed", groups=2))
     assert spoiled[..., 3:].all() and not spoiled[..., :3].any()
-
-
-def test_a_layer_of_mostly_padding_is_read_in_place():
-    bank = fc.FilterBank(np.ones((64, 256, 3, 3), "f"), padding=18, dilation=18, layout="NHWC")
-    assert bank.explain((1, 33, 33, 256)).scratch_bytes < 33 * 33 * 256 * 4 / 2

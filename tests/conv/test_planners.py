@@ -9,7 +9,7 @@ import fastconv as fc
 from fastconv._conv import choose, rows
 from fastconv._conv.backward import filters, scatter
 from fastconv._conv.job import Job
-from fastconv._conv.layer import schedules
+from fastconv._conv.layer import direct
 from fastconv._conv.layer.cuts import patch_length
 from fastconv._conv.options import parse_options
 from fastconv._core import machine, system
@@ -70,7 +70,7 @@ def test_a_smaller_cache_gets_a_smaller_tile():
 @MACHINES
 def test_direct_blocks_fit_their_caches(on):
     layer = job(on, (4, 32, 300, 300), (64, 32, 3, 3))
-    schedule = schedules.direct(layer, "filters")
+    schedule = direct.on_patches(layer, "filters")
     patch = np.prod(
         [patch_length(w, cut.extent) for w, cut in zip(layer.windows, schedule.cuts, strict=True)]
     )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from random_calls import fenced
 
 from fastconv._conv.choose import candidates, plan_job
 from fastconv._conv.job import Job
@@ -38,6 +39,6 @@ def run_any_plan(
 
     plan = plan_job(job, pick)
     plan = plan_job(replace(job, weights=classify(plan.multiplied(filters).weight)), pick)
-    out, threads = np.full(out_shape, 777, dtype), int(rng.integers(1, 4))
+    out, threads = fenced(np.full(out_shape, 777, dtype), at_end=True), int(rng.integers(1, 4))
     plan.run(x, out, plan.prepare(filters, threads), threads, None, residual)
     return out

@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable, Mapping
 
 from fastconv._conv.job import Job
-from fastconv._conv.layer.cuts import patch_length
-from fastconv._conv.layer.schedules import Schedule, Tile, copied_pixels, planes
+from fastconv._conv.layer.schedules import Schedule, Tile, planes
 from fastconv._core.machine import LINE_BYTES
-from fastconv._core.window import POINT, Window, ceil_div
+from fastconv._core.window import ceil_div
 
 Counts = dict[str, float]
 
@@ -31,7 +30,7 @@ def survey_counts(job: Job) -> Counts:
     return {} if job.reused else {"survey": job.options.filters * (job.taps / job.lanes + 20) + 4000}
 
 
-def _output_counts(job: Job, schedule: Schedule) -> Counts:
+def output_counts(job: Job, schedule: Schedule) -> Counts:
     options, lanes, (deep, down, across) = job.options, schedule.lanes, schedule.cuts
     blocks = schedule.sets * schedule.blocks
     maps = blocks * options.maps // options.filters
@@ -56,96 +55,6 @@ def _output_counts(job: Job, schedule: Schedule) -> Counts:
         "unit": maps * schedule.units,
         "filter_pack": 0 if job.reused else blocks * job.taps,
     }
-
-
-def _direct_counts(job: Job, schedule: Schedule) -> Counts:
-    lanes, (deep, down, across), blocks = schedule.lanes, schedule.cuts, schedule.blocks
-    machine, channels, last = job.machine, job.channels, job.options.channels_last
-    pixels = schedule.sets * schedule.images * deep.covered * down.covered * across.covered
-    depth, height, width = map(patch_length, job.windows, (deep.extent, down.extent, across.extent))
-    patch = channels * depth * height * width
-    packed, products = schedule.sets * schedule.units * patch, pixels * blocks * job.taps
-    vector_loads = products / schedule.columns * (lanes != "filters")
-    slides = lanes != "filters" and blocks == 1 and job.windows[2].stride == job.windows[2].dilation == 1
-    whole_pixels = last and lanes == "filters"
-    gaps = job.windows[2].reach(across.extent) / width
-    picked = job.groups > 1 or gaps > 1 if whole_pixels else gaps > 4 and job.windows[2].stride > 2
-    counted = {
-        "direct_multiply": products,
-        "direct_multiply_narrow": products * (schedule.columns == 1 and not slides),
-        "direct_multiply_lanes": 0 if slides else vector_loads,
-        "direct_overflow": vector_loads * share(patch * machine.vector_bytes / machine.l2_bytes),
-        "direct_pack_lanes": packed * (lanes != "filters"),
-        "direct_pack_line": packed / width / (channels if whole_pixels else 1),
-        "direct_pack": packed / job.lanes * (lanes == "filters"),
-        "direct_pack_picked": packed / (channels if whole_pixels else 1) * picked,
-        "direct_task": schedule.sets * schedule.units,
-        "strip": blocks * pixels / schedule.strip,
-    }
-    # With channels last, these lanes are gathered a value at a time.
-    if last and lanes != "filters" and channels * (job.groups if lanes == "images" else 1) > 1:
-        counted[f"direct_{lanes}_last"] = packed * job.lanes
-    return counted
-
-
-def _taps_met(window: Window, size: int, outputs: int, together: int = 1) -> float:
-    """The mean number of taps that meet the input, for any of so many adjacent outputs."""
-    if not window.before or window.kernel > 64:
-        return window.kernel
-    met = 0.0
-    for start in range(-window.before, window.span - window.before, window.dilation):
-        meeting = min(outputs, ceil_div(size - start, window.stride)) - max(0, -(start // window.stride))
-        met += min(meeting + together - 1, outputs) if meeting > 0 else 0
-    return met / outputs
-
-
-def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
-    lanes, (deep, down, across), blocks = schedule.lanes, schedule.cuts, schedule.blocks
-    pixels = schedule.sets * schedule.images * deep.covered * down.covered * across.covered
-    windows, channels = job.windows, job.channels
-    if schedule.joined_taps:
-        windows, channels = (*windows[:2], POINT), channels * windows[2].kernel
-    taps = pixels * math.prod(map(_taps_met, windows, job.sizes, job.outputs, (1, 1, 6)))
-    panels, vectors = ceil_div(blocks, schedule.columns), ceil_div(channels, job.lanes)
-    counted = {
-        "in_place_pixel": pixels * panels,
-        "in_place_tap": taps * panels,
-        "in_place_padded_tap": taps * panels * any(window.before for window in windows),
-        "in_place_pack": 0 if job.reused else schedule.sets * blocks * job.taps * (job.taps > job.channels),
-        "in_place_task": schedule.sets * panels * ceil_div(schedule.units, schedule.wave),
-        "strip": panels * pixels / schedule.strip,
-    }
-    if lanes == "filters":
-        counted["in_place_multiply"] = taps * channels * blocks
-        counted["in_place_narrow"] = taps * channels * (schedule.columns == 1)
-    elif lanes == "mixed":
-        few = min(job.machine.tile_columns, job.lanes)
-        steps, columns = taps * ceil_div(channels, few), ceil_div(job.filters * few, job.lanes)
-        counted["mixed_multiply"], counted["mixed_load"] = steps * columns, steps * blocks
-        counted["mixed_last"] = taps * blocks * (channels % few > 0)
-        counted["mixed_total"] = pixels * blocks * ceil_div(job.taps, 128 * few)
-    elif lanes == "groups" and channels * job.filters > 1:
-        counted["picked_multiply"], counted["picked_tap"] = taps * blocks * channels, taps * blocks
-    elif lanes == "groups":
-        window = job.windows[2]
-        sliding = share(1 - 6 / across.extent) * (window.stride == window.dilation and window.kernel > 1)
-        counted["depthwise_multiply"] = taps * blocks * (1 - sliding)
-        counted["depthwise_slide"] = taps * blocks * sliding
-    else:
-        counted["dot_multiply"] = taps * vectors * job.filters
-        counted["dot_load"] = taps * vectors * ceil_div(job.filters, job.machine.tile_columns)
-        counted["dot_split"] = counted["dot_load"] * (channels % job.lanes > 0) * job.options.channels_last
-        counted["dot_tap"] = taps * ceil_div(job.filters, job.machine.tile_columns)
-        counted["dot_total"] = pixels * job.filters
-    if not job.options.channels_last:
-        unit = copied_pixels(job, (deep.extent, down.extent, across.extent)) * vectors
-        counted["in_place_copy"] = schedule.sets * schedule.units * unit
-        far = share(unit * job.machine.vector_bytes / job.machine.l2_bytes)
-        counted["in_place_overflow"] = (counted["in_place_copy"] + taps * vectors * panels) * far
-    if schedule.joined_taps:
-        unit = copied_pixels(job, (deep.extent, down.extent, across.extent))
-        counted["direct_pack"] = schedule.units * unit * job.channels / job.lanes
-    return counted
 
 
 class _Tiled:
@@ -272,12 +181,8 @@ class _Tiled:
         return counted
 
 
-def counts(job: Job, schedule: Schedule) -> Counts:
-    common = memory_counts(job) | _output_counts(job, schedule)
-    if schedule.in_place:
-        return common | _in_place_counts(job, schedule)
-    if schedule.algorithm == "direct":
-        return common | _direct_counts(job, schedule)
+def tiled_counts(job: Job, schedule: Schedule) -> Counts:
+    common = memory_counts(job) | output_counts(job, schedule)
     tiled = _Tiled(job, schedule)
     return (
         common

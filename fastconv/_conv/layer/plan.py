@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv.job import Job
-from fastconv._conv.layer import costs, schedules
+from fastconv._conv.layer import costs, direct, direct_costs, schedules
 from fastconv._conv.layer.schedules import Schedule
 from fastconv._conv.plan import Candidate, Filters, Method, Plan
 from fastconv._conv.wrappers import Joined
@@ -104,7 +104,7 @@ def _build(job: Job, schedule: Schedule, cycles: float) -> Plan:
 
 
 def _priced(job: Job, schedule: Schedule) -> Candidate:
-    counts = costs.counts(job, schedule)
+    counts = (costs.tiled_counts if schedule.tilings else direct_costs.counts)(job, schedule)
     cycles = job.machine.price(counts)
     if schedule.tilings:  # a large tile of every plane, for a vector of filters, can dwarf the data
         cycles *= max(
@@ -116,11 +116,11 @@ def _priced(job: Job, schedule: Schedule) -> Candidate:
 def candidates(job: Job, algorithm: str, cycles_to_beat: float) -> Iterator[Candidate]:
     """The longer the call, the more tiles are counted in full. With nothing to beat, all of them are."""
     if algorithm == "direct":
-        yield from (_priced(job, schedules.direct(job, lanes)) for lanes in schedules.direct_lanes(job))
-        for lanes in schedules.in_place_lanes(job):
-            yield _priced(job, schedules.in_place(job, lanes))
-            if lanes != "channels" and schedules.can_join_taps(job):
-                yield _priced(job, schedules.in_place(job, lanes, joined_taps=True))
+        yield from (_priced(job, direct.on_patches(job, lanes)) for lanes in direct.patch_lanes(job))
+        for lanes in direct.in_place_lanes(job):
+            yield _priced(job, direct.in_place(job, lanes))
+            if lanes != "channels" and direct.can_join_taps(job):
+                yield _priced(job, direct.in_place(job, lanes, joined_taps=True))
         return
     if cycles_to_beat < costs.least_cycles(job, algorithm):
         return

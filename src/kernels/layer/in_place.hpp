@@ -1,10 +1,10 @@
-// Direct sums that read a channels-last input where it lies. Any other input is first copied to that form, a
-// unit at a time and with no padding.
+// Direct sums that read whole pixels where they lie. Each batch lists where its pixels are for each tap.
 #pragma once
 
 #include "kernels/io/sink.hpp"
 #include "kernels/layer/driver.hpp"
-#include "kernels/layer/tap_product.hpp"
+#include "kernels/layer/pixel_source.hpp"
+#include "kernels/layer/tap_filters.hpp"
 
 namespace fastconv {
 namespace {
@@ -20,33 +20,18 @@ class InPlaceStage : public PixelStrips {
   InPlaceStage(const LayerCall& call, Arena& arena)
       : call_(call),
         plan_(*call.plan),
-        source_(call.x),
         windows_{plan_.windows[0], plan_.windows[1], plan_.windows[2]},
-        take_(kind_of(plan_)),
-        channels_(plan_.lanes == Lanes::groups ? plan_.groups * plan_.channels : plan_.channels),
-        copies_(plan_.joined_taps || !source_.native || !is_aligned(call.x) ||
-                (channels_ > 1 && call.x.strides[1] != sizeof(T))),
-        window_(FilterLayout<T>(plan_).taps / tap_channels(plan_)),
-        step_channels_(take_ == Take::vector ? L
-                       : take_ == Take::few  ? kMixed<T>
-                                             : 1),
-        steps_(ceil_div(tap_channels(plan_), step_channels_)),
+        filters_(plan_),
+        source_(call, arena),
+        take_(filters_.take),
+        window_(filters_.window),
+        steps_(filters_.steps),
         taps_in_chunk_(min(max<Index>(kChunk / steps_, 1), window_)),
         parts_(ceil_div(steps_, kChunk)),
         rows_(round_up(plan_.batch, max<Index>(L, 4))),
         most_columns_(plan_.lanes == Lanes::channels ? min(L, plan_.filters) : plan_.columns) {
-    Index bytes =
-        plan_.joined_taps ? channels_ * sizeof(T) : odd_lines(ceil_div(channels_, L)) * kVectorBytes;
-    for (int a = 2; a >= 0; --a) {
-      const bool joined = a == 2 && plan_.joined_taps;
-      const Index length = reach(windows_[a], plan_.regions[a].extent);
-      padded_[a] = !joined && call.x.data && is_padded(a);
-      strides_[a] = copies_ ? bytes : call.x.strides[2 + a];
-      bytes *= joined ? length : min(call.x.shape[2 + a], length);
-    }
+    for (int a = 0; a < 3; ++a) padded_[a] = !(a == 2 && plan_.joined_taps) && call.x.data && is_padded(a);
     if (plan_.joined_taps) windows_[2].kernel = 1;
-    copy_bytes_ = copies_ ? bytes : 0;
-    copy_ = arena.take<char>(plan_.wave * copy_bytes_);
     zeros_ = arena.take<T>(tap_channels(plan_) + kMaxColumns * L);
     if (zeros_) fill_run(zeros_, tap_channels(plan_) + kMaxColumns * L, T(0));
     origins_ = arena.take<Address>(plan_.wave);
@@ -63,46 +48,20 @@ class InPlaceStage : public PixelStrips {
   Index most_sums() const { return plan_.strip; }
   Index column_step() const { return rows_ + 1; }
 
-  // A panel's weights are [tap][step][column], and then a vector that is NaN unless all of them are finite.
   void pack_filters(const FilterLayout<T>& layout, const Panel& panel, const T* weight, V* packed) const {
-    const bool by_channel = plan_.lanes == Lanes::channels;
-    const Index columns = columns_of(layout, panel), tap_step = tap_vectors(columns);
-    const Index dense_step = plan_.channels * columns;
-    for (Index column = 0; column < columns; ++column) {
-      const BlockFilters filters = layout.filters(panel.set, panel.first_block + (by_channel ? 0 : column));
-      const T* from = weight + (filters.first + (by_channel ? column : 0)) * layout.taps;
-      if (!by_channel) {
-        interleave<T>(reinterpret_cast<const char*>(from), layout.taps * sizeof(T), filters.count,
-                      layout.taps, {packed + column, dense_step, layout.taps / plan_.channels, columns});
-      }
-      for (Index k = 0; by_channel && k < steps_; ++k, from += L * window_) {
-        V* const target = packed + k * columns + column;
-        const Index lanes = min(L, channels_ - k * L);
-        if (window_ == 1) *target = load_first<T>(from, lanes);
-        if (window_ > 1)
-          interleave<T>(reinterpret_cast<const char*>(from), window_ * sizeof(T), lanes, window_,
-                        {target, tap_step});
-      }
-    }
-    if (take_ == Take::few) spread_taps(packed, tap_step);
-    Vec<Bits<T>> not_finite = {};
-    for (Index i = 0; i < window_ * tap_step; ++i) not_finite |= (Vec<Bits<T>>)(packed[i] - packed[i]);
-    packed[window_ * tap_step] = (V)not_finite;
+    filters_.pack(layout, panel, weight, packed);
   }
 
   void load(Index set, const Wave& wave) {
     units_ = wave.units;
-    for (Index i = 0; i < wave.unit_count; ++i) {
-      const char* volume = source_.volume(units_[i].image, set * plan_.channels);
-      origins_[i] = copies_ ? copy_unit(units_[i], volume, copy_ + i * copy_bytes_) : Address(volume);
-    }
+    for (Index i = 0; i < wave.unit_count; ++i) origins_[i] = source_.load(set, units_[i], i);
   }
 
   void select(const Panel& panel, const V* packed, const V*) {
     const FilterLayout<T> layout(plan_);
-    weights_ = packed, columns_ = columns_of(layout, panel);
+    weights_ = packed, columns_ = filters_.columns_of(layout, panel);
     first_filter_ = layout.filters(panel.set, panel.first_block).first;
-    first_channel_ = 0, last_lanes_ = tap_channels(plan_) - (steps_ - 1) * step_channels_;
+    first_channel_ = 0, last_lanes_ = tap_channels(plan_) - (steps_ - 1) * filters_.step_channels;
     const Index filters = layout.filters(panel.set, panel.first_block).count;
     tile_columns_ = take_ == Take::few ? ceil_div(filters * kMixed<T>, L) : columns_;
     if (plan_.lanes == Lanes::groups) {
@@ -114,7 +73,7 @@ class InPlaceStage : public PixelStrips {
         picks_.set(lane, lane < last.count ? channel(first_filter_ + lane) - first_channel_ : 0);
     }
     // Zero times an infinite weight is NaN.
-    skips_ = !any_nan(packed[window_ * tap_vectors(columns_)]);
+    skips_ = !any_nan(packed[window_ * filters_.tap_vectors(columns_)]);
   }
 
   Computed compute(const Strip* strips, Index count, const Output<T>& output) {
@@ -130,7 +89,7 @@ class InPlaceStage : public PixelStrips {
                           .column_step = column_step(),
                           .targets = lists_[kTargets],
                           .residuals = call_.residual.data ? lists_[kResiduals] : nullptr,
-                          .input_ahead = copies_ ? -1 : bytes_to_next_wave(call_.x, true),
+                          .input_ahead = source_.copies ? -1 : bytes_to_next_wave(call_.x, true),
                           .target_ahead = window_ * steps_ >= 64 ? 0 : bytes_to_next_wave(call_.out, false)};
     // Chunks and bundles end at the same taps whichever are skipped, so a sum ignores its neighbours.
     Index chunk = 0, bundle = 0, bundles = 0;
@@ -158,7 +117,7 @@ class InPlaceStage : public PixelStrips {
           own = point_at({z, y, x}, batch, pixels_ + product.tap_count++ * rows_);
           own.follows = x > batch.taps[2].first && windows_[2].stride == windows_[2].dilation;
           own.leads = is_last(1, y) && is_last(2, x);
-          own.weights = weights_ + tap * tap_vectors(columns_);
+          own.weights = weights_ + tap * filters_.tap_vectors(columns_);
         }
       }
     }
@@ -182,12 +141,6 @@ class InPlaceStage : public PixelStrips {
     Inside whole[3];  // within these, none does
   };
 
-  static Take kind_of(const LayerPlan& plan) {
-    if (plan.lanes == Lanes::mixed) return Take::few;
-    if (plan.lanes != Lanes::groups) return plan.lanes == Lanes::filters ? Take::value : Take::vector;
-    return plan.channels == 1 && plan.filters == 1 ? Take::vectors : Take::picked;
-  }
-
   // From a wave's pixels to the next wave's. Small pixels lie so close that the processor follows them.
   Index bytes_to_next_wave(const Array& array, bool is_input) const {
     if (array.strides[4] < 64) return -1;
@@ -202,92 +155,10 @@ class InPlaceStage : public PixelStrips {
     return (windows_[axis].kernel - 1 - tap) * windows_[axis].dilation < windows_[axis].stride;
   }
 
-  static bool is_aligned(const Array& array) {
-    Address bits = Address(array.data);
-    for (int a = 0; a < 5; ++a) bits |= array.shape[a] > 1 ? array.strides[a] : 0;
-    return bits % sizeof(T) == 0;
-  }
-
   // The plan's own padding does not tell: a subgrid of a dilated layer may be shorter than the plan's.
   bool is_padded(int axis) const {
     const Index outputs = region(plan_.regions[axis], call_.out.shape[2 + axis] - 1).stop;
     return windows_[axis].before > 0 || reach(windows_[axis], outputs) > call_.x.shape[2 + axis];
-  }
-
-  Index tap_vectors(Index columns) const { return steps_ * (take_ == Take::few ? kMixed<T> : columns); }
-
-  // Gives each tap whole steps. The last moves first, because they move up.
-  void spread_taps(V* packed, Index tap_step) const {
-    const Index channels = tap_channels(plan_);
-    for (Index tap = window_ - 1; tap >= 0; --tap) {
-      V* const target = packed + tap * tap_step;
-      for (Index c = tap_step - 1; c >= 0 && tap_step > channels; --c)
-        target[c] = c < channels ? packed[tap * channels + c] : V{};
-      for (Index c = 0; c < tap_step; c += kMixed<T>) mix_channels(target + c);
-    }
-  }
-
-  // From a vector for each channel, to the channels of each filter side by side.
-  static FC_INLINE void mix_channels(V* weights) {
-    constexpr int kHalf = kMixed<T> / 2;
-    FC_UNROLL
-    for (int round = 1; round < kMixed<T>; round *= 2) {
-      V zipped[kMixed<T>];
-      FC_UNROLL
-      for (int i = 0; i < kHalf; ++i) {
-        zipped[2 * i] = shuffle<Zip<L, L, 0>>(weights[i], weights[i + kHalf]);
-        zipped[2 * i + 1] = shuffle<Zip<L, L, 1>>(weights[i], weights[i + kHalf]);
-      }
-      FC_UNROLL
-      for (int i = 0; i < kMixed<T>; ++i) weights[i] = zipped[i];
-    }
-  }
-
-  Index columns_of(const FilterLayout<T>& layout, const Panel& panel) const {
-    return plan_.lanes == Lanes::channels ? layout.filters(panel.set, panel.first_block).count
-                                          : panel.columns;
-  }
-
-  // Returns the address that the array's first pixel would have in the copy.
-  Address copy_unit(const Unit& unit, const char* volume, char* copy) const {
-    const Index* from = call_.x.strides;
-    Address origin = Address(copy);
-    Index count[3], margin = 0;
-    for (int a = 0; a < 3; ++a) {
-      const Window& window = plan_.windows[a];
-      const Index start = input_position(window, unit.start[a]);
-      const Inside own = inside({start, 1, reach(window, unit.extent[a])}, call_.x.shape[2 + a]);
-      if (a == 2 && plan_.joined_taps) margin = own.first;
-      count[a] = own.count();
-      if (count[a]) volume += (start + own.first) * from[2 + a];
-      origin -= Address(start + own.first - margin) * strides_[a];
-    }
-    const bool dense = strides_[2] == channels_ * Index(sizeof(T)) && from[4] == channels_ * from[1];
-    if (!count[0] || !count[1]) return origin;
-    const Index cells = strides_[1] / strides_[2];
-    if (from[3] == count[2] * from[4] && cells == count[2]) count[2] *= count[1], count[1] = 1;
-    for (Index z = 0; z < count[0]; ++z) {
-      for (Index y = 0; y < count[1]; ++y) {
-        const char* line = volume + z * from[2] + y * from[3];
-        T* target = reinterpret_cast<T*>(copy + z * strides_[0] + y * strides_[1]);
-        if (plan_.joined_taps && count[2] < cells) {
-          fill_run(target, margin * channels_, T(0));
-          target += margin * channels_;
-          fill_run(target + count[2] * channels_, (cells - margin - count[2]) * channels_, T(0));
-        }
-        if (source_.native && from[4] == sizeof(T) && !plan_.joined_taps) {
-          for (Index c = 0; c < channels_; c += L)
-            interleave<T>(line + c * from[1], from[1], min(L, channels_ - c), count[2],
-                          {reinterpret_cast<V*>(target) + c / L, strides_[2] / kVectorBytes}, 128);
-        } else {
-          const Index together = dense ? count[2] : 1;
-          for (Index x = 0; x < count[2]; x += together)
-            source_.read(line + x * from[4], from[1], together * channels_,
-                         target + x * (strides_[2] / sizeof(T)));
-        }
-      }
-    }
-    return origin;
   }
 
   // Lists first + y * down + x * across for the strip's pixels. It may write a vector past them.
@@ -313,10 +184,10 @@ class InPlaceStage : public PixelStrips {
         const Index first = input_position(windows[a], at[a]),
                     last = input_position(windows[a], at[a] + lengths[a] - 1);
         least[a] = row ? min(least[a], first) : first, most[a] = row ? max(most[a], last) : last;
-        start += Address(first) * strides_[a];
+        start += at[a] * source_.output_bytes[a];
         if (padded_[a]) list(*strip, first, a == 1 ? down : 0, a == 2 ? across : 0, lists_[a] + row);
       }
-      list(*strip, start, down * strides_[1], across * strides_[2], lists_[kStarts] + row);
+      list(*strip, start, source_.output_bytes[1], source_.output_bytes[2], lists_[kStarts] + row);
       if (take_ == Take::vectors) list(*strip, 2 * row, strip->width + 1, 1, lists_[kSerials] + row);
       for (int i = kTargets; i < lists; ++i) {
         const Array& array = i == kTargets ? call_.out : call_.residual;
@@ -346,7 +217,7 @@ class InPlaceStage : public PixelStrips {
     bool whole = true;
     for (int a = 0; a < 3; ++a) {
       shifts[a] = tap[a] * windows_[a].dilation, sizes[a] = padded_[a] ? call_.x.shape[2 + a] : ~Address(0);
-      bytes += shifts[a] * strides_[a];
+      bytes += tap[a] * source_.tap_bytes[a];
       whole &= tap[a] >= batch.whole[a].first && tap[a] < batch.whole[a].last;
     }
     if (whole) return {lists_[kStarts], Index(bytes)};
@@ -380,14 +251,11 @@ class InPlaceStage : public PixelStrips {
 
   const LayerCall& call_;
   const LayerPlan& plan_;
-  const Source<T> source_;
   Window windows_[3];
+  const TapFilters<T> filters_;
+  const PixelSource<T> source_;
   const Take take_;
-  const Index channels_;  // that a set reads
-  const bool copies_;
-  const Index window_, step_channels_, steps_, taps_in_chunk_, parts_, rows_, most_columns_;
-  Index strides_[3], copy_bytes_;
-  char* copy_;
+  const Index window_, steps_, taps_in_chunk_, parts_, rows_, most_columns_;
   T* zeros_;
   Address *origins_, *lists_[kLists], *pixels_;
   Tap<T>* taps_;

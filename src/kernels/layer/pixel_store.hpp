@@ -21,8 +21,7 @@ struct PixelFinish {
     for (int c = 0; c < Columns; ++c) {
       const Index lanes = c + 1 < Columns ? kLanes<T> : last_lanes;
       const Vec<T> sum = residual ? sums[c] + load_first<T>(residual + c * kVectorBytes, lanes) : sums[c];
-      const Vec<T> result = max(broadcast(floor), sum + bias[c]);
-      Columns == 1 ? store_few(target, result, lanes) : store_first(target + c * kVectorBytes, result, lanes);
+      store_first(target + c * kVectorBytes, max(broadcast(floor), sum + bias[c]), lanes);
     }
   }
 };
