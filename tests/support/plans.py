@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from random_calls import fenced
+from systems import fenced
 
 from fastconv._conv.choose import candidates, plan_job
 from fastconv._conv.job import Job
