@@ -134,7 +134,7 @@ def test_a_test_set_inside_the_data_is_not_trained_on(run):
 def test_an_images_answer_does_not_depend_on_its_neighbours_types(run):
     for index, (image, label) in enumerate(zip(IMAGES, LABELS, strict=True)):
         os.makedirs(f"deep/{label}", exist_ok=True)
-        write_geotiff(f"deep/{label}/{index}.tif", image * np.uint16(16))
+        write_geotiff(f"deep/{label}/{index}.tif", image.astype(np.uint16) * 16)
     run("train", "deep", "-o", "m")
     files = ("deep/down/1.tif", "data/down/001.png")
     alone = [rows_of(run("predict", "m", file).out)[0] for file in files]

@@ -89,6 +89,7 @@ def savgol_filter(draw):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_random_calls_run_here_and_agree_with_scipy(name, isa, monkeypatch):
+    pytest.importorskip("scipy", minversion="1.17", reason="older ones answer some of these differently")
     monkeypatch.setattr(_resample, "_is_quicker_in_scipy", lambda *call: False)
     for seed in range(80):
         monkeypatch.setattr(_phases, "_suits_the_row_kernels", lambda *call, seed=seed: seed % 2)

@@ -116,9 +116,9 @@ def test_more_axes_than_a_view_holds_and_none():
             ("laplace", []),
         ):
             expected = getattr(scipy_ndimage, name)(x, *arguments)
-            np.testing.assert_allclose(
-                getattr(ndimage, name)(x, *arguments), expected, atol=1e-14, strict=True
-            )
+            result = getattr(ndimage, name)(x, *arguments)
+            assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+            np.testing.assert_allclose(result, expected, atol=1e-14)
 
 
 def test_an_output_may_overlap_the_input():

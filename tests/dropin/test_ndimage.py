@@ -48,6 +48,7 @@ def origins(length):
 @settings(max_examples=200)
 @given(st.data(), st.sampled_from(["correlate", "convolve"]), MODES, st.sampled_from([0.0, 2.5]))
 def test_windows(isa, data, name, mode, cval):
+    pytest.importorskip("scipy", minversion="1.17", reason="older ones answer some of these differently")
     rank = data.draw(st.sampled_from([1, 2, 2, 2, 3, 4, 5]))
     axes = sorted(data.draw(st.sets(st.integers(0, rank - 1), min_size=1) | st.just(range(rank))))
     shape, kernel = data.draw(shapes(rank, LONGEST[rank][0])), data.draw(shapes(len(axes), LONGEST[rank][1]))

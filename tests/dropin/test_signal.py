@@ -122,6 +122,7 @@ def assert_same_outcome(name, *arguments, **options):
 
 @pytest.mark.parametrize("type1", "?bBhHiIlLefdgFDGO")
 def test_result_types(type1):
+    pytest.importorskip("scipy", minversion="1.17", reason="older ones answer some of these differently")
     for type2 in "?bBhHiIlLefdgFDG":
         a, b = np.arange(12).reshape(3, 4).astype(type1), np.array([[1, 0], [2, 1]]).astype(type2)
         assert_same_outcome("convolve2d", a, b)

@@ -54,7 +54,7 @@ def image_cases(rng, y):
     images = rng.integers(0, 256, (len(y), 8, 8), np.uint8)
     forms = [
         images,
-        images * np.uint16(16),
+        images.astype(np.uint16) * 16,
         images / 255,
         images * 40.0,
         images.astype(int),

@@ -38,9 +38,9 @@ FILES = {
     "a_X.bin": bytes(3 * 96 * 96),
     "a.png": written(Image.fromarray(IMAGES[0]).save, "PNG"),
     "a.jpg": written(Image.fromarray(IMAGES[0]).save, "JPEG"),
-    "a.tif": written(tifffile.imwrite, IMAGES[0] * np.uint16(16), compression="zlib"),
-    "deep.png": imagecodecs.png_encode(IMAGES[0] * np.uint16(16)),
-    "a.jp2": imagecodecs.jpeg2k_encode(IMAGES[0] * np.uint16(16)),
+    "a.tif": written(tifffile.imwrite, IMAGES[0].astype(np.uint16) * 16, compression="zlib"),
+    "deep.png": imagecodecs.png_encode(IMAGES[0].astype(np.uint16) * 16),
+    "a.jp2": imagecodecs.jpeg2k_encode(IMAGES[0].astype(np.uint16) * 16),
 }
 
 

@@ -114,7 +114,7 @@ def test_mirror_images_are_averaged_only_where_the_labels_allow():
         lambda x: x.astype(np.int64),
         lambda x: x.astype(">f8"),
         lambda x: x * np.uint16(257),
-        lambda x: x * np.uint16(16),
+        lambda x: x.astype(np.uint16) * 16,
         lambda x: x * 40.0,
         lambda x: list(x),
     ],

@@ -57,8 +57,8 @@ FORMS = {
     "int64": IMAGES.astype(np.int64),
     "floats to 255": IMAGES.astype(np.float32),
     "16 bits": IMAGES * np.uint16(257),
-    "12 bits": IMAGES * np.uint16(16),
-    "int16": IMAGES * np.int16(40),
+    "12 bits": IMAGES.astype(np.uint16) * 16,
+    "int16": IMAGES.astype(np.int16) * 40,
     "tiny": UNIT * 1e-35,
     "vast": UNIT * 1e60,
 }
@@ -89,7 +89,7 @@ def test_images_of_zeros_and_ones_have_one_meaning(make):
         ("16 bits", IMAGES),
         ("12 bits", IMAGES * 16.0),
         ("12 bits", IMAGES * 16.0 / 65535),
-        ("int16", IMAGES * np.uint16(40)),
+        ("int16", IMAGES.astype(np.uint16) * 40),
     ],
     ids=lambda value: str(getattr(value, "dtype", value)),
 )
@@ -331,7 +331,7 @@ def test_fractions_among_counts_are_named(make):
 
 
 def test_one_tile_of_reflectances_for_a_model_of_counts_with_a_band_in_metres(make):
-    tiles = np.concatenate([IMAGES * np.int16(30), 500 + IMAGES[..., :1].astype(np.int16)], axis=3)
+    tiles = np.concatenate([IMAGES.astype(np.int16) * 30, 500 + IMAGES[..., :1].astype(np.int16)], axis=3)
     model = make().fit(tiles)
     model(tiles[:1] / [1, 1, 1, 1000])  # one band may well be near zero
     with pytest.raises(ValueError, match="image 0 is on another scale"):
