@@ -20,6 +20,7 @@ from fastconv._conv.moments import patch_moments
 from fastconv._conv.options import Options
 from fastconv._conv.plan import CHUNK_BYTES, Filters, Plan, Term
 from fastconv._conv.wrappers import Wrapper
+from fastconv._core.arrays import dense
 from fastconv._core.dtypes import FLOAT64
 from fastconv._core.padding import gather, sources
 from fastconv._core.window import POINT, Window
@@ -77,10 +78,9 @@ class Normalized(Wrapper):
         self._box_filter = self._box.prepare(Filters(np.full(box.weight_shape, 1 / job.taps)), 1)
 
     def multiplied(self, filters: Filters) -> Filters:
-        weight = filters.weight
-        return Filters(
-            weight - weight.mean(tuple(range(1, weight.ndim)), FLOAT64, keepdims=True), filters.bias
-        )
+        # NumPy sums in memory order, which must not show in the result.
+        weight = dense(filters.weight, FLOAT64)
+        return Filters(weight - weight.mean(tuple(range(1, weight.ndim)), keepdims=True), filters.bias)
 
     def prepare(self, filters: Filters, threads: int) -> Any:
         """Which type the inner plan runs in depends on the data, so that plan's preparation waits."""

@@ -163,11 +163,12 @@ def scatter(
     windows: tuple[Window, ...],
     groups: int,
     connections: np.ndarray | None,
+    channels_last: bool,
     machine: Machine,
     threads: int,
 ) -> bool:
     """Fill dx, or return False. The arrays are (N, C, H, W), checked and not empty."""
-    plan = _plan_scatter(dy.shape, dx.shape, windows, groups, dx.itemsize, machine, not dx.flags.c_contiguous)
+    plan = _plan_scatter(dy.shape, dx.shape, windows, groups, dx.itemsize, machine, channels_last)
     if not plan:
         return False
     masked = weight if connections is None else np.where(connections[:, :, None, None], weight, 0)

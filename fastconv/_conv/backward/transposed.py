@@ -6,10 +6,11 @@ flipped and with their channel axes swapped, so it gets all of the forward layer
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,15 @@ def _phases(window: Window, results: int, inputs: int) -> list[_Phase]:
             writes = slice(first * stride + remainder, stop * stride + remainder, stride)
             phases.append(_Phase(writes, slice(max(low, 0), min(high, inputs)), tap + others * period, own))
     return phases
+
+
+@contextlib.contextmanager
+def _dense_stand_in(out: np.ndarray) -> Iterator[np.ndarray]:
+    """`out` if it is dense and aligned, or else an array that is then copied to it."""
+    result = out if out.flags.c_contiguous and out.flags.aligned else empty_result(out.shape, out.dtype)
+    yield result
+    if result is not out:
+        out[...] = result
 
 
 class Transposed:
@@ -108,20 +118,32 @@ class Transposed:
         bank.apply(bank.plan(x.shape, out.dtype)[0], x, out, threads)
 
     def run(self, x: np.ndarray, out: np.ndarray, threads: int) -> None:
-        """The arrays have a batch axis, the options' layout, and are not empty."""
+        """The arrays have a batch axis, the options' layout, and are not empty.
+
+        The methods round differently, so shapes and the layout choose between them, and strides do not.
+        """
         forward, (weight, bias, table) = self._forward, self._filters
         last, spatial = forward.channels_last, len(forward.windows)
         inputs, results = (np.moveaxis(array, -1, 1) if last else array for array in (x, out))
+        interleaved = last and min(results.shape[1], math.prod(results.shape[2:])) > 1
         if (
             spatial == 2
             and not forward.activation
             and scatter(
-                inputs, weight, results, forward.windows, forward.groups, table, machine.active, threads
+                inputs,
+                weight,
+                results,
+                forward.windows,
+                forward.groups,
+                table,
+                interleaved,
+                machine.active,
+                threads,
             )
         ):
             if bias is not None:
                 results += bias[:, None, None]
-        elif not self._as_matrix_product(inputs, results, threads):
+        elif interleaved or not self._as_matrix_product(inputs, results, threads):
             self._by_phases(x, out, inputs.shape[2:], results.shape[2:], threads)
             if (unreached := self._table[1]) is not None:
                 results[:, unreached] = 0
@@ -147,12 +169,9 @@ class Transposed:
                 self._apply(x[lead + reads], target, filters, windows, (last_taps, windows), threads)
         if corners:
             merged = dict(zip(corners, targets, strict=True))
-            kernels.merge_phases(
-                [merged.get(corner) for corner in np.ndindex(2, 2)],
-                out,
-                isa=machine.active.isa,
-                threads=threads,
-            )
+            parts = [merged.get(corner) for corner in np.ndindex(2, 2)]
+            with _dense_stand_in(out) as result:
+                kernels.merge_phases(parts, result, isa=machine.active.isa, threads=threads)
 
     def _all_at_once(
         self, x: np.ndarray, phases: list[tuple[_Phase, ...]], targets: list[np.ndarray], threads: int
@@ -194,11 +213,10 @@ class Transposed:
 
         Returns where each starts in the result, or nothing if they are to be written in place.
         """
-        forward, flags = self._forward, out.flags
+        forward = self._forward
         if (
             forward.channels_last
             or [window.stride for window in forward.windows] != [2, 2]
-            or not (flags.c_contiguous and flags.aligned)
             or out.nbytes > _MOST_MERGED_BYTES
             or (len(phases) < 4 and not self._unreached_are_zero)
         ):
@@ -240,11 +258,7 @@ class Transposed:
             all(w.dilation == 1 and w.before == 0 for w in forward.windows)
             and weight.shape[1:] == out.shape[1:]
         )
-        if (
-            not (whole and math.prod(x.shape[2:]) == 1 and out.flags.c_contiguous)
-            or bias is not None
-            or table is not None
-        ):
+        if not (whole and math.prod(x.shape[2:]) == 1) or bias is not None or table is not None:
             return False
         matrix = weight.reshape(len(weight), -1).T[:, :, None]
         options = forward._replace(
@@ -254,5 +268,6 @@ class Transposed:
             self._banks.setdefault("dense", Bank(Filters(matrix), options, self._reused)),
             x.reshape(1, len(x), -1),
         )
-        bank.apply(bank.plan(rows.shape, out.dtype)[0], rows, out.reshape(1, len(out), -1), threads)
+        with _dense_stand_in(out) as result:
+            bank.apply(bank.plan(rows.shape, out.dtype)[0], rows, result.reshape(1, len(out), -1), threads)
         return True
