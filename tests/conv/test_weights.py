@@ -39,6 +39,25 @@ def test_identical_channels_of_full_amplitude_meet_the_contract(kind, shape):
         assert abs(result - expected).max() <= reference.contract(np.float32, x, weight)
 
 
+@pytest.mark.parametrize("shape", [(1, 64, 50, 50), (1, 128, 50, 50), (1, 128, 10, 14, 14)])
+@pytest.mark.parametrize("lean", [0, 0.1, 0.25])
+def test_many_channels_mixed_at_one_corner_meet_the_contract(shape, lean):
+    rng, spatial = np.random.default_rng(0), len(shape) - 2
+    x = (rng.uniform(0.95, 1, shape) * rng.choice([-1, 1], shape[2:])).astype("f")
+    mix = rng.standard_normal((32, shape[1]), "f")
+    mix += lean - mix.mean(1, keepdims=True)
+    weight = np.pad(mix.reshape(32, -1, *[1] * spatial), [(0, 0)] * 2 + [(0, 2)] * spatial)
+    expected = np.tensordot(mix.astype(float), x[(0, ..., *[slice(-2)] * spatial)], 1)
+    errors = abs(fc.FilterBank(weight)(x)[0] - expected).reshape(32, -1)
+    assert (errors.max(1) <= 4e-6 * abs(mix).sum(1)).all()
+
+
+@pytest.mark.parametrize("shape", [(64, 32, 3, 3, 3), (128, 128, 3, 3, 3), (256, 256, 3, 3)])
+def test_ordinary_filters_keep_the_largest_tiles(shape):
+    weights = classify(np.random.default_rng(0).standard_normal(shape, "f"))
+    assert weights.allow("winograd", (6,) * len(shape[2:]))
+
+
 @pytest.mark.parametrize("shape", [(3, 1, 1), (2, 21, 1), (3, 7, 3), (2, 5, 9), (2, 3, 16), (3, 4, 41)])
 @pytest.mark.parametrize(("dtype", "scale"), [("f", 1), ("f", 1e-30), ("f", 1e30), ("d", 1e-200)])
 def test_traits_follow_their_definitions(isa, shape, dtype, scale):
