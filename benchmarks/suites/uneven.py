@@ -128,8 +128,17 @@ def log_counts(least_weight: float) -> tuple[np.ndarray, np.ndarray]:
     return np.log(rng.poisson(3, (512, 512))), rng.uniform(least_weight, 1, (127, 127))
 
 
+def gaussians(image_sigma: float, kernel_sigma: float) -> tuple[np.ndarray, np.ndarray]:
+    def bell(side: int, sigma: float) -> np.ndarray:
+        return np.exp(-np.add.outer(*[np.linspace(-side / 2, side / 2, side) ** 2] * 2) / (2 * sigma**2))
+
+    return bell(1024, image_sigma), bell(255, kernel_sigma)
+
+
 PAIRS: dict[str, Callable[[], tuple[np.ndarray, np.ndarray]]] = {
     "200,000 with themselves, a decay of 1e-290": lambda: (np.exp(-np.arange(200_000) / 300),) * 2,
+    "1024x1024 by 255x255, wide Gaussians": partial(gaussians, 100, 30),
+    "1024x1024 by 255x255, narrow Gaussians": partial(gaussians, 20, 10),
     "512x512 by 127x127, logs of counts": partial(log_counts, 0.1),
     "512x512 by 127x127, logs of counts, weights of both signs": partial(log_counts, -1),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
@@ -12,6 +13,7 @@ from fastconv._core.dtypes import FLOAT64
 from fastconv._core.window import Window
 from fastconv._dropin import limbs
 from fastconv._dropin.correlation import Correlation, Route
+from fastconv._dropin.factored import with_factors
 
 _SHORT_ROW = 12  # leaves most lanes idle
 _STRIDED_CYCLES = 3  # to gather and scatter one element
@@ -30,7 +32,9 @@ def _choose_kernel(job: Correlation, problem: Problem) -> Route:
     range_check = integers * (25_000 + (job.x_type.itemsize > 2) * problem.images * prod(problem.sizes))
     if spectral is None or not (forced or spectral.cycles + range_check < priced.cycles):
         return Route(direct, priced.cycles)
-    transform = spectral.build().correlate
+    transform: Callable[..., bool] = spectral.build().correlate
+    if not (integers or forced):
+        transform = with_factors(transform, spectral.cycles, problem)
 
     def run(
         x: np.ndarray, weight: np.ndarray, out: np.ndarray, threads: int, fill: np.ndarray | None

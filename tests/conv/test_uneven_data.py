@@ -42,6 +42,19 @@ def test_tiles_that_need_several_passes(isa, dtype, kind, weight_shape, algorith
     np.testing.assert_array_equal(fc.conv2d(x, weight, padding=2, algorithm=algorithm, workers=3), result)
 
 
+@FLOATS
+@pytest.mark.parametrize("kind", uneven.KINDS)
+@pytest.mark.parametrize(("side", "algorithm", "groups"), [(9, "fft", 1), (9, "fft", 2), (3, "winograd", 1)])
+def test_a_bias_excuses_only_its_own_share_of_error(isa, dtype, kind, side, algorithm, groups):
+    rng = np.random.default_rng(7)
+    x = kind(rng, (1, 4, 50, 70), 2).astype(dtype)
+    weight, bias = 1 + rng.random((40, 4 // groups, side, side), dtype), np.full(40, 1e6, dtype)
+    weight[np.arange(40) != 33] *= 1e-4
+    bias[33] = rng.choice([1e-9, 1e-3, 10, -1e4])
+    result = fc.conv2d(x, weight, bias, groups=groups, algorithm=algorithm)
+    reference.assert_local(result, x, weight, bias, groups=groups)
+
+
 @pytest.mark.parametrize("kind", uneven.KINDS)
 def test_streamed_tiles(monkeypatch, tmp_path, kind):
     monkeypatch.setattr(blocks, "LARGEST_BYTES", 400_000)

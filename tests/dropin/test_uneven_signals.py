@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 from fastconv import signal
+from fastconv._dropin import factored
 
 SHAPES = [((9000,), (700,)), ((150, 170), (19, 23)), ((60, 50), (45, 41)), ((20, 24, 30), (5, 7, 7))]
 
@@ -25,6 +26,29 @@ def test_each_output_is_as_good_as_its_own_window(isa, kind, dtype, shape, kerne
     padding = [(k - 1, k - 1) if len(shape) == 1 else (k // 2, k // 2) for k in kernel_shape]
     result = signal.fftconvolve(x, kernel, "full" if len(shape) == 1 else "same")
     reference.assert_local(result[None, None], x[None, None], np.flip(kernel)[None, None], padding=padding)
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("twist", [None, "small", "large", "a dent", "an infinity"])
+def test_a_column_times_a_row_on_steep_data(monkeypatch, dtype, mode, twist):
+    rng, sums = np.random.default_rng(0), []
+    monkeypatch.setattr(
+        factored, "_is_safe", lambda *a, ask=factored._is_safe: sums.append(ask(*a)) or sums[-1]
+    )
+    x = np.exp(-np.add.outer(np.linspace(-4, 5, 900) ** 2, np.linspace(-6, 2, 800) ** 2)).astype(dtype)
+    column, row = rng.standard_normal(61), rng.random(50)
+    gain = {"small": 1e-9, "large": 1e20}.get(twist, 1)
+    kernel = np.outer(gain * column, row).astype(dtype)
+    kernel[0, 0] += 0.1 * (twist == "a dent")
+    x[0, 0] = np.inf if twist == "an infinity" else x[0, 0]
+    result = signal.fftconvolve(x, kernel, mode)
+    assert any(sums) == (twist not in ("a dent", "an infinity"))
+    padding = {"full": [(60, 60), (49, 49)], "same": [(30, 30), (25, 24)], "valid": [(0, 0)] * 2}[mode]
+    x, kernel = np.pad(x, padding), np.flip(kernel)
+    for top, left in (0, 0), (120, 200), (len(result) - 12, result.shape[1] - 12):
+        part, window = np.s_[top : top + 12, left : left + 12], x[top : top + 72, left : left + 61]
+        reference.assert_local(result[part][None, None], window[None, None], kernel[None, None])
 
 
 FADES = {

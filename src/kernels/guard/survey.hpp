@@ -43,7 +43,7 @@ struct RemedyPrices {
 
 template <class T>
 class Survey {
-  static constexpr Index kStep = kLanes<Level>, kPiece = 2048;
+  static constexpr Index kStep = kLanes<Level>, kPiece = 2048, kWidened = 4096;
 
  public:
   // `axes` are packed by phase, for the largest box.
@@ -67,8 +67,8 @@ class Survey {
       const Index runs[3] = {run / axes_[2].runs / axes_[1].runs, run / axes_[2].runs % axes_[1].runs,
                              run % axes_[2].runs};
       read_levels(box, runs);
-      for (Index a = 2, step = 1; a >= 0; step *= a == 2 ? width_ : lengths_[a], --a)
-        slide(axes_[a].taps(runs[a]), axes_[a].shift * step);
+      for (Index a = 1, step = width_; a >= 0; step *= lengths_[a--])
+        slide(grid_, lengths_[0] * lengths_[1] * width_, axes_[a].taps(runs[a]), axes_[a].shift * step);
       for (Index z = 0; z < count_[0]; ++z) {
         for (Index y = 0; y < count_[1]; ++y)
           raise(remedies_ + (z * count_[1] + y) * pitch, grid_ + (z * lengths_[1] + y) * width_, pitch);
@@ -103,6 +103,11 @@ class Survey {
   void cap(Level limit) {
     assign([limit](Vec<Level> levels, Index) { return (levels > limit) & (levels < Levels<T>::kInfinite); },
            limit);
+  }
+
+  // For a caller whose outputs may err as if their windows held this level. Those of zeros stay exact.
+  void lift(Level least) {
+    assign([least](Vec<Level> levels, Index) { return (levels > 0) & (levels < least); }, least);
   }
 
   // From the dimmest window that needs a sum to the brightest.
@@ -180,13 +185,18 @@ class Survey {
     return price < 0;
   }
 
-  // The largest level of any channel, at each input of one phase.
+  // The largest level of any channel, at each input of one phase. A few rows at a time, while they are in L1,
+  // are then widened along the row.
   void read_levels(const Outputs<T>& box, const Index* runs) {
     Samples samples[3];
     for (int a = 0; a < 3; ++a) samples[a] = axes_[a].samples(runs[a], box.first[a], box.count[a]);
     const Index width = width_;
     fill_run(line_, min(width, kPiece), T(0));
-    Level* row = grid_;
+    Level *row = grid_, *widened = grid_;
+    const auto widen = [&](Level* end) {
+      fill_run(end, kStep, Level(0));
+      slide(widened, end - widened, axes_[2].taps(runs[2]), axes_[2].shift), widened = end;
+    };
     for (Index z = 0; z < lengths_[0]; ++z) {
       for (Index y = 0; y < lengths_[1]; ++y, row += width) {
         const char* line = box.source.line(box.volume, samples[0].start + z * samples[0].step,
@@ -196,8 +206,10 @@ class Survey {
           read_piece(box, line, {start + x * step, step, min(count - x, kPiece)}, row + x);
         }
         raise(floors_, row, width);
+        if (row + width - widened >= kWidened) widen(row + width);
       }
     }
+    widen(row);
     fill_run(row, width + kStep, Level(0));
   }
 
@@ -219,11 +231,10 @@ class Survey {
 
   // Widens each level to the largest of `taps`, by doubling. What runs over the end of a row reaches no
   // output.
-  void slide(Index taps, Index step) {
-    const Index size = lengths_[0] * lengths_[1] * width_;
+  static void slide(Level* levels, Index size, Index taps, Index step) {
     for (Index covered = 1; covered < taps; covered *= 2) {
       const Index shift = min(covered, taps - covered) * step;
-      raise(grid_, grid_ + shift, size - shift);
+      raise(levels, levels + shift, size - shift);
     }
   }
 

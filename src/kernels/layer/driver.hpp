@@ -230,6 +230,7 @@ Status run_layer(LayerCall call) {
   Vec<T>* const prepared =
       packs_first ? reinterpret_cast<Vec<T>*>(call.prepared ? call.prepared : temporary.data) : nullptr;
   if (packs_first && !prepared) return Status::no_memory;
+  call.prepared = reinterpret_cast<char*>(prepared);
   if (packs_first && call.step != LayerStep::run) {
     constexpr Index kBytesWorthAThread = 1 << 17;
     const int threads = int(min<Index>(call.threads, 1 + prepared_bytes / kBytesWorthAThread));

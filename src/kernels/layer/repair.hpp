@@ -12,6 +12,34 @@ namespace {
 
 constexpr Index kMostLayerPasses = 3;  // after the first; each needs room for a wave's spectra
 
+// An output may err in proportion to its bias too, so no window counts as dimmer than the level at which its
+// terms could add up to the least bias. 0 if that is no help.
+template <class T>
+FC_NOINLINE Level level_of_biases(const LayerCall& call) {
+  const LayerPlan& plan = *call.plan;
+  if (!call.bias.data || call.scale.data || plan.split) return 0;  // a split's include its threshold
+  const T* bias = reinterpret_cast<const T*>(call.bias.data);
+  Bits<T> least = Levels<T>::kNoSign;
+  for (Index f = 0; f < plan.groups * plan.filters; ++f) least = min(least, Levels<T>::magnitude(bias[f]));
+  if (least == 0) return 0;
+  const FilterLayout<T> layout(plan);
+  const Vec<T>* weights = reinterpret_cast<const Vec<T>*>(call.prepared);
+  double gain = 0;
+  for (Index i = 0; i < layout.sets * layout.panels; ++i) {
+    const Panel panel = layout.panel(i / layout.panels, i % layout.panels);
+    for (Index column = 0; column < panel.columns; ++column) {
+      const Vec<T>* taps = weights + layout.packed_offset(panel) + column;
+      Vec<T> sums{};
+      for (Index tap = 0; tap < layout.taps; ++tap) sums += absolute(taps[tap * panel.columns]);
+      for (int lane = 0; lane < kLanes<T>; ++lane) gain = max<double>(gain, sums[lane]);
+    }
+  }
+  // Rounded down, by more than the sums above can have lost.
+  const double lost = 1 + layout.taps * (sizeof(T) == 4 ? 0x1p-22 : 0x1p-51);
+  const int level = Levels<T>::of(Levels<T>::magnitude(T(__builtin_bit_cast(T, least) / gain / lost))) - 2;
+  return level > 0 && Levels<T>::is_ordinary(level) ? level : 0;
+}
+
 template <class T>
 class StripGuard {
   using V = Vec<T>;
@@ -35,7 +63,8 @@ class StripGuard {
   };
 
   StripGuard(const LayerCall& call, const Tiles& tiles, Index most_strips, Arena& arena)
-      : plan_(*call.plan),
+      : call_(call),
+        plan_(*call.plan),
         source_(call.x, plan_.boundary),
         tiles_(tiles),
         width_(min(plan_.strip * tiles.step, plan_.regions[2].extent)),
@@ -64,7 +93,9 @@ class StripGuard {
     Verdict& own = verdict(strip);
     if ((own.plain = passes_screen(outputs(strip), own.data.peak, tiles_.range))) return;
     survey_.look(outputs(strip));
-    survey_.set_floors(tiles_.step, tiles_.length, tiles_.range);
+    if (bias_level_ < 0) bias_level_ = level_of_biases<T>(call_);
+    if (bias_level_) survey_.lift(bias_level_);
+    survey_.set_floors(tiles_.step, tiles_.length, tiles_.range, bias_level_);
     // A pass also transforms its input again, and sorts its sums.
     const RemedyPrices prices = {1.3 * strip.tiles * tiles_.price, 1.2 * patch_.taps + 6,
                                  tiles_.later_passes};
@@ -217,6 +248,7 @@ class StripGuard {
   }
   std::uint16_t* row_remedies(const Strip& strip) const { return row_remedies_ + (&strip - strips_) * rows_; }
 
+  const LayerCall& call_;
   const LayerPlan& plan_;
   const Source<T> source_;
   const Tiles tiles_;
@@ -230,6 +262,7 @@ class StripGuard {
   V *const mended_, *const direct_sums_;
   const V* weights_;
   Index set_, columns_;
+  Level bias_level_ = -1;  // found when a strip first fails
   const Strip *strips_, *patched_;
 };
 

@@ -94,6 +94,9 @@ class TileRepair {
     for (Index row = 0; row < rows(); ++row) {
       const Level* remedy = survey.remedies(0, row);
       for (Index x = 0; x < box_.count[2]; ++x) {
+        constexpr Index kStep = kLanes<Level>;
+        while (x % kStep == 0 && x + kStep < pitch_ && !any_bits(load<Level>(remedy + x) == Level(kDirect)))
+          x += kStep;
         if (remedy[x] != kDirect) continue;
         sites[count] = patch_.site(row / box_.count[1], row % box_.count[1], x),
         places[count] = row * pitch_ + x;
