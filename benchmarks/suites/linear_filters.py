@@ -88,6 +88,21 @@ def means(peer: str, dtypes: tuple[str, ...], seed: int) -> Iterator[Case]:
         yield case(peer, "uniform_filter", SMALL_IMAGE, dtypes[0], 7)
 
 
+def tiny_trial(name: str, argument: Any, length: int, threads: int) -> Trial:
+    x = noise((length,), "float64")
+    ours, scipys = (
+        partial(getattr(import_module(f"{library}.ndimage"), name), x, argument, output=np.empty_like(x))
+        for library in ("fastconv", "scipy")
+    )
+    return Trial({name: Way(ready(ours))}, [("SciPy", ready(scipys))], error_against(scipys().copy()))
+
+
+def tiny_lines(seed: int) -> Iterator[Case]:
+    calls = {"correlate1d": np.array([1.0, 2, 4]), "uniform_filter1d": 3, "maximum_filter1d": 3}
+    for (name, argument), length in product(calls.items(), (12, 500, 2900)):
+        yield Case(f"{name}, {length} values", partial(tiny_trial, name, argument, length), target=1)
+
+
 SUITES = [
     Suite("separable", "Gaussians and derivatives against SciPy, to the bit", same_bits, mean_target=8),
     Suite("gaussian", "gaussian_filter against OpenCV", partial(gaussians, (1, 2, 4, 16), True)),
@@ -111,4 +126,5 @@ SUITES = [
         partial(means, "SciPy", ("float32", "uint16")),
         mean_target=15,
     ),
+    Suite("lines-tiny", "Filters of short lines into an output, against SciPy", tiny_lines, (1,)),
 ]

@@ -17,6 +17,7 @@ from fastconv._core.size_classes import broad_class
 from fastconv._core.window import Window
 from fastconv._dropin import routes
 from fastconv._dropin.correlation import Axis, Correlation, Run, operand
+from fastconv.ndimage import _tiny
 from fastconv.ndimage._arguments import (
     boundary_name,
     cacheable,
@@ -199,6 +200,21 @@ def correlate1d(
     exact: bool = True,
 ) -> np.ndarray:
     """Correlate each line along `axis` with one row of weights. Other arguments are those of `correlate`."""
+    tiny = _tiny.filter_tiny(
+        _tiny.CORRELATE,
+        machine.active,
+        input,
+        weights,
+        axis,
+        output,
+        mode,
+        cval,
+        origin,
+        workers,
+        _tiny.ONE_AXIS,
+    )
+    if tiny is not None:
+        return tiny
     return _filter(_describe_1d, False, input, weights, output, cval, (mode, origin, axis), workers, exact)
 
 
@@ -215,4 +231,19 @@ def convolve1d(
     exact: bool = True,
 ) -> np.ndarray:
     """Convolve each line along `axis` with one row of weights. Other arguments are those of `correlate`."""
+    tiny = _tiny.filter_tiny(
+        _tiny.CONVOLVE,
+        machine.active,
+        input,
+        weights,
+        axis,
+        output,
+        mode,
+        cval,
+        origin,
+        workers,
+        _tiny.ONE_AXIS,
+    )
+    if tiny is not None:
+        return tiny
     return _filter(_describe_1d, True, input, weights, output, cval, (mode, origin, axis), workers, exact)

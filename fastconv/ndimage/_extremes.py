@@ -17,6 +17,7 @@ from fastconv._dropin.originals import hand_back
 from fastconv._order.program import Footprint
 from fastconv._order.routes import Filter, in_turn
 from fastconv._order.selection import Run, Selection
+from fastconv.ndimage import _tiny
 from fastconv.ndimage._arguments import (
     boundary_name,
     cacheable,
@@ -146,6 +147,22 @@ def maximum_filter(
     The window is a box of `size`, or the true places of `footprint`. A box takes a `mode` for each axis.
     Other arguments are those of `correlate`.
     """
+    if footprint is None and axes is None:
+        tiny = _tiny.filter_tiny(
+            _tiny.MAXIMUM,
+            machine.active,
+            input,
+            size,
+            _tiny.EACH,
+            output,
+            mode,
+            cval,
+            origin,
+            workers,
+            _tiny.ALL_AXES,
+        )
+        if tiny is not None:
+            return tiny
     result = extreme(
         describe_nd, "maximum", input, footprint, output, cval, (size, mode, origin, axes), workers
     )
@@ -169,6 +186,22 @@ def minimum_filter(
     workers: int | None = None,
 ) -> np.ndarray:
     """The least value in a window around each element. The arguments are those of `maximum_filter`."""
+    if footprint is None and axes is None:
+        tiny = _tiny.filter_tiny(
+            _tiny.MINIMUM,
+            machine.active,
+            input,
+            size,
+            _tiny.EACH,
+            output,
+            mode,
+            cval,
+            origin,
+            workers,
+            _tiny.ALL_AXES,
+        )
+        if tiny is not None:
+            return tiny
     result = extreme(
         describe_nd, "minimum", input, footprint, output, cval, (size, mode, origin, axes), workers
     )
@@ -191,6 +224,11 @@ def maximum_filter1d(
     workers: int | None = None,
 ) -> np.ndarray:
     """The greatest of `size` values along `axis`. Other arguments are those of `maximum_filter`."""
+    tiny = _tiny.filter_tiny(
+        _tiny.MAXIMUM, machine.active, input, size, axis, output, mode, cval, origin, workers, _tiny.ONE_AXIS
+    )
+    if tiny is not None:
+        return tiny
     result = extreme(_describe_1d, "maximum", input, None, output, cval, (size, mode, origin, axis), workers)
     if result is None:
         return hand_back("ndimage.maximum_filter1d", input, size, axis, output, mode, cval, origin)
@@ -209,6 +247,11 @@ def minimum_filter1d(
     workers: int | None = None,
 ) -> np.ndarray:
     """The least of `size` values along `axis`. Other arguments are those of `maximum_filter`."""
+    tiny = _tiny.filter_tiny(
+        _tiny.MINIMUM, machine.active, input, size, axis, output, mode, cval, origin, workers, _tiny.ONE_AXIS
+    )
+    if tiny is not None:
+        return tiny
     result = extreme(_describe_1d, "minimum", input, None, output, cval, (size, mode, origin, axis), workers)
     if result is None:
         return hand_back("ndimage.minimum_filter1d", input, size, axis, output, mode, cval, origin)

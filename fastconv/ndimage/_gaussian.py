@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastconv._core import machine
+from fastconv.ndimage import _tiny
 from fastconv.ndimage._arguments import for_each_axis, listed_axes, one_axis
 from fastconv.ndimage._separable import Chain, Separable, Taps, along, apply, weighted
 
@@ -125,6 +127,22 @@ def gaussian_filter1d(
     exact: bool = True,
 ) -> np.ndarray:
     """`gaussian_filter` along one axis."""
+    if type(input) is np.ndarray and input.size <= _tiny.ONE_AXIS:
+        tiny = _tiny.filter_tiny(
+            _tiny.CORRELATE,
+            machine.active,
+            input,
+            _taps(sigma, order, truncate, radius).weights,
+            axis,
+            output,
+            mode,
+            cval,
+            0,
+            workers,
+            _tiny.ONE_AXIS,
+        )
+        if tiny is not None:
+            return tiny
     arguments = axis, sigma, order, mode, truncate, radius
     return apply(_describe_1d, arguments, input, output, cval, workers, exact, True)
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastconv._core import machine
 from fastconv._core.checks import integer
+from fastconv.ndimage import _tiny
 from fastconv.ndimage._arguments import for_each_axis, listed_axes, one_axis, placed_window
 from fastconv.ndimage._separable import Form, Pass, Separable, Taps, along, apply
 
@@ -52,6 +54,22 @@ def uniform_filter(
     `size`, `mode` and `origin` are one value, or one for each axis. Other arguments are those of `correlate`.
     A NaN or a huge value changes only the windows that hold it.
     """
+    if axes is None:
+        tiny = _tiny.filter_tiny(
+            _tiny.MEAN,
+            machine.active,
+            input,
+            size,
+            _tiny.EACH,
+            output,
+            mode,
+            cval,
+            origin,
+            workers,
+            _tiny.ALL_AXES,
+        )
+        if tiny is not None:
+            return tiny
     arguments = axes, size, mode, origin
     return apply(_describe_nd, arguments, input, output, cval, workers, exact, True)
 
@@ -69,5 +87,10 @@ def uniform_filter1d(
     exact: bool = True,
 ) -> np.ndarray:
     """`uniform_filter` along one axis."""
+    tiny = _tiny.filter_tiny(
+        _tiny.MEAN, machine.active, input, size, axis, output, mode, cval, origin, workers, _tiny.ONE_AXIS
+    )
+    if tiny is not None:
+        return tiny
     arguments = axis, size, mode, origin
     return apply(_describe_1d, arguments, input, output, cval, workers, exact, True)

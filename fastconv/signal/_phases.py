@@ -106,3 +106,17 @@ def sum_directly(
         boundary=BOUNDARIES[boundary],
         threads=1 if cycles < _CALL_CYCLES else min(threads, on.threads_worth(cycles)),
     )
+
+
+def sum_one_line(x: np.ndarray, taps: np.ndarray, out: np.ndarray, rate: Rate, boundary: str) -> np.ndarray:
+    """For a signal so short that to choose a kernel would take longer than the sums."""
+    kernels.filter_polyphase(
+        x[None, None],
+        taps,
+        out[None, None],
+        rate,
+        isa=machine.active.isa,
+        boundary=BOUNDARIES[boundary],
+        threads=1,
+    )
+    return out

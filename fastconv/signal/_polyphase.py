@@ -11,10 +11,11 @@ from fastconv._core.arrays import empty_result
 from fastconv._core.window import ceil_div
 from fastconv._dropin.correlation import LARGE_RESULT
 from fastconv.signal._long_taps import filter_lines, repays_a_transform
-from fastconv.signal._phases import Rate, sum_directly
+from fastconv.signal._phases import Rate, sum_directly, sum_one_line
 
 _PARTS = {np.dtype(whole): np.dtype(whole.lower()) for whole in "fdFD"}
 _SHORTEST_TRANSFORMED = 96  # taps
+_TINY_CYCLES = 20_000
 
 
 def is_whole(value: Any, least: int) -> bool:
@@ -72,6 +73,8 @@ def polyphase(
     boundary: str = "constant",
 ) -> np.ndarray:
     """`count` outputs along `axis`, which is not negative. `dtype` is complex if either operand is."""
+    if x.ndim == 1 and dtype.kind == "f" and 0 < count * (4 + len(taps) + rate.down) < _TINY_CYCLES:
+        return sum_one_line(x, taps, np.empty(count, dtype), rate, boundary)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     out = np.empty(shape, dtype) if math.prod(shape) < LARGE_RESULT else empty_result(shape, dtype)
     if count == 0:

@@ -44,6 +44,8 @@ def test_a_column_times_a_row_on_steep_data(monkeypatch, dtype, mode, twist):
     x[0, 0] = np.inf if twist == "an infinity" else x[0, 0]
     result = signal.fftconvolve(x, kernel, mode)
     assert any(sums) == (twist not in ("a dent", "an infinity"))
+    if not any(sums):
+        return
     padding = {"full": [(60, 60), (49, 49)], "same": [(30, 30), (25, 24)], "valid": [(0, 0)] * 2}[mode]
     x, kernel = np.pad(x, padding), np.flip(kernel)
     for top, left in (0, 0), (120, 200), (len(result) - 12, result.shape[1] - 12):

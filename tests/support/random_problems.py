@@ -404,5 +404,27 @@ def separable_filter(draw):
     return Problem(filtered, {"input": x} | options, close_to(expected, tolerance), refusals)
 
 
+def tiny_filter(draw):
+    """One size and one mode, as the kernel for tiny arrays needs."""
+    name = draw.pick("uniform", "maximum", "minimum") + draw.pick("_filter", "_filter1d")
+    axes, size = draw.between(1, 3), draw.pick(2, 3, 8, 37, 512)
+    x = draw.array([draw.between(1, (512, 14, 6)[axes - 1]) for _ in range(axes)], "u1", "i2", "f4", "f8")
+    options = {"size": size, "mode": draw.pick(*reference.PAD_MODES)}
+    options["origin"] = draw.between(-(size // 2), (size - 1) // 2)
+    if name.endswith("1d"):
+        options["axis"] = draw.between(-axes, axes - 1)
+    expected = getattr(importlib.import_module("scipy.ndimage"), name)(x, **options)
+    tolerance = 4e-6 * pools.largest(x) * (x.dtype.kind == "f" and "uniform" in name)
+    function = getattr(importlib.import_module("fastconv.ndimage"), name)
+    refusals = ValueError, TypeError, RuntimeError, OverflowError
+    del options["size"]  # a huge one asks for a huge margin
+
+    def filtered(**arguments):
+        return function(**arguments, size=size)
+
+    return Problem(filtered, {"input": x} | options, close_to(expected, tolerance), refusals)
+
+
 FAMILIES = [layer, layer, layer, layer_gradient, pooling, pooling_gradient, stochastic_pooling, blocks]
 FAMILIES += [transposed_layer, signal, signal, ndimage, fir_filter, order_filter, separable_filter]
+FAMILIES += [tiny_filter]

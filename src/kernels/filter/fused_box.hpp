@@ -58,7 +58,9 @@ class BoxMeans {
     if (across.boundary != Boundary::wrap) across.block = even_part(across.size, widest);
     deep.block = deep.taps == 1 ? 1 : min<Index>(group(deep.taps), 8);
     rows_ = group(down.taps);
-    down.block = even_part(down.size, max<Index>(65536 / across.block, 4 * down.taps), rows_);
+    // Each task starts on rows that nothing has fetched ahead, so a large image has large ones.
+    const Index outputs = max<Index>(min<Index>(down.size * across.size / 6, 1 << 19), 1 << 16);
+    down.block = even_part(down.size, max<Index>(outputs / across.block, 4 * down.taps), rows_);
     pitch_ = (ceil_div(across.block + across.taps + 2 * kMargin, kLine) | 1) * kLine;
     ring_pitch_ = (ceil_div(across.block + across.taps, kLine) | 1) * kLine;
     ring_rows_ = deep.taps > 1 ? down.taps - 1 + rows_ : 0;

@@ -28,22 +28,26 @@ FC_NOINLINE void sum_row_group(const char* const* rows, Index taps, Index first,
   constexpr Index L = kLanes<T>;
   const Vec<T> one = opaque_one<T>();
   [[maybe_unused]] const float reciprocal = 1.f / taps;
-  for (Index next = 0; next < count; next += L) {
-    const Index x = min(next, count - L);
-    Vec<T> sums[Group];
-    add_shared_terms(
-        sums,
-        [&](Index k, int j) FC_LAMBDA_INLINE {
-          const Vec<T> term = load_as<T, Stored>((rows + k)[j] + (first + x) * sizeof(Stored));
-          return sizeof(Stored) < sizeof(T) ? term * one : term;
-        },
-        taps);
-    FC_UNROLL
-    for (int i = 0; i < Group; ++i) {
-      if constexpr (std::is_integral_v<T>) sums[i] = quotient(sums[i], reciprocal);
-      store(target + i * pitch + x, sums[i]);
+  const auto sum_all = [&](Index terms) FC_LAMBDA_INLINE {
+    for (Index next = 0; next < count; next += L) {
+      const Index x = min(next, count - L);
+      Vec<T> sums[Group];
+      add_shared_terms(
+          sums,
+          [&](Index k, int j) FC_LAMBDA_INLINE {
+            const Vec<T> term = load_as<T, Stored>((rows + k)[j] + (first + x) * sizeof(Stored));
+            return sizeof(Stored) < sizeof(T) ? term * one : term;
+          },
+          terms);
+      FC_UNROLL
+      for (int i = 0; i < Group; ++i) {
+        if constexpr (std::is_integral_v<T>) sums[i] = quotient(sums[i], reciprocal);
+        store(target + i * pitch + x, sums[i]);
+      }
     }
-  }
+  };
+  // Windows that only meet end to end have no common part to add.
+  taps == Group - 1 ? sum_all(Group - 1) : sum_all(taps);
 }
 
 // Takes the vectors of a row in turn, and returns each as it was `By` elements earlier.
