@@ -118,7 +118,7 @@ void derivative_row(const Stencil<Stored>& given, double centre_weight) {
 
 template <class Stored>
 void differences_of_tile(const FusedVolume& volume, const FusedTile& tile, Stored* filled) {
-  const auto [deep, down, across] = volume.axes;
+  const FusedAxis deep = volume.axes[0], down = volume.axes[1], across = volume.axes[2];
   const LinePass* passes = volume.filter.passes;
   Stencil<Stored> stencil{nullptr,
                           {},

@@ -17,7 +17,8 @@ constexpr Index kMostLayerPasses = 3;  // after the first; each needs room for a
 template <class T>
 FC_NOINLINE Level level_of_biases(const LayerCall& call) {
   const LayerPlan& plan = *call.plan;
-  if (!call.bias.data || call.scale.data || plan.split) return 0;  // a split's include its threshold
+  if (!call.bias.data || !call.prepared || call.scale.data || plan.split)
+    return 0;  // a split's include its threshold
   const T* bias = reinterpret_cast<const T*>(call.bias.data);
   Bits<T> least = Levels<T>::kNoSign;
   for (Index f = 0; f < plan.groups * plan.filters; ++f) least = min(least, Levels<T>::magnitude(bias[f]));
