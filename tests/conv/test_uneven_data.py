@@ -51,8 +51,11 @@ def test_a_bias_excuses_only_its_own_share_of_error(isa, dtype, kind, side, algo
     weight, bias = 1 + rng.random((40, 4 // groups, side, side), dtype), np.full(40, 1e6, dtype)
     weight[np.arange(40) != 33] *= 1e-4
     bias[33] = rng.choice([1e-9, 1e-3, 10, -1e4])
-    result = fc.conv2d(x, weight, bias, groups=groups, algorithm=algorithm)
+    result = fc.conv2d(x, weight, bias, groups=groups, algorithm=algorithm, workers=1)
     reference.assert_local(result, x, weight, bias, groups=groups)
+    np.testing.assert_array_equal(
+        fc.conv2d(x, weight, bias, groups=groups, algorithm=algorithm, workers=7), result
+    )
 
 
 @pytest.mark.parametrize("kind", uneven.KINDS)

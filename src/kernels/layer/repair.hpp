@@ -12,31 +12,49 @@ namespace {
 
 constexpr Index kMostLayerPasses = 3;  // after the first; each needs room for a wave's spectra
 
+// The largest sum of a filter's magnitudes. It has the same bits whether or not the filters are packed yet,
+// which can depend on the number of threads.
+template <class T>
+double largest_gain(const LayerCall& call) {
+  const FilterLayout<T> layout(*call.plan);
+  double gain = 0;
+  for (Index i = 0; i < layout.sets * layout.panels; ++i) {
+    const Panel panel = layout.panel(i / layout.panels, i % layout.panels);
+    for (Index column = 0; column < panel.columns; ++column) {
+      const BlockFilters filters = layout.filters(panel.set, panel.first_block + column);
+      T sums[kLanes<T>] = {};
+      if (call.prepared) {
+        const Vec<T>* taps =
+            reinterpret_cast<const Vec<T>*>(call.prepared) + layout.packed_offset(panel) + column;
+        Vec<T> total{};
+        for (Index tap = 0; tap < layout.taps; ++tap) total += absolute(taps[tap * panel.columns]);
+        store(sums, total);
+      } else {
+        const T* taps = reinterpret_cast<const T*>(call.weight.data) + filters.first * layout.taps;
+        for (Index tap = 0; tap < layout.taps; ++tap) {
+          for (Index lane = 0; lane < filters.count; ++lane)
+            sums[lane] += T(__builtin_fabs(taps[lane * filters.step * layout.taps + tap]));
+        }
+      }
+      for (Index lane = 0; lane < filters.count; ++lane) gain = max<double>(gain, sums[lane]);
+    }
+  }
+  return gain;
+}
+
 // An output may err in proportion to its bias too, so no window counts as dimmer than the level at which its
 // terms could add up to the least bias. 0 if that is no help.
 template <class T>
 FC_NOINLINE Level level_of_biases(const LayerCall& call) {
   const LayerPlan& plan = *call.plan;
-  if (!call.bias.data || !call.prepared || call.scale.data || plan.split)
-    return 0;  // a split's include its threshold
+  if (!call.bias.data || call.scale.data || plan.split) return 0;  // a split's include its threshold
   const T* bias = reinterpret_cast<const T*>(call.bias.data);
   Bits<T> least = Levels<T>::kNoSign;
   for (Index f = 0; f < plan.groups * plan.filters; ++f) least = min(least, Levels<T>::magnitude(bias[f]));
   if (least == 0) return 0;
-  const FilterLayout<T> layout(plan);
-  const Vec<T>* weights = reinterpret_cast<const Vec<T>*>(call.prepared);
-  double gain = 0;
-  for (Index i = 0; i < layout.sets * layout.panels; ++i) {
-    const Panel panel = layout.panel(i / layout.panels, i % layout.panels);
-    for (Index column = 0; column < panel.columns; ++column) {
-      const Vec<T>* taps = weights + layout.packed_offset(panel) + column;
-      Vec<T> sums{};
-      for (Index tap = 0; tap < layout.taps; ++tap) sums += absolute(taps[tap * panel.columns]);
-      for (int lane = 0; lane < kLanes<T>; ++lane) gain = max<double>(gain, sums[lane]);
-    }
-  }
+  const double gain = largest_gain<T>(call);
   // Rounded down, by more than the sums above can have lost.
-  const double lost = 1 + layout.taps * (sizeof(T) == 4 ? 0x1p-22 : 0x1p-51);
+  const double lost = 1 + FilterLayout<T>(plan).taps * (sizeof(T) == 4 ? 0x1p-22 : 0x1p-51);
   const int level = Levels<T>::of(Levels<T>::magnitude(T(__builtin_bit_cast(T, least) / gain / lost))) - 2;
   return level > 0 && Levels<T>::is_ordinary(level) ? level : 0;
 }
