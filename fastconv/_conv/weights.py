@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
 
 import numpy as np
 
@@ -31,9 +30,7 @@ class Weights(enum.IntEnum):
         return self <= (Weights.UNEVEN if tile == (6, 6) else Weights.PEAKED)
 
 
-_MOST_PEAKEDNESS = {Weights.EVEN: 0.1, Weights.FAIRLY_EVEN: 0.2, Weights.UNEVEN: 0.42}
-# Those limits are for the first count. Round-off then grows as the root of the count, up to the second.
-_SUMMED_CHANNELS = 16, 128
+_MOST_PEAKEDNESS = {Weights.EVEN: 0.1, Weights.FAIRLY_EVEN: 0.2, Weights.UNEVEN: 0.42, Weights.PEAKED: 4.0}
 _MOST_REPETITION = 0.7
 
 
@@ -42,9 +39,7 @@ def classify(weight: np.ndarray) -> Weights:
     peakedness, repetition = kernels.weight_traits(machine.active.isa, taps)
     if repetition > _MOST_REPETITION:
         return Weights.REPEATED
-    few, many = _SUMMED_CHANNELS
-    growth = math.sqrt(min(max(weight.shape[1], few), many) / few)
     for weights, most in _MOST_PEAKEDNESS.items():
-        if peakedness * growth <= most:
+        if peakedness <= most:
             return weights
-    return Weights.PEAKED if peakedness <= 2 else Weights.NOT_FINITE
+    return Weights.NOT_FINITE

@@ -34,7 +34,7 @@ class PatchStage : public PixelStrips {
         depth_(FilterLayout<T>(plan_).taps),
         rows_(round_up(plan_.batch, 2)) {
     slides_ = !scalar_data_ && plan_.filters == 1 && depth_ <= kChunk && plan_.windows[2].kernel > 1 &&
-              axes_[2].spacing == 1 && axes_[2].place(1) == 1;
+              plan_.windows[2].stride == 1 && plan_.windows[2].dilation == 1;
     steps_[2] = channels_last_ ? plan_.channels : scalar_data_ ? 1 : L;
     // Or one channel's taps would all fall in a few sets of L1.
     if (depth_ > plan_.channels && steps_[2] * sizeof(T) % 512 == 0) steps_[2] += 64 / sizeof(T);

@@ -36,7 +36,8 @@ class Output {
     stores_pixels = !pooled_ && !plan_.split && !call.scale.data && call.out.strides[1] == sizeof(T) &&
                     (FilterLayout<T>(plan_).adjacent || (plan_.lanes == Lanes::groups && plan_.filters == 1));
     one_pass = stores_pixels &&
-               (plan_.activation == kActivation<Identity> || plan_.activation == kActivation<Relu>) &&
+               (plan_.activation == kActivation<Identity> || plan_.activation == kActivation<Relu> ||
+                plan_.activation == kActivation<Relu6>) &&
                (!call.residual.data || (residual_.native && call.residual.strides[1] == sizeof(T)));
     overlapping_ = !deferred_ && plan_.regions[2].size > plan_.regions[2].stride;
     const bool activated = deferred_ || overlapping_;  // elsewhere than in the reduction
@@ -127,7 +128,9 @@ class Output {
     PixelFinish<T> finish;
     for (Index column = columns.start; column < columns.stop; ++column)
       finish.bias[column - columns.start] = one_pass ? affines_[column].bias : -V{};
-    finish.floor = one_pass && plan_.activation == kActivation<Relu> ? 0 : -T(__builtin_inf());
+    constexpr T kInfinity = T(__builtin_inf());
+    finish.floor = one_pass && plan_.activation != kActivation<Identity> ? 0 : -kInfinity;
+    finish.ceiling = one_pass && plan_.activation == kActivation<Relu6> ? 6 : kInfinity;
     finish.last_lanes = filters_[columns.stop - 1].count;
     return finish;
   }

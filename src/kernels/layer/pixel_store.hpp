@@ -1,4 +1,4 @@
-// The short way out for a channels-last result: residual, bias, ReLU and the store, in one pass.
+// The short way out for a channels-last result: residual, bias, ReLU or ReLU6 and the store, in one pass.
 #pragma once
 
 #include "kernels/layer/work.hpp"
@@ -11,7 +11,7 @@ namespace {
 template <class T>
 struct PixelFinish {
   Vec<T> bias[kMaxColumns];
-  T floor;
+  T floor, ceiling;
   Index last_lanes;
 
   // The residual may be null.
@@ -21,7 +21,8 @@ struct PixelFinish {
     for (int c = 0; c < Columns; ++c) {
       const Index lanes = c + 1 < Columns ? kLanes<T> : last_lanes;
       const Vec<T> sum = residual ? sums[c] + load_first<T>(residual + c * kVectorBytes, lanes) : sums[c];
-      store_first(target + c * kVectorBytes, max(broadcast(floor), sum + bias[c]), lanes);
+      store_first(target + c * kVectorBytes, min(broadcast(ceiling), max(broadcast(floor), sum + bias[c])),
+                  lanes);
     }
   }
 };
