@@ -201,20 +201,6 @@ FC_INLINE void store_first(void* target, V value, Index count) {
 #endif
 }
 
-// The same, for stores that follow one another closely. A masked store pays for every cache line under its
-// vector, whatever the mask.
-template <class V>
-FC_INLINE void store_few(void* target, V value, Index count) {
-#if defined(__AVX512F__)
-  const unsigned words = count * sizeof(Element<V>) / 4;
-  __m256 low;
-  __builtin_memcpy(&low, &value, sizeof low);
-  if (words <= 4) return _mm_mask_storeu_ps(target, (1u << words) - 1, _mm256_castps256_ps128(low));
-  if (words <= 8) return _mm256_mask_storeu_ps(target, (1u << words) - 1, low);
-#endif
-  store_first(target, value, count);
-}
-
 // Lane i of the result is lane Pick::lane(i) of a followed by b.
 template <class Pick, class V, int... I>
 FC_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
