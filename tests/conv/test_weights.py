@@ -68,7 +68,9 @@ def test_traits_follow_their_definitions(isa, shape, dtype, scale):
     repeated = np.maximum(repeated, (squares - (taps**2).sum((1, 2))) ** 0.5)
     focus = 1 + 3 * np.maximum(abs(taps).sum(1).max(1) / sums - 0.4, 0)
     found = kernels.weight_traits(machine.active.isa, (taps * scale).astype(dtype))
-    np.testing.assert_allclose(found, [max(focus * squares**0.5 / sums), max(repeated / sums)], rtol=1e-5, atol=1e-3)
+    np.testing.assert_allclose(
+        found, [max(focus * squares**0.5 / sums), max(repeated / sums)], rtol=1e-5, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
