@@ -3,8 +3,9 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib import import_module
 
-from benchmarks.case import Call, Case, Setup, Suite, Trial
+from benchmarks.case import Call, Case, Setup, Suite, Trial, installed
 from benchmarks.result import Figure, Result
 from benchmarks.timing import best_time, held_to, wait_until_idle
 
@@ -96,6 +97,8 @@ def measure(
     suite: Suite, case: Case, threads: int, budget: float, saved: dict[str, Figure] | None = None
 ) -> list[Result]:
     """One result for each way in. `saved` stands in for the peers."""
+    for name in filter(installed, ("torch", "cv2")):  # a set-up that loaded one would get all the cores
+        import_module(name)
     with held_to(threads):
         trial = case.build(threads).with_peers_listed()
     with held_to(threads):  # again, for the libraries that building the trial loaded
