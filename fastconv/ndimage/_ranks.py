@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core import machine
+from fastconv._core.dtypes import FLOAT64
 from fastconv._core.machine import Machine
 from fastconv._dropin.correlation import operand
 from fastconv._dropin.originals import hand_back
@@ -21,6 +22,7 @@ from fastconv.ndimage._arguments import (
     cacheable,
     for_each_axis,
     listed_axes,
+    make_output,
 )
 from fastconv.ndimage._order import apply, footprint_key, footprint_of, is_compiled, misleads_scipy, placed
 
@@ -88,12 +90,22 @@ def _ranked(
     x = operand(input)
     describe, placing = cacheable(_describe, placing)
     own = describe(operation, footprint_key(footprint), x.dtype, x.ndim, machine.active, *placing)
-    if own is None or cval is None or (x.ndim == 1 and _suits_a_heap(x, own.selection, cval)):
+    if own is None or cval is None:
         return None
     ignores_size = footprint is not None and placing[1] is not None
-    return apply(
-        own.run, x, output, cval if own.selection.boundary == "constant" else None, ignores_size, workers
-    )
+    fill = cval if own.selection.boundary == "constant" else None
+    if x.ndim > 1:
+        return apply(own.run, x, output, fill, ignores_size, workers)
+    if output is None or (out := make_output(output, x)).dtype == x.dtype:
+        heap = _suits_a_heap(x, own.selection, cval)
+        return None if heap else apply(own.run, x, output, fill, ignores_size, workers)
+    # For a line, SciPy would write the input's type into this output, and past its end.
+    if (ranks := apply(own.run, x, None, fill, ignores_size, workers)) is None:
+        wide = describe(operation, footprint_key(footprint), FLOAT64, 1, machine.active, *placing)
+        ranks = apply(wide.run, x.astype(FLOAT64), None, float(cval), ignores_size, workers)
+    with np.errstate(all="ignore"):
+        out[...] = ranks
+    return out
 
 
 def median_filter(

@@ -21,7 +21,8 @@ SAME_BITS = platform.machine() in ("x86_64", "AMD64")
 
 def assert_same(name, x, weights, **options):
     result = getattr(ndimage, name)(x, weights, **options)
-    expected = getattr(scipy_ndimage, name)(x, weights, **options)
+    # SciPy takes some values of a broadcast array for padding.
+    expected = getattr(scipy_ndimage, name)(np.array(x), weights, **options)
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     if SAME_BITS:
         np.testing.assert_array_equal(result, expected)

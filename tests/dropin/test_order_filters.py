@@ -325,3 +325,14 @@ def test_medians_of_3x3_on_long_rows(isa, dtype, mode):
         x, options = rng.integers(0, 256, shape).astype(dtype), {"mode": mode, "cval": 99, "origin": origin}
         expected = scipy_ndimage.median_filter(x, size, **options)
         np.testing.assert_array_equal(ndimage.median_filter(x, size, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", ["d", "f", "q", ">f4"])
+@pytest.mark.parametrize("options", [{"size": 3}, {"size": 21}, {"size": 3, "mode": "constant", "cval": 0.5}])
+def test_the_ranks_of_a_line_stay_inside_a_narrower_output(dtype, options):
+    x, room = (np.arange(40) * 9).astype(dtype), np.zeros(400, np.uint8)
+    ndimage.median_filter(x, output=room[:40], **options)
+    np.testing.assert_array_equal(
+        room[:40], ndimage.median_filter(x.astype(float), **options).astype(int) % 256
+    )
+    assert not room[40:].any()
