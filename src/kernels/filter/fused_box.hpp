@@ -113,7 +113,9 @@ class BoxMeans {
     const T ring_fill = T(std::is_integral_v<T> ? fill : fill * deep.taps);
     const T band_fill = T(std::is_integral_v<T> ? fill : fill * deep.taps * down.taps);
     T* const band = buffers.band + kMargin;
-    if (across.boundary == Boundary::constant) fill_run<T>(buffers.band, rows * pitch_, band_fill);
+    // Spare lanes are summed too, and integers that the scratch held could overflow.
+    if (across.boundary == Boundary::constant || std::is_integral_v<T>)
+      fill_run<T>(buffers.band, rows * pitch_, across.boundary == Boundary::constant ? band_fill : 0);
     fill_run(buffers.filled, count, Stored(fill));
     const Margins<T> margins(across, tile.first[2] - across.before, tile.end[2] + after, left);
     const Index front = tile.first[0] - deep.before, depth = deep.taps - 1 + deep.block;
