@@ -5,7 +5,7 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
         direct, fft, winograd
 
     cpdef enum class Lanes:
-        filters, groups, images, channels, mixed
+        filters, groups, images, channels, mixed, outputs
 
     cdef enum class LayerStep:
         measure, prepare, run, prepare_and_run

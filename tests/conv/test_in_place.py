@@ -17,10 +17,10 @@ LAYERS = [
     ("mixed", 2100, 3, 1),
     ("channels", 37, 1, 1),
     ("channels", 4200, 2, 2),
-    ("groups", 83, 83, 83),
-    ("groups", 6, 6, 6),
-    ("groups", 11, 33, 11),
-    ("groups", 26, 39, 13),
+    ("outputs", 83, 83, 83),
+    ("outputs", 6, 6, 6),
+    ("outputs", 11, 33, 11),
+    ("outputs", 26, 39, 13),
 ]
 GEOMETRIES = [
     {"padding": 0},
@@ -33,10 +33,8 @@ GEOMETRIES = [
 def run(x, weight, bias, lanes, joined_taps=False, **options):
     def accept(candidate):
         schedule = candidate.build.args[1]
-        return getattr(schedule, "in_place", False) and (schedule.lanes, schedule.joined_taps) == (
-            lanes,
-            joined_taps,
-        )
+        reads_in_place = getattr(schedule, "in_place", False) or getattr(schedule, "lanes", "") == "outputs"
+        return reads_in_place and (schedule.lanes, schedule.joined_taps) == (lanes, joined_taps)
 
     rng = np.random.default_rng(0)
     return plans.run_any_plan(
@@ -54,8 +52,8 @@ def arrays(channels, filters, groups, dtype=np.float32):
 @pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS)
 def test_sums_are_right_and_read_nothing_past_the_array(isa, lanes, channels, filters, groups, options):
     x, weight, bias = arrays(channels, filters, groups, np.float64 if "dilation" in options else np.float32)
-    if isa == "baseline" and lanes == "groups" and channels > groups:
-        x, weight, bias = arrays(channels, filters, groups)  # two groups do not fit in two lanes
+    if isa == "baseline" and lanes == "outputs" and channels > groups:
+        x, weight, bias = arrays(channels, filters, groups)  # two lanes are too few for two channels
     options = options | {"groups": groups}
     shape = reference.layer(x, weight, layout="NHWC", **options).shape
     residual = np.random.default_rng(1).uniform(-1, 1, shape).astype(x.dtype)
@@ -82,7 +80,10 @@ def test_an_infinite_weight_over_padding_still_gives_nan(isa, lanes, channels, f
     assert spoiled[..., 0].all() and not spoiled[..., 1:].any()
 
 
-@pytest.mark.parametrize("options", [*GEOMETRIES[:2], {"padding": ((9, 0), (2, 14)), "dilation": (3, 1)}])
+@pytest.mark.parametrize(
+    "options",
+    [*GEOMETRIES[:2], {"padding": ((9, 0), (2, 14)), "dilation": (3, 1)}, {"padding": (1, 0), "stride": 4}],
+)
 @pytest.mark.parametrize(
     ("lanes", "channels", "filters"), [("mixed", 3, 7), ("mixed", 2, 19), ("filters", 5, 70)]
 )

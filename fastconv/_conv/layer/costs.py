@@ -36,9 +36,7 @@ def output_counts(job: Job, schedule: Schedule) -> Counts:
     maps = blocks * options.maps // options.filters
     sums = maps * schedule.images * deep.covered * down.covered * across.covered
     outputs = maps * schedule.images * math.prod([cut.regions.number * cut.pieces for cut in schedule.cuts])
-    adjacent = lanes in ("filters", "channels", "mixed") or (
-        lanes == "groups" and (job.filters == 1 or schedule.in_place)
-    )
+    adjacent = lanes != "images" and (lanes != "groups" or job.filters == 1)
     in_order = options.channels_last and adjacent
     from_registers = in_order and schedule.in_place and lanes != "channels" and not options.pool
     strip_width = schedule.strip * (schedule.tilings[1].step if schedule.tilings else 1)

@@ -11,7 +11,7 @@ from fastconv._conv.layer.schedules import Schedule, longest_pieces, most_wave_b
 from fastconv._core.machine import LINE_BYTES, Machine
 from fastconv._core.window import ceil_div, even_part
 
-_TASK_CYCLES = 400_000  # short enough to share out evenly, long enough to hide the hand-over
+TASK_CYCLES = 400_000  # short enough to share out evenly, long enough to hide the hand-over
 _DIRECT_BATCH = 120  # pixels: whole register tiles of every height, whose sums stay in L1
 _SHALLOW_BATCH = 96  # the same, where a sum has few steps and its pointers take room too
 _LARGEST_DIRECT_UNIT = (8, 256, 2048)  # outputs; whole rows make the best stores
@@ -29,7 +29,7 @@ def _direct_extents(job: Job, pixel_cycles: float, packed_bytes: Callable[[list[
     machine, extents = job.machine, list(map(min, job.outputs, _LARGEST_DIRECT_UNIT))
     while (pixels := math.prod(extents)) > 1:
         cycles, size = pixels * pixel_cycles, packed_bytes(extents)
-        roomy = size > _patch_bytes(machine) or cycles > _TASK_CYCLES or pixels > _MOST_UNIT_PIXELS
+        roomy = size > _patch_bytes(machine) or cycles > TASK_CYCLES or pixels > _MOST_UNIT_PIXELS
         fits = size < most_wave_bytes(machine)
         if fits and cycles < machine.longest_task_cycles and not (roomy and pixels > 2 * _DIRECT_BATCH):
             break
@@ -61,7 +61,7 @@ def on_patches(job: Job, lanes: str) -> Schedule:
     extents = [deep.extent, down.extent, across.extent]
     pixels, units = math.prod(extents), images * deep.units * down.units * across.units
     patch_bytes = pixel_bytes * math.prod(map(patch_length, job.windows, extents))
-    share = min(_patch_bytes(machine) // patch_bytes, int(_TASK_CYCLES / 8 / (pixels * pixel_cycles)))
+    share = min(_patch_bytes(machine) // patch_bytes, int(TASK_CYCLES / 8 / (pixels * pixel_cycles)))
     wave = max(share, min(ceil_div(batch, pixels), most_wave_bytes(machine) // patch_bytes), 1)
     strip = _pixel_strip(job, cuts, batch)
     return Schedule(
@@ -89,29 +89,23 @@ def _grow_over_halo(job: Job, extents: list[int], pixel_bytes: int, pixel_cycles
 
 
 def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
-    machine, one_set = job.machine, lanes == "groups"
-    blocks = ceil_div(job.filters * (job.groups if one_set else 1), job.lanes)
-    sets, images = 1 if one_set else job.groups, job.images or 1
-    columns = (
-        1
-        if lanes in ("channels", "mixed") or (one_set and job.channels * job.filters > 1)
-        else even_part(blocks, machine.tile_columns)
-    )
+    machine, blocks, sets, images = job.machine, ceil_div(job.filters, job.lanes), job.groups, job.images or 1
+    columns = even_part(blocks, machine.tile_columns) if lanes == "filters" else 1
     batch = _DIRECT_BATCH if lanes in ("filters", "mixed") else _SHALLOW_BATCH
     pixel_cycles = (
         (job.taps / 2 + 4) * columns * (min(job.filters / job.lanes, 1) if lanes == "channels" else 1)
     )
-    if job.options.channels_last and not joined_taps:
+    if job.options.channels_last:
         # Every set and panel reads the same lines of input and of output, while they are still in L2.
         spacing = math.prod([min(window.stride, window.kernel) for window in job.windows])
         pixel_bytes = job.groups * (job.channels * spacing + job.filters) * job.itemsize
-        most = min(_patch_bytes(machine) / pixel_bytes, _TASK_CYCLES / pixel_cycles, _MOST_UNIT_PIXELS)
+        most = min(_patch_bytes(machine) / pixel_bytes, TASK_CYCLES / pixel_cycles, _MOST_UNIT_PIXELS)
         most = max(most, min(batch, machine.longest_task_cycles / pixel_cycles), 1)
         extents = list(job.outputs)
         for axis in range(3):
             extents[axis] = max(1, min(extents[axis], int(most / math.prod(extents[axis + 1 :]))))
     else:
-        pixel_bytes = max(job.channels * job.itemsize, 1 if joined_taps else LINE_BYTES)
+        pixel_bytes = max(job.channels * job.itemsize, LINE_BYTES)
         extents = _direct_extents(job, pixel_cycles, lambda tried: pixel_bytes * copied_pixels(job, tried))
         _grow_over_halo(job, extents, pixel_bytes, pixel_cycles)
         most = math.prod(extents) * min(
@@ -141,11 +135,6 @@ def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
 def in_place_lanes(job: Job) -> Iterator[str]:
     if job.options.boundary != "constant":
         return
-    if job.groups > 1 and job.options.channels_last and not job.is_scaled:
-        # The channels that a vector of consecutive filters reads must fit in one vector.
-        reached = (job.lanes + job.filters - math.gcd(job.lanes, job.filters) - 1) // job.filters + 1
-        if min(reached, job.groups) * job.channels <= job.lanes and job.filters % job.lanes:
-            yield "groups"
     if job.groups > 1 == job.channels == job.filters:
         return
     if job.options.channels_last or job.windows[2].before > 1:
@@ -163,7 +152,8 @@ def in_place_lanes(job: Job) -> Iterator[str]:
 def can_join_taps(job: Job) -> bool:
     """With few channels, finding a tap's pixels takes as long as multiplying them."""
     across = job.windows[2]
-    narrow = across.dilation == 1 and across.stride <= across.kernel > 1 and across.before < across.kernel
+    copies_gaps = across.stride > across.kernel and across.before + across.after > 0
+    narrow = across.dilation == 1 < across.kernel > across.before and not copies_gaps
     return narrow and job.options.channels_last and job.groups == 1 and job.channels < 2 * job.lanes
 
 

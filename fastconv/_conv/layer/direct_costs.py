@@ -78,13 +78,6 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
         counted["mixed_multiply"], counted["mixed_load"] = steps * columns, steps * blocks
         counted["mixed_last"] = taps * blocks * (channels % few > 0)
         counted["mixed_total"] = pixels * blocks * ceil_div(job.taps, 128 * few)
-    elif lanes == "groups" and channels * job.filters > 1:
-        counted["picked_multiply"], counted["picked_tap"] = taps * blocks * channels, taps * blocks
-    elif lanes == "groups":
-        window = job.windows[2]
-        sliding = share(1 - 6 / across.extent) * (window.stride == window.dilation and window.kernel > 1)
-        counted["depthwise_multiply"] = taps * blocks * (1 - sliding)
-        counted["depthwise_slide"] = taps * blocks * sliding
     else:
         counted["dot_multiply"] = taps * vectors * job.filters
         counted["dot_load"] = taps * vectors * ceil_div(job.filters, job.machine.tile_columns)
@@ -96,7 +89,7 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
         counted["in_place_copy"] = schedule.sets * schedule.units * unit
         far = share(unit * job.machine.vector_bytes / job.machine.l2_bytes)
         counted["in_place_overflow"] = (counted["in_place_copy"] + taps * vectors * panels) * far
-    if schedule.joined_taps:
+    if schedule.joined_taps and job.windows[2].before + job.windows[2].after:
         unit = copied_pixels(job, (deep.extent, down.extent, across.extent))
         counted["direct_pack"] = schedule.units * unit * job.channels / job.lanes
     return counted

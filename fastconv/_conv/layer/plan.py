@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv.job import Job
-from fastconv._conv.layer import costs, direct, direct_costs, schedules
+from fastconv._conv.layer import costs, direct, direct_costs, schedules, sweep
 from fastconv._conv.layer.schedules import Schedule
 from fastconv._conv.plan import Candidate, Filters, Method, Plan
 from fastconv._conv.wrappers import Joined
@@ -104,7 +104,8 @@ def _build(job: Job, schedule: Schedule, cycles: float) -> Plan:
 
 
 def _priced(job: Job, schedule: Schedule) -> Candidate:
-    counts = (costs.tiled_counts if schedule.tilings else direct_costs.counts)(job, schedule)
+    direct_counts = sweep.counts if schedule.lanes == "outputs" else direct_costs.counts
+    counts = (costs.tiled_counts if schedule.tilings else direct_counts)(job, schedule)
     cycles = job.machine.price(counts)
     if schedule.tilings:  # a large tile of every plane, for a vector of filters, can dwarf the data
         cycles *= max(
@@ -121,6 +122,8 @@ def candidates(job: Job, algorithm: str, cycles_to_beat: float) -> Iterator[Cand
             yield _priced(job, direct.in_place(job, lanes))
             if lanes != "channels" and direct.can_join_taps(job):
                 yield _priced(job, direct.in_place(job, lanes, joined_taps=True))
+        if sweep.suits(job):
+            yield _priced(job, sweep.schedule(job))
         return
     if cycles_to_beat < costs.least_cycles(job, algorithm):
         return

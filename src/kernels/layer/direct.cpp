@@ -3,6 +3,7 @@
 #include "kernels/layer/driver.hpp"
 #include "kernels/layer/in_place.hpp"
 #include "kernels/layer/product.hpp"
+#include "kernels/layer/sweep.hpp"
 
 namespace fastconv {
 namespace {
@@ -170,6 +171,7 @@ class PatchStage : public PixelStrips {
 
 template <class T>
 Status run_direct(const LayerCall& call) {
+  if (call.plan->lanes == Lanes::outputs) return run_layer<T, SweepStage<T>>(call);
   return call.plan->in_place ? run_layer<T, InPlaceStage<T>>(call) : run_layer<T, PatchStage<T>>(call);
 }
 

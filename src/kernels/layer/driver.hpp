@@ -6,6 +6,7 @@
 //   select(panel, ...)         takes a panel's filters
 //   compute(strips, ...)       multiplies one batch, and may store its results too
 //   sums(strip, ..., y)        finishes some of a strip's rows, from y on, counted through its depth
+//   store_unit(unit, ...)      does the work of those two, and stores the results
 #pragma once
 
 #include <new>
@@ -34,6 +35,8 @@ struct PixelStrips {
   static Index spectra_size(const LayerPlan&) { return 0; }
 };
 
+struct WholeUnits : PixelStrips {};  // for a stage with store_unit()
+
 template <class Stage>
 Index strips_per_unit(const LayerPlan& plan) {
   return ceil_div(plan.regions[0].extent, strip_depth(plan)) *
@@ -45,6 +48,7 @@ Index strips_per_unit(const LayerPlan& plan) {
 template <class T, class Stage>
 class Workspace {
   static constexpr bool kPixelStrips = std::is_base_of_v<PixelStrips, Stage>;
+  static constexpr bool kStoresUnits = std::is_base_of_v<WholeUnits, Stage>;
 
  public:
   Workspace(const LayerCall& call, Arena& arena)
@@ -114,6 +118,15 @@ class Workspace {
     stage_.select(panel, filters_of(panel, prepared),
                   plan_.keep_spectra ? spectra(panel, prepared) : nullptr);
     output_.select(layout_, panel, false);
+    if constexpr (kStoresUnits) {
+      for (Index i = 0; i < wave_.unit_count; ++i) stage_.store_unit(wave_.units[i], output_);
+    } else {
+      run_wave(panel);
+    }
+  }
+
+ private:
+  void run_wave(const Panel& panel) {
     const Strip *const begin = wave_.strips, *const end = begin + wave_.strip_count;
     if (run_strips(panel, begin, end)) return;
     output_.select(layout_, panel, true);
@@ -123,7 +136,6 @@ class Workspace {
     }
   }
 
- private:
   // Returns false if some unit overflowed.
   bool run_strips(const Panel& panel, const Strip* begin, const Strip* end) {
     bool finite = true;

@@ -30,7 +30,7 @@ class InPlaceStage : public PixelStrips {
         parts_(ceil_div(steps_, kChunk)),
         rows_(round_up(plan_.batch, max<Index>(L, 4))),
         most_columns_(plan_.lanes == Lanes::channels ? min(L, plan_.filters) : plan_.columns) {
-    for (int a = 0; a < 3; ++a) padded_[a] = !(a == 2 && plan_.joined_taps) && call.x.data && is_padded(a);
+    for (int a = 0; a < 3; ++a) padded_[a] = !(a == 2 && plan_.joined_taps) && is_padded(call, a);
     if (plan_.joined_taps) windows_[2].kernel = 1;
     zeros_ = arena.take<T>(tap_channels(plan_) + kMaxColumns * L);
     if (zeros_) fill_run(zeros_, tap_channels(plan_) + kMaxColumns * L, T(0));
@@ -61,17 +61,9 @@ class InPlaceStage : public PixelStrips {
     const FilterLayout<T> layout(plan_);
     weights_ = packed, columns_ = filters_.columns_of(layout, panel);
     first_filter_ = layout.filters(panel.set, panel.first_block).first;
-    first_channel_ = 0, last_lanes_ = tap_channels(plan_) - (steps_ - 1) * filters_.step_channels;
+    last_lanes_ = tap_channels(plan_) - (steps_ - 1) * filters_.step_channels;
     const Index filters = layout.filters(panel.set, panel.first_block).count;
     tile_columns_ = take_ == Take::few ? ceil_div(filters * kMixed<T>, L) : columns_;
-    if (plan_.lanes == Lanes::groups) {
-      const BlockFilters last = layout.filters(panel.set, panel.first_block + columns_ - 1);
-      const auto channel = [&](Index filter) { return filter / plan_.filters * plan_.channels; };
-      first_channel_ = channel(first_filter_);
-      last_lanes_ = channel(last.first + last.count - 1) + plan_.channels - channel(last.first);
-      for (Index lane = 0; take_ == Take::picked && lane < L; ++lane)
-        picks_.set(lane, lane < last.count ? channel(first_filter_ + lane) - first_channel_ : 0);
-    }
     // Zero times an infinite weight is NaN.
     skips_ = !any_nan(packed[window_ * filters_.tap_vectors(columns_)]);
   }
@@ -83,8 +75,6 @@ class InPlaceStage : public PixelStrips {
     TapProduct<T> product{.taps = taps_,
                           .rows = batch.rows,
                           .columns = tile_columns_,
-                          .picks = picks_,
-                          .serials = lists_[kSerials],
                           .out = sums_,
                           .column_step = column_step(),
                           .targets = lists_[kTargets],
@@ -115,8 +105,7 @@ class InPlaceStage : public PixelStrips {
           }
           Tap<T>& own = taps_[product.tap_count];
           own = point_at({z, y, x}, batch, pixels_ + product.tap_count++ * rows_);
-          own.follows = x > batch.taps[2].first && windows_[2].stride == windows_[2].dilation;
-          own.leads = is_last(1, y) && is_last(2, x);
+          own.leads = reads_first(windows_[1], y) && reads_first(windows_[2], x);
           own.weights = weights_ + tap * filters_.tap_vectors(columns_);
         }
       }
@@ -133,7 +122,7 @@ class InPlaceStage : public PixelStrips {
 
  private:
   // For each pixel of a batch: where its window starts on each axis and in memory, and where its result goes.
-  enum List { kStarts = 3, kTargets, kResiduals, kSerials, kLists };
+  enum List { kStarts = 3, kTargets, kResiduals, kLists };
 
   struct Batch {
     Index rows;
@@ -149,16 +138,6 @@ class InPlaceStage : public PixelStrips {
     if (axis < 0) return plan_.wave * array.strides[0];
     const Address outputs = plan_.wave * plan_.regions[axis].extent;
     return outputs * (is_input ? windows_[axis].stride : 1) * array.strides[2 + axis];
-  }
-
-  FC_INLINE bool is_last(int axis, Index tap) const {
-    return (windows_[axis].kernel - 1 - tap) * windows_[axis].dilation < windows_[axis].stride;
-  }
-
-  // The plan's own padding does not tell: a subgrid of a dilated layer may be shorter than the plan's.
-  bool is_padded(int axis) const {
-    const Index outputs = region(plan_.regions[axis], call_.out.shape[2 + axis] - 1).stop;
-    return windows_[axis].before > 0 || reach(windows_[axis], outputs) > call_.x.shape[2 + axis];
   }
 
   // Lists first + y * down + x * across for the strip's pixels. It may write a vector past them.
@@ -179,7 +158,7 @@ class InPlaceStage : public PixelStrips {
       const Unit& unit = *strip->unit;
       const Index at[3] = {unit.start[0] + strip->z, unit.start[1] + strip->y, unit.start[2] + strip->x};
       const Index lengths[3] = {1, strip->rows, strip->width};
-      Address start = origins_[&unit - units_] + first_channel_ * sizeof(T);
+      Address start = origins_[&unit - units_];
       for (int a = 0; a < 3; ++a) {
         const Index first = input_position(windows[a], at[a]),
                     last = input_position(windows[a], at[a] + lengths[a] - 1);
@@ -188,7 +167,6 @@ class InPlaceStage : public PixelStrips {
         if (padded_[a]) list(*strip, first, a == 1 ? down : 0, a == 2 ? across : 0, lists_[a] + row);
       }
       list(*strip, start, source_.output_bytes[1], source_.output_bytes[2], lists_[kStarts] + row);
-      if (take_ == Take::vectors) list(*strip, 2 * row, strip->width + 1, 1, lists_[kSerials] + row);
       for (int i = kTargets; i < lists; ++i) {
         const Array& array = i == kTargets ? call_.out : call_.residual;
         list(*strip, Address(address_of(array, unit.image, first_filter_, at[0], at[1], at[2])),
@@ -198,7 +176,6 @@ class InPlaceStage : public PixelStrips {
     // Spare rows repeat the last pixel, and store what it does.
     Batch batch = {round_up(row, plan_.lanes == Lanes::channels ? 4 : fewest_rows(tile_columns_))};
     for (int i = 0; i < lists; ++i) fill_run(lists_[i] + row, 4, lists_[i][row - 1]);
-    fill_run(lists_[kSerials] + row, 4, ~Address(0) / 2);
     for (int a = 0; a < 3; ++a) {
       const Window& window = windows[a];
       batch.taps[a] = batch.whole[a] = {0, window.kernel};
@@ -262,8 +239,7 @@ class InPlaceStage : public PixelStrips {
   V *sums_, *totals_;
   const Unit* units_;
   const V* weights_;
-  Index columns_, tile_columns_, first_filter_, first_channel_, last_lanes_;
-  Permutation<T> picks_;
+  Index columns_, tile_columns_, first_filter_, last_lanes_;
   bool padded_[3], skips_;
 };
 

@@ -15,7 +15,8 @@
 namespace fastconv {
 
 enum class Algorithm { direct, fft, winograd };
-enum class Lanes { filters, groups, images, channels, mixed };  // the last two only in place
+// Channels and mixed are only in place. The sweep's lanes hold outputs, as they lie in a channels-last row.
+enum class Lanes { filters, groups, images, channels, mixed, outputs };
 
 // Pooling along one axis. Region i starts at i * stride + min(i, extra) and is `size` long, or one more
 // if i < extra; that covers windows, np.array_split, and (with size 1) no pooling. Each is cut into
@@ -41,7 +42,7 @@ struct LayerPlan {
   bool split;           // also write activation(bias - z), after all the filters' activation(bias + z)
   bool compensated;     // regions are large enough for a plain sum to drift
   bool in_place;        // direct sums read whole pixels where they lie, and skip the padding
-  bool joined_taps;     // in place, on a copy with padding at its sides: a row of the kernel is one tap
+  bool joined_taps;     // in place, a row of the kernel is one tap; padding at the sides needs a copy
   bool fused_product;   // few channels: the FFT's first pass makes the products as it needs them
   bool keep_spectra;    // transformed filters are stored, rather than remade by each task
   Index columns;        // blocks in a panel

@@ -9,6 +9,14 @@
 namespace fastconv {
 namespace {
 
+// The plan's own padding does not tell: a subgrid of a dilated layer may be shorter than the plan's.
+bool is_padded(const LayerCall& call, int axis) {
+  if (!call.x.data) return false;  // only measuring
+  const Window& window = call.plan->windows[axis];
+  const Index outputs = region(call.plan->regions[axis], call.out.shape[2 + axis] - 1).stop;
+  return window.before > 0 || reach(window, outputs) > call.x.shape[2 + axis];
+}
+
 // A pixel is at its unit's origin, plus output * output_bytes and tap * tap_bytes for each axis.
 template <class T>
 class PixelSource {
@@ -18,18 +26,19 @@ class PixelSource {
   PixelSource(const LayerCall& call, Arena& arena)
       : plan_(*call.plan),
         source_(call.x),
-        channels_(plan_.channels * (plan_.lanes == Lanes::groups ? plan_.groups : 1)) {
+        channels_(plan_.channels * (plan_.lanes == Lanes::outputs ? plan_.groups : 1)) {
     const Array& x = call.x;
-    copies = plan_.joined_taps || !source_.native || !is_aligned(x) ||
-             (channels_ > 1 && x.strides[1] != sizeof(T));
-    Index bytes =
-        plan_.joined_taps ? channels_ * sizeof(T) : odd_lines(ceil_div(channels_, L)) * kVectorBytes;
+    const bool dense = plan_.joined_taps || plan_.lanes == Lanes::outputs;  // no gap follows a pixel
+    Index bytes = dense ? channels_ * sizeof(T) : odd_lines(ceil_div(channels_, L)) * kVectorBytes;
+    copies = (plan_.joined_taps && is_padded(call, 2)) || !source_.native || !is_aligned(x) ||
+             (channels_ > 1 && x.strides[1] != sizeof(T)) ||
+             (dense && x.shape[4] > 1 && x.strides[4] != bytes);
     for (int a = 2; a >= 0; --a) {
       const Window& window = plan_.windows[a];
       const Index extent = plan_.regions[a].extent, whole = reach(window, extent);
       const Index length = a == 2 && plan_.joined_taps ? whole : min(x.shape[2 + a], whole);
-      by_tap_[a] = copies && a < 2 && window.kernel * extent < length;
-      strides_[a] = copies ? bytes : x.strides[2 + a];
+      by_tap_[a] = copies && a < (plan_.lanes == Lanes::outputs ? 1 : 2) && window.kernel * extent < length;
+      strides_[a] = copies || (dense && a == 2) ? bytes : x.strides[2 + a];
       output_bytes[a] = Address(strides_[a]) * (by_tap_[a] ? 1 : window.stride);
       tap_bytes[a] = Address(strides_[a]) * (by_tap_[a] ? extent : window.dilation);
       bytes *= by_tap_[a] ? window.kernel * extent : length;
@@ -114,7 +123,7 @@ class PixelSource {
   void copy_line(const char* line, Index count, T* target) const {
     const Index channel_stride = source_.array.strides[1], stride = source_.array.strides[4];
     const Index cell = strides_[2] / sizeof(T);
-    if (source_.native && stride == sizeof(T) && !plan_.joined_taps) {
+    if (source_.native && stride == sizeof(T) && cell % L == 0) {
       for (Index c = 0; c < channels_; c += L)
         interleave<T>(line + c * channel_stride, channel_stride, min(L, channels_ - c), count,
                       {reinterpret_cast<Vec<T>*>(target + c), cell / L}, 128);

@@ -133,7 +133,10 @@ FC_INLINE void slide_taps(Data data, Weight weight, Sum sum) {
     for (int t = 0; t < Taps; ++t) {
       if (i >= t && i - t < Pixels) sum(i - t) += x * w[t];
     }
+    computed_here(x);  // or GCC would put a sum in its register, and copy each sum back
   }
+  FC_UNROLL
+  for (int t = 0; t < Taps; ++t) computed_here(w[t]);
 }
 
 // It reads and writes this many vectors past the end of the row, at most.

@@ -61,8 +61,7 @@ class TapFilters {
  private:
   static Take kind_of(const LayerPlan& plan) {
     if (plan.lanes == Lanes::mixed) return Take::few;
-    if (plan.lanes != Lanes::groups) return plan.lanes == Lanes::filters ? Take::value : Take::vector;
-    return plan.channels == 1 && plan.filters == 1 ? Take::vectors : Take::picked;
+    return plan.lanes == Lanes::filters ? Take::value : Take::vector;
   }
 
   // Gives each tap whole steps. The last moves first, because they move up.

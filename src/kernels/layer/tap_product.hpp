@@ -22,17 +22,14 @@ struct Tap {
   Index shift;            // bytes to add to those
   Address padding;        // a pixel that adds nothing, or zero if none is listed
   const Vec<T>* weights;  // [step][column]
-  bool follows;           // it reads what the tap before reads for the next pixel of a row
   bool leads;             // it may be the first to read a pixel
 };
 
 // What a step along the channels takes from a pixel.
 enum class Take {
-  value,    // for every lane and column
-  few,      // channels, repeated for each filter of every column
-  vector,   // of channels, for every column
-  vectors,  // one for each column, with a group in each lane; there is one step
-  picked,   // for each lane a channel of its own group, out of one vector; there is one column
+  value,   // for every lane and column
+  few,     // channels, repeated for each filter of every column
+  vector,  // of channels, for every column
 };
 
 // out[column][row] = the sum, over some taps and some steps, of pixel * weight.
@@ -41,9 +38,7 @@ struct TapProduct {
   const Tap<T>* taps;
   Index tap_count, rows, columns;
   Index first_step, steps;
-  Index last_lanes;        // that may be read of the last vector
-  Permutation<T> picks;    // of the first step
-  const Address* serials;  // for each row: consecutive only along a row of the image
+  Index last_lanes;  // that may be read of the last vector
   Vec<T>* out;
   Index column_step;
   bool add;
@@ -73,12 +68,6 @@ constexpr bool has_odd_sums(Take kind, int columns) {
   return kind == Take::value && columns == 1 && kRegisters > 16;
 }
 
-template <int Columns, class T>
-FC_INLINE Vec<T> load_column(Address pixel, int column, Index last_lanes) {
-  const char* place = pointer<char>(pixel) + column * kVectorBytes;
-  return column + 1 < Columns ? load<T>(place) : load_first<T>(place, last_lanes);
-}
-
 template <Take Kind, int Rows, int Columns, class T>
 FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Index column,
                        Index weights_ahead, Vec<T> (&sums)[Rows][Columns], Vec<T> (&odd)[Rows][Columns]) {
@@ -86,7 +75,7 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
   Address pixels[Rows];
   FC_UNROLL
   for (int r = 0; r < Rows; ++r) pixels[r] = tap.pixels[row + r];
-  if (Kind != Take::vectors && tap.padding) {
+  if (tap.padding) {
     Address needed = 0;
     FC_UNROLL
     for (int r = 0; r < Rows; ++r) needed |= pixels[r] ^ tap.padding;
@@ -106,11 +95,10 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
     for (int c = 0; c < Columns; ++c) w[c] = in_register(weights[c]);
     FC_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      V x = read(pixels[r] + at, 0);
+      V x = read(pixels[r] + at);
       if constexpr (Columns > 1 && Kind == Take::vector) x = in_register(x);
       FC_UNROLL
-      for (int c = 0; c < Columns; ++c)
-        totals[r][c] += (Kind == Take::vectors && c ? read(pixels[r] + at, c) : x) * w[c];
+      for (int c = 0; c < Columns; ++c) totals[r][c] += x * w[c];
     }
     weights += pitch, at += kStepBytes;
   };
@@ -124,14 +112,14 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
   if constexpr (Kind == Take::few) {
     const Index whole = end - (lanes < kMixed<T> ? kStepBytes : 0);
     while (at < whole)
-      step(sums, [](Address pixel, int)
-                     FC_LAMBDA_INLINE { return load_repeated<T, kMixed<T>>(pointer<char>(pixel)); });
+      step(sums,
+           [](Address pixel) FC_LAMBDA_INLINE { return load_repeated<T, kMixed<T>>(pointer<char>(pixel)); });
     if (at < end)
-      step(sums, [lanes](Address pixel, int) FC_LAMBDA_INLINE {
+      step(sums, [lanes](Address pixel) FC_LAMBDA_INLINE {
         return load_first_repeated<T, kMixed<T>>(pointer<char>(pixel), lanes);
       });
   } else if constexpr (Kind == Take::value) {
-    const auto value = [](Address pixel, int) FC_LAMBDA_INLINE { return broadcast(*pointer<T>(pixel)); };
+    const auto value = [](Address pixel) FC_LAMBDA_INLINE { return broadcast(*pointer<T>(pixel)); };
     if constexpr (has_odd_sums(Kind, Columns)) {
       while (at + kStepBytes < end) step(sums, value), step(odd, value);
       if (at < end) step(sums, value);
@@ -142,41 +130,11 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
         step(sums, value);
       } while (at < end);
     }
-  } else if constexpr (Kind == Take::vector) {
-    while (at + kStepBytes < end)
-      step(sums, [](Address pixel, int) FC_LAMBDA_INLINE { return load<T>(pointer<char>(pixel)); });
-    step(sums,
-         [lanes](Address pixel, int) FC_LAMBDA_INLINE { return load_first<T>(pointer<char>(pixel), lanes); });
-  } else if constexpr (Kind == Take::vectors) {
-    step(sums,
-         [lanes](Address pixel, int c) FC_LAMBDA_INLINE { return load_column<Columns, T>(pixel, c, lanes); });
   } else {
-    V x[Rows];
-    FC_UNROLL
-    for (int r = 0; r < Rows; ++r) x[r] = load_first<T>(pointer<char>(pixels[r] + at), lanes);
-    Permutation<T> picks = p.picks;
-    for (Index k = 0; k < p.steps; ++k, picks += Permutation<T>::shift(1)) {
-      FC_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r][0] += picks(x[r]) * weights[k];
-    }
-  }
-}
-
-// Adjacent taps of a depthwise layer, for adjacent pixels: each load serves them all.
-template <int Taps, int Rows, int Columns, class T>
-FC_INLINE void add_adjacent_taps(const Tap<T>* taps, Index row, Index lanes, Vec<T> (&sums)[Rows][Columns]) {
-  Address pixels[Rows + Taps - 1];
-  FC_UNROLL
-  for (int i = 0; i < Rows + Taps - 1; ++i) {
-    const int tap = max(i - Rows + 1, 0);
-    pixels[i] = taps[tap].pixels[row + i - tap] + taps[tap].shift;
-  }
-  FC_UNROLL
-  for (int c = 0; c < Columns; ++c) {
-    slide_taps<Rows, Taps>([&](int i)
-                               FC_LAMBDA_INLINE { return load_column<Columns, T>(pixels[i], c, lanes); },
-                           [&](int t) FC_LAMBDA_INLINE { return taps[t].weights[c]; },
-                           [&](int r) FC_LAMBDA_INLINE -> Vec<T>& { return sums[r][c]; });
+    while (at + kStepBytes < end)
+      step(sums, [](Address pixel) FC_LAMBDA_INLINE { return load<T>(pointer<char>(pixel)); });
+    step(sums,
+         [lanes](Address pixel) FC_LAMBDA_INLINE { return load_first<T>(pointer<char>(pixel), lanes); });
   }
 }
 
@@ -214,8 +172,8 @@ FC_INLINE void multiply_tap_tile(const TapProduct<T>& p, Index row, Index column
       });
     }
   }
-  if (Kind != Take::value && Kind != Take::few && p.input_ahead >= 0) {
-    const Index bytes = (Kind == Take::vector ? p.steps : Columns) * kVectorBytes;
+  if (Kind == Take::vector && p.input_ahead >= 0) {
+    const Index bytes = p.steps * kVectorBytes;
     for (const Tap<T>*tap = p.taps, *end = tap + p.tap_count; tap < end && column == 0; ++tap) {
       const Index first = tap->shift + p.first_step * kVectorBytes + p.input_ahead;
       for (Index line = 0; tap->leads && line < bytes; line += 64) {
@@ -227,20 +185,8 @@ FC_INLINE void multiply_tap_tile(const TapProduct<T>& p, Index row, Index column
   }
   V sums[Rows][Columns], odd[Rows][Columns];
   for_tile<Rows, Columns>([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = odd[r][c] = V{}; });
-  constexpr bool kSlides = Kind == Take::vectors && Rows > 4;
-  const bool in_a_row = kSlides && p.serials[row + Rows - 1] - p.serials[row] == Rows - 1;
-  for (const Tap<T>*tap = p.taps, *end = tap + p.tap_count; tap < end; ++tap) {
-    if constexpr (kSlides) {
-      if (in_a_row && tap + 1 < end && tap[1].follows) {
-        const bool three = tap + 2 < end && tap[2].follows;
-        three ? add_adjacent_taps<3>(tap, row, p.last_lanes, sums)
-              : add_adjacent_taps<2>(tap, row, p.last_lanes, sums);
-        tap += 1 + three;
-        continue;
-      }
-    }
+  for (const Tap<T>*tap = p.taps, *end = tap + p.tap_count; tap < end; ++tap)
     add_tap<Kind>(p, *tap, row, column, weights_ahead, sums, odd);
-  }
   if constexpr (has_odd_sums(Kind, Columns))
     for_tile<Rows, Columns>([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += odd[r][c]; });
   if constexpr (Kind == Take::few) {
@@ -279,9 +225,7 @@ FC_NOINLINE void multiply_tap_columns(const TapProduct<T>& product, Index column
 template <class T>
 void multiply_taps(Take kind, const TapProduct<T>& p) {
   if (kind == Take::value) return multiply_tap_columns<Take::value, kMaxColumns>(p, 0, p.columns);
-  if (kind == Take::vectors) return multiply_tap_columns<Take::vectors, kMaxColumns>(p, 0, p.columns);
   if (kind == Take::few) return multiply_tap_columns<Take::few, kMixed<T>>(p, 0, p.columns);
-  if (kind == Take::picked) return multiply_tap_columns<Take::picked, 1>(p, 0, 1);
   for (Index column = 0, count; column < p.columns; column += count) {
     count = even_part(p.columns - column, kMaxColumns);
     multiply_tap_columns<Take::vector, kMaxColumns>(p, column, count);

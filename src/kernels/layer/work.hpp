@@ -81,6 +81,11 @@ struct FusedProduct {
   Index weight_step;
 };
 
+// Whether a tap may be the first to read a position, as the window moves along.
+FC_INLINE bool reads_first(const Window& window, Index tap) {
+  return (window.kernel - 1 - tap) * window.dilation < window.stride;
+}
+
 FC_INLINE Index tap_channels(const LayerPlan& plan) {
   return plan.channels * (plan.joined_taps ? plan.windows[2].kernel : 1);
 }
@@ -89,8 +94,8 @@ FC_INLINE Index tap_channels(const LayerPlan& plan) {
 template <class T>
 constexpr int kMixed = min(kMaxColumns, kLanes<T>);
 
-// A set is what shares its input: one group or, if groups lie in the lanes, one vector of groups. In
-// place, those are all one set.
+// A set is what shares its input: one group or, if groups lie in the lanes, one vector of groups. A sweep
+// takes all the filters as one block.
 struct Panel {
   Index set, index, first_block, columns;
 };
@@ -107,17 +112,22 @@ struct FilterLayout {
   explicit FilterLayout(const LayerPlan& plan)
       : plan(plan),
         taps(plan.channels * plan.windows[0].kernel * plan.windows[1].kernel * plan.windows[2].kernel),
-        one_set(plan.in_place && plan.lanes == Lanes::groups),
-        adjacent(one_set || (plan.lanes != Lanes::groups && plan.lanes != Lanes::images)),
+        one_set(plan.lanes == Lanes::outputs),
+        adjacent(plan.lanes != Lanes::groups && plan.lanes != Lanes::images),
         set_filters(one_set ? plan.groups * plan.filters : plan.filters),
         sets(one_set                       ? 1
              : plan.lanes == Lanes::groups ? ceil_div(plan.groups, L)
                                            : plan.groups),
-        blocks(adjacent ? ceil_div(set_filters, L) : plan.filters),
+        blocks(one_set    ? 1
+               : adjacent ? ceil_div(set_filters, L)
+                          : plan.filters),
         panels(ceil_div(blocks, plan.columns)),
         block_size(plan.in_place + taps / tap_channels(plan) * tap_vectors(plan)) {}
 
   static Index tap_vectors(const LayerPlan& plan) {
+    // Each weight is there twice, and one block is put in order at a time.
+    if (plan.lanes == Lanes::outputs)
+      return plan.channels * (2 * ceil_div(plan.groups * plan.filters, L) + 1);
     if (plan.lanes == Lanes::channels) return ceil_div(plan.channels, L) * min(L, plan.filters);
     return round_up(tap_channels(plan), plan.lanes == Lanes::mixed ? kMixed<T> : 1);
   }
