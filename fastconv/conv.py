@@ -105,10 +105,10 @@ def _convolution(spatial: int, axes: str) -> Callable[..., np.ndarray]:
         if residual is not None:
             residual = as_array(residual, "residual")
             plan, _ = Bank(filters, options, False).with_residual(residual, x.shape).plan(x.shape, x.dtype)
-        elif plan.method.algorithm != "direct" and not classify(plan.multiplied(filters)[0]).allow(
-            *plan.method[:2]
-        ):
-            plan, _ = Bank(filters, options, reused=False).plan(x.shape, x.dtype)
+        elif plan.method.algorithm != "direct":
+            weights = classify(plan.multiplied(filters).weight)
+            if not weights.allow(*plan.method[:2]):
+                plan, _ = planner(options, plan.dtype, machine.active, False, weights).plan(x.shape)
         if out is None:
             out = empty_result(out_shape, plan.dtype, threads)
         else:

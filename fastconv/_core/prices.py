@@ -82,6 +82,9 @@ PRICES = {
     "winograd_fused": 0.735,
     "matrix_multiply": 0.512,
     "matrix_result": 0.649,
+    "streamed_filter": 3.6,
+    "streamed_sum": 2.0,
+    "streamed_few": 3.7,
     "matrix_call": 38.0,
     # What does not fit in a cache.
     "fused_overflow": 2.92,

@@ -74,7 +74,9 @@ class Convolution(Step):
             layer = TransposedLayer(axes, True, *self._filters()[:2], **options)
         else:
             parsed = parse_options(tuple(self.weight.shape), axes, **options)
-            layer = _LeanBank(self._filters, parsed._replace(residual=len(self.inputs) > 1), dtype)
+            layer = _LeanBank(
+                self._filters, parsed._replace(residual=len(self.inputs) > 1, in_network=True), dtype
+            )
         return self._layers.setdefault(channels_last, layer)
 
     def _torch_gives_channels_last(self, values: Values) -> bool:

@@ -16,7 +16,8 @@ from torch.nn import functional
 from fastconv.torch._convolution import Convolution
 from fastconv.torch._graph import Node, is_plain, per_axis
 from fastconv.torch._layouts import arrange, is_global_pooling
-from fastconv.torch._steps import Join, Linear, Norm, Normalization, Pooling, Step
+from fastconv.torch._linear import Linear
+from fastconv.torch._steps import Join, Norm, Normalization, Pooling, Step
 
 Options = dict[str, Any]
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from fastconv.torch._convolution import Convolution
 from fastconv.torch._graph import Node, per_axis
-from fastconv.torch._steps import Join, Linear, Step
+from fastconv.torch._linear import Linear
+from fastconv.torch._steps import Join, Step
 
 # Calls that mean the same for any strides, and whose results may have their inputs' layout.
 _BLIND_TO_LAYOUT = re.compile(

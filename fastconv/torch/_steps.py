@@ -18,7 +18,6 @@ from fastconv.torch._threads import take_cores, team
 
 _TO_LAST = {rank: (0, *range(2, rank), 1) for rank in (3, 4, 5)}
 _TO_FIRST = {rank: (0, rank - 1, *range(1, rank - 1)) for rank in (3, 4, 5)}
-_MOST_LINEAR_INPUTS = 16  # up to here, the time goes in reading the weight
 _LEAST_ALIGNED = 1 << 12  # values; fewer do not repay the search for a cache line's start
 _MOST_ALIGNED = 1 << 17  # from here on, empty_result sees to it
 
@@ -90,25 +89,6 @@ class Pooling(Step):
         except ValueError:
             return None
         return in_layout(out, has_channels_last(x)) if self.layout_shows else out
-
-
-class Linear(Step):
-    """For a few inputs. The weight's rows are the pixels of a 1x1 convolution, so they need no copy."""
-
-    def __init__(self, nodes: list[Node], weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__(nodes)
-        self.weight, self.bias = weight, bias
-
-    def compute(self, values: Values, x: Any) -> torch.Tensor | None:  # type: ignore[override]
-        weight = self.weight
-        if (
-            x.shape[1:] != weight.shape[1:]
-            or x.dtype != weight.dtype
-            or not 0 < len(x) <= _MOST_LINEAR_INPUTS
-        ):
-            return None
-        sums = fc.conv1d(as_array(weight), as_array(x)[..., None], layout="NHWC", workers=take_cores())
-        return torch.from_numpy(np.add(sums.T, 0 if self.bias is None else as_array(self.bias), order="C"))
 
 
 class Norm(NamedTuple):

@@ -182,6 +182,21 @@ def test_a_large_classifier_for_a_few_images(bias, dtype):
         assert y.is_contiguous() and ("linear" in torch_calls(fast, x)) == (images != 3)
 
 
+@pytest.mark.parametrize("spoiled", [None, "weight", "input"])
+def test_a_huge_classifier_skips_zeros_unless_they_meet_an_infinity(spoiled):
+    model = nn.Sequential(conv(), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 40 * 41, 1300)).eval()
+    model[0].bias.data.zero_()
+    x = torch.randn(1, 4, 40, 41)
+    if spoiled == "weight":
+        model[3].weight.data[-1, int(model[:3](x).argmin())] = torch.inf
+    elif spoiled:
+        x[0, 0, 5, 5] = torch.nan
+    fast = accelerate(model)
+    torch.testing.assert_close(fast(x), model(x), equal_nan=True)
+    assert ("embedding_bag" in torch_calls(fast, x)) == (spoiled != "weight")
+    torch.testing.assert_close(fast(0 * x), model(0 * x), equal_nan=True)
+
+
 def test_a_norm_leaves_an_input_that_is_read_again():
     def forward(self, x):
         y = self.a(x)

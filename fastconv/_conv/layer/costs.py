@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from fastconv._conv.job import Job
-from fastconv._conv.layer.schedules import Schedule, Tile, planes
+from fastconv._conv.layer.schedules import Schedule, Tile, has_few_tiles, planes
 from fastconv._core.machine import LINE_BYTES
 from fastconv._core.window import ceil_div
 
@@ -61,11 +61,9 @@ class _Tiled:
     def __init__(self, job: Job, schedule: Schedule) -> None:
         self.job, self.schedule, self.fourier = job, schedule, schedule.algorithm == "fft"
         self.down, self.across = schedule.tilings
-        self.height, self.width = schedule.tile
+        self.depth, self.height, self.width = (1, *schedule.tile)[-3:]
         self.planes, self.blocks = planes(job, schedule.deep), schedule.blocks
-        self.depth, self.slices = (
-            (schedule.deep.transform.size, schedule.deep.step) if schedule.deep else (1, 1)
-        )
+        self.slices = schedule.deep.step if schedule.deep else 1
         self.panels = ceil_div(self.blocks, schedule.columns)
         self.tiles = (
             job.groups
@@ -119,7 +117,7 @@ class _Tiled:
     def transforms(self) -> Counts:
         job, schedule, down = self.job, self.schedule, self.down
         remade = job.groups if schedule.keep_spectra or self.panels == 1 else self.waves
-        if schedule.keep_spectra and job.reused:
+        if schedule.stream_filters or (schedule.keep_spectra and job.reused):
             remade = 0
         if not self.fourier:
             inverse = "winograd_fused_inverse" if schedule.fused_product else "winograd_inverse"
@@ -146,7 +144,14 @@ class _Tiled:
         rows = 2 * self.tiles if self.fourier else self.tiles
         if self.schedule.fused_product:
             return {"fused_multiply" if self.fourier else "winograd_fused": rows * self.spectra}
+        if self.schedule.stream_filters and has_few_tiles(self.job, self.schedule.tile, self.schedule.batch):
+            return {"streamed_few": self.batches * self.spectra}
         return {
+            "streamed_filter": self.batches
+            * self.spectra
+            * self.schedule.stream_filters
+            * (1.5 if self.depth > 1 else 1),
+            "streamed_sum": self.results * (self.planes // 64) * self.schedule.stream_filters,
             "matrix_multiply": (rows if self.fourier else rows + self.batches / 2) * self.spectra,
             "matrix_result": self.results,
             "matrix_call": self.batches * self.depth * self.height * self.columns * self.panels,
@@ -160,16 +165,15 @@ class _Tiled:
             self.values * schedule.columns * schedule.batch * machine.vector_bytes * self.slices / self.depth
         )
         lines = waves * spectra_bytes / LINE_BYTES
-        counted = {
-            "middle_overflow": self.results * share(middle_bytes / l2_bytes - 0.4),
-            "filters_from_memory": lines
-            * schedule.keep_spectra
-            * share(job.groups * spectra_bytes / machine.l3_bytes),
-            # With a tile or two in a wave, no arithmetic hides the wait for the filters.
-            "filters_unshared": lines
-            * share(spectra_bytes / machine.l3_bytes)
-            * share(2 * waves / self.tiles),
-        }
+        counted = {"middle_overflow": self.results * share(middle_bytes / l2_bytes - 0.4)}
+        if schedule.stream_filters:
+            return counted
+        far = share(job.groups * spectra_bytes / machine.l3_bytes)
+        if job.options.in_network:  # the first wave finds none of them in a cache
+            far += (1 - far) * job.groups / waves
+        counted["filters_from_memory"] = lines * schedule.keep_spectra * far
+        # With a tile or two in a wave, no arithmetic hides the wait for the filters.
+        counted["filters_unshared"] = lines * far * share(2 * waves / self.tiles)
         if schedule.fused_product:
             counted["fused_overflow"] = (
                 self.tiles * self.spectra * share((panel_bytes + middle_bytes) / l2_bytes - 0.7)
@@ -225,7 +229,11 @@ def rough_cycles(job: Job, algorithm: str) -> Callable[[Tile], float]:
     l3_vectors = machine.l3_bytes / machine.vector_bytes
 
     def cycles(tile: Tile) -> float:
-        (down, across, fused, deep), values, count = tile, tile.values(parts), planes(job, tile.deep)
+        (down, across, fused, deep, streamed), values, count = (
+            tile,
+            tile.values(parts),
+            planes(job, tile.deep),
+        )
         height, width = down.transform.size, across.transform.size
         transform = (width // 2 + 1) * down.transform.cycles + height / 2 * across.transform.cycles + values
         spectra, tiles = (
@@ -242,6 +250,8 @@ def rough_cycles(job: Job, algorithm: str) -> Callable[[Tile], float]:
             if job.reused
             else 1.5 * count * blocks * transform
         )
+        if streamed:
+            filters = spectra * (1 if has_few_tiles(job, tile.sizes, tiles) else 3 + tiles / 20)
         return tiles * (each + count / job.lanes * (1.5 * transform + 7 * values)) + filters
 
     return cycles

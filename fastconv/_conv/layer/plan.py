@@ -29,7 +29,6 @@ _BYTE = np.dtype(np.uint8)
 class LayerPlan(Plan):
     def __init__(self, job: Job, schedule: Schedule, cycles: float) -> None:
         options, tile = job.options, schedule.tile or (1, 1)
-        tile = (schedule.deep.transform.size, *tile) if schedule.deep else tile
         depth, height, width = (ceil_div(cut.regions.size + 1, cut.pieces) for cut in schedule.cuts)
         additions = (depth - 1 or 1) * height * ceil_div(width, 32)
         radices = [tiling.transform.radices for tiling in schedule.tilings] or [(), ()]
@@ -57,6 +56,7 @@ class LayerPlan(Plan):
             joined_taps=schedule.joined_taps,
             fused_product=schedule.fused_product,
             keep_spectra=schedule.keep_spectra,
+            stream_filters=schedule.stream_filters,
             columns=schedule.columns,
             wave=schedule.wave,
             strip=schedule.strip,
@@ -70,7 +70,13 @@ class LayerPlan(Plan):
             schedule.algorithm, tile, schedule.lanes, self._kernel.scratch_bytes, self._kernel.prepared_bytes
         )
         # Where a tap lies in a transformed tile depends on the steps between taps.
-        spectra = schedule.keep_spectra and (schedule.algorithm, tile, schedule.fused_product, job.windows)
+        spectra = schedule.keep_spectra and (
+            schedule.algorithm,
+            tile,
+            schedule.fused_product,
+            schedule.stream_filters,
+            job.windows,
+        )
         key = (
             job.machine,
             job.dtype,

@@ -12,7 +12,10 @@ from fastconv._core.fft_sizes import Transform
 from fastconv._core.machine import Machine
 from fastconv._core.window import ceil_div, even_part
 
-MOST_FUSED_PLANES = 8  # as in the kernels
+MOST_FUSED_PLANES, _FEW_TILES = 8, 4  # as in the kernels
+_MOST_STREAMED_PLANES = 4096  # a longer sum could drift past the accuracy contract
+# By the tile's axes. A network's layer streams its filters if their spectra pass this, and dwarf its maps.
+_NETWORK_SPECTRA_BYTES = {2: 4 << 20, 3: 16 << 20}
 _KEPT_SPECTRA_BYTES = 44 << 20  # a bank with more than this remakes its spectra as it goes
 _DEPTH_TILES = (4, 6)
 _STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their rows
@@ -36,10 +39,15 @@ class Schedule(NamedTuple):
     in_place: bool = False
     joined_taps: bool = False
     deep: Tiling | None = None  # if the depth is transformed too
+    stream_filters: bool = False
 
     @property
     def tile(self) -> tuple[int, ...]:
-        return tuple([tiling.transform.size for tiling in self.tilings])
+        return _sizes(self.deep, *self.tilings)
+
+
+def _sizes(*tilings: Tiling | None) -> tuple[int, ...]:
+    return tuple([own.transform.size for own in tilings if own])
 
 
 def planes(job: Job, deep: Tiling | None = None) -> int:
@@ -66,10 +74,11 @@ class Tile(NamedTuple):
     across: Tiling
     fused_product: bool
     deep: Tiling | None = None
+    stream_filters: bool = False
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple([own.transform.size for own in (self.deep, self.down, self.across) if own])
+        return _sizes(self.deep, self.down, self.across)
 
     def values(self, parts: int) -> int:
         """The vectors in one spectrum: with two parts, half the columns are implied."""
@@ -77,40 +86,47 @@ class Tile(NamedTuple):
         return math.prod(others) * (width // 2 * 2 + 2 if parts == 2 else width)
 
 
+def has_few_tiles(job: Job, sizes: tuple[int, ...], tiles: int) -> bool:
+    """Whether streamed filters go straight from the registers that transform them into the products."""
+    return sizes == (6, 6) and tiles <= _FEW_TILES and job.machine.registers >= 32
+
+
 def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
-    (down, across, fused, depth), machine = tile, job.machine
+    (down, across, fused, depth, streamed), machine = tile, job.machine
     parts, l2_bytes, wave_bytes = 2 if algorithm == "fft" else 1, machine.l2_bytes, most_wave_bytes(machine)
     wave_bytes //= 3 if fused else 1  # few planes make many tiles, and the guard needs room for its passes
+    wave_bytes += wave_bytes // 2 if streamed else 0  # each wave transforms the filters again
     deep = depth.cut if depth else cut(job.regions[0], 1, longest_pieces(job)[0])
     blocks, images, count = ceil_div(job.filters, job.lanes), job.images or 1, planes(job, depth)
     units = images * deep.units * down.cut.units * across.cut.units
-    columns = 1 if fused else even_part(blocks, machine.tile_columns // parts)
-    values = tile.values(parts)
-    middle_bytes = values * columns * machine.vector_bytes
-    panel_bytes = middle_bytes * count
-    middle_bytes //= 2 if depth else 1
     row_tiles = ceil_div(across.cut.extent, across.step)
     unit_tiles = (
         ceil_div(deep.extent, depth.step if depth else 1) * ceil_div(down.cut.extent, down.step) * row_tiles
     )
+    few = streamed and has_few_tiles(job, tile.sizes, units * unit_tiles)
+    columns = 1 if fused or few else even_part(blocks, machine.tile_columns // parts)
+    values = tile.values(parts)
+    middle_bytes = values * columns * machine.vector_bytes
+    panel_bytes = middle_bytes * count
+    middle_bytes //= 2 if depth else 1
 
     near_bytes = max(l2_bytes * 0.7, machine.l3_bytes / 48)  # past a small L2, L3 still beats a longer wave
     if fused:
         batch = 1 if parts == 2 else 16
-    elif panel_bytes > near_bytes:  # each pass over the filters must serve many tiles
+    elif streamed or panel_bytes > near_bytes:  # each pass over the filters must serve many tiles
         batch = max(3, min(72, int(l2_bytes * 0.6 / middle_bytes)))
     else:
         batch = max(3, min(24, int(l2_bytes * 0.2 / middle_bytes)))
     strip = even_part(row_tiles, batch)
     unit_bytes = unit_tiles * values * count * job.itemsize
     spectra_bytes = panel_bytes * ceil_div(blocks, columns)
-    if spectra_bytes > near_bytes and blocks > columns:
+    if streamed or (spectra_bytes > near_bytes and blocks > columns):
         wave = wave_bytes // unit_bytes
     else:  # the filters stay near, so a wave need only fill a batch and the forward transform's lanes
         lane_fill = ceil_div(4 * job.lanes * strip, count * unit_tiles) if count % job.lanes else 1
         wave = max(batch // unit_tiles, min(lane_fill, wave_bytes // unit_bytes))
     wave = max(1, min(wave, units))
-    keep = spectra_bytes * job.groups <= _KEPT_SPECTRA_BYTES and (
+    keep = (streamed or spectra_bytes * job.groups <= _KEPT_SPECTRA_BYTES) and (
         job.reused or (blocks > columns and units > 2 * wave)
     )
     cuts, batch = (deep, down.cut, across.cut), min(batch, wave * unit_tiles)
@@ -130,7 +146,25 @@ def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
         fused,
         keep,
         deep=depth,
+        stream_filters=streamed,
     )
+
+
+def _forms(job: Job, tile: Tile) -> list[Tile]:
+    """A Winograd tile with its filters' spectra stored, with its filters streamed, or both."""
+    windows = [(window.kernel, window.stride, window.dilation) for window in job.windows]
+    can_stream = (
+        windows[1] == windows[2] == (3, 1, 1)
+        and job.windows[0].kernel == (3 if tile.deep else 1)
+        and MOST_FUSED_PLANES < job.channels <= _MOST_STREAMED_PLANES
+    )
+    spectra_bytes = tile.values(1) * job.channels * job.options.filters * job.itemsize
+    if not can_stream or spectra_bytes < 2 * job.machine.l2_bytes:
+        return [tile]
+    maps_bytes = (job.input_values + job.output_values) * job.itemsize
+    room = max(_NETWORK_SPECTRA_BYTES[len(tile.sizes)], 2 * maps_bytes)
+    too_large = job.options.in_network and spectra_bytes > room
+    return [tile] * (not too_large) + [tile._replace(stream_filters=True)]
 
 
 def tiles(job: Job, algorithm: str) -> list[Tile]:
@@ -158,6 +192,7 @@ def tiles(job: Job, algorithm: str) -> list[Tile]:
         if 1 < depth.kernel < size:
             deep = tiling(depth.kernel, job.regions[0], Transform(size), 1, longest[0])
             found += [Tile(down, across, False, deep) for down in along[0] for across in along[1]]
+    found = [form for tile in found for form in _forms(job, tile)]
     if job.weights == Weights.REPEATED and job.options.algorithm == algorithm:  # the caller insists
         return [tile for tile in found if Weights.PEAKED.allow(algorithm, tile.sizes)] or found[:1]
     return [tile for tile in found if job.weights.allow(algorithm, tile.sizes)]

@@ -181,6 +181,12 @@ FC_NOINLINE bool every_window_reaches(const Outputs<T>& box, Level level) {
                 length = box.channels >= 16 && kernel <= 3 ? 1 : (kernel + 1) / 2;
     return shared_inputs(box.windows[a], output, box.first[a] + box.count[a] - 1, array.shape[2 + a], length);
   };
+  // After a ReLU any one channel is often zero, but a vector of them seldom is.
+  const bool pixels = box.source.native && array.strides[1] == sizeof(T) && box.channels >= kLanes<T>;
+  const auto first_reaches = [&](const char* first) FC_LAMBDA_INLINE {
+    return pixels ? any_bits(((Vec<Bits<T>>)load<T>(first) & Levels<T>::kNoSign) >= least)
+                  : Levels<T>::magnitude(box.source.value(first)) >= least;
+  };
   const auto ends = [&](int a, Index output) { return output >= box.first[a] + box.count[a]; };
   for (Index x = box.first[2]; !ends(2, x);) {
     SharedInputs columns[kAtOnce], deep, down;
@@ -196,8 +202,8 @@ FC_NOINLINE bool every_window_reaches(const Outputs<T>& box, Level level) {
         if (deep.start >= deep.stop || down.start >= down.stop) return false;
         const char* line = box.volume + deep.start * array.strides[2] + down.start * array.strides[3];
         for (const SharedInputs* across = columns; across < columns + count; ++across) {
-          const T first = box.source.value(line + across->start * array.strides[4]);
-          if (Levels<T>::magnitude(first) < least && !any_reaches(box, {deep, down, *across}, least))
+          if (!first_reaches(line + across->start * array.strides[4]) &&
+              !any_reaches(box, {deep, down, *across}, least))
             return false;
         }
       }

@@ -258,6 +258,13 @@ Status run_layer(LayerCall call) {
   Index waves = ceil_div(units, plan.wave);
   while (packs_first && waves < units && panels * waves < 8 * call.threads && panels * waves % call.threads)
     ++waves;
+  // Threads that share a wave each transform it, and write to neighbouring lines. Small spectra are the
+  // cheaper thing to go through twice.
+  const Index outputs =
+      call.out.shape[0] * call.out.shape[1] * call.out.shape[2] * call.out.shape[3] * call.out.shape[4];
+  if (plan.keep_spectra && !plan.stream_filters && layout.sets == 1 &&
+      prepared_bytes / 8 < outputs * Index(sizeof(T)))
+    waves = min(units, round_up(waves, call.threads));
   const bool sets_share_lines = call.x.strides[1] == call.x.itemsize;
   return parallel_for(panels * waves, call.threads, scratch_bytes, [&](Index task, Worker& worker) {
     Space& space = Space::of(call, worker);

@@ -51,8 +51,19 @@ class Fourier {
   // forward() doubles, for both operands, and the inverse multiplies by the area.
   T filter_scale() const { return T(0.25 / double(down_.size * across_.size)); }
 
+  void begin_strip(V*, Index, Index) const {}
+
+  // The elements of a tile are its rows, and those of a spectrum its points.
+  void forward(const Lines<const V>& tiles, Index count, Index rows, const Lines<V>& spectra,
+               Index part_step) const {
+    for (Index i = 0; i < count; ++i)
+      forward_tile(tiles.data + i * tiles.next, tiles.step, rows, spectra.data + i * spectra.next,
+                   spectra.step, part_step);
+  }
+
   // Rows from `rows` on are zero; one of them is read if `rows` is odd.
-  void forward(const V* tile, Index pitch, Index rows, V* spectrum, Index point_step, Index part_step) const {
+  void forward_tile(const V* tile, Index pitch, Index rows, V* spectrum, Index point_step,
+                    Index part_step) const {
     const Index width = across_.size, half_step = odd_lines(2 * (down_.size + 1));
     for (Index y = 0; y < rows; y += 2) {
       across_.transform({tile + y * pitch, tile + (y + 1) * pitch, 1}, {pair_, pair_ + 1, 2}, across_.output,
@@ -73,7 +84,7 @@ class Fourier {
   }
 
   void forward_filter(const V* taps, Index pitch, Index rows, V* spectrum, Index point_step) const {
-    forward(taps, pitch, rows, spectrum, point_step, 1);
+    forward_tile(taps, pitch, rows, spectrum, point_step, 1);
   }
 
   // Column u of `count` tiles. Their products lie side by side, with points `point_step` apart.

@@ -45,6 +45,7 @@ struct LayerPlan {
   bool joined_taps;     // in place, a row of the kernel is one tap; padding at the sides needs a copy
   bool fused_product;   // few channels: the FFT's first pass makes the products as it needs them
   bool keep_spectra;    // transformed filters are stored, rather than remade by each task
+  bool stream_filters;  // Winograd transforms them in the midst of its products; see streamed.hpp
   Index columns;        // blocks in a panel
   Index wave;           // units
   Index strip, batch;   // tiles

@@ -23,9 +23,11 @@ struct Product {
   Index row_step, column_step;
   Index points = 1, site_point_step = 0, weight_point_step = 0, out_point_step = 0;
   Index shift = 0;  // added to every site
-  // Input that a later product needs, as `lines` cache lines for each k. By default, the next weights.
+  // What a later product needs: `lines` cache lines for each k or, with none, one run to walk through. By
+  // default, the next weights.
   Prefetch upcoming = {};
   Index lines = 0;
+  bool add = false;  // to what `out` holds
 };
 
 template <Operand Data, bool IsComplex, int Rows, int Columns, class T>
@@ -84,19 +86,23 @@ FC_INLINE void multiply_tile(const T* const* sites, Index shift, const Index* of
 template <Operand Data, bool IsComplex, int Columns, class T>
 FC_NOINLINE void multiply_bundle(const Product<T>& p, Index first, Index last, Vec<T>* out) {
   constexpr int kRows = rows_for(Columns);
+  // Memory delivers most if it is asked at an even pace.
+  const Index pace = ceil_div(Columns * kVectorBytes, ceil_div(p.rows, kRows));
+  Prefetch prefetch = p.upcoming;
   for (Index point = 0; point < p.points; ++point, out += p.out_point_step) {
     for (Index k = first; k < last; k += kChunk) {
       const Vec<T>* weights = p.weights + point * p.weight_point_step + k * Columns;
       const Index depth = min(kChunk, last - k);
-      Index row = 0, lines = p.lines ? p.lines : ceil_div(Columns * kVectorBytes, 64);
-      Prefetch prefetch = {reinterpret_cast<const char*>(weights + depth * Columns), Columns * kVectorBytes};
+      Index row = 0, lines = p.lines;
+      if (!p.upcoming.line) prefetch = {reinterpret_cast<const char*>(weights + kChunk * Columns), pace};
       if (p.lines) prefetch = {p.upcoming.line + k * p.upcoming.stride, p.upcoming.stride};
       const auto tile = [&](auto rows) FC_LAMBDA_INLINE {
         multiply_tile<Data, IsComplex, decltype(rows)::value, Columns>(
             p.sites + row, p.shift + point * p.site_point_step, p.offsets + k, depth, weights,
-            out + (row >> IsComplex) * p.row_step, p.row_step, p.column_step, k > first, prefetch);
+            out + (row >> IsComplex) * p.row_step, p.row_step, p.column_step, k > first || p.add, prefetch);
         row += rows;
-        prefetch = --lines > 0 ? Prefetch{prefetch.line + 64, prefetch.stride} : Prefetch{prefetch.line, 0};
+        prefetch.line += p.lines ? 64 * (lines > 1) : depth * prefetch.stride;
+        if (--lines == 0) prefetch.stride = 0;
       };
       // Eight rows left over are better as two fours than as six and two.
       while (p.rows - row >= kRows && p.rows - row != kRows + 2) tile(std::integral_constant<int, kRows>{});

@@ -3,7 +3,7 @@
 // product on, lanes hold filters.
 #include "kernels/layer/fourier.hpp"
 #include "kernels/layer/repair.hpp"
-#include "kernels/layer/winograd.hpp"
+#include "kernels/layer/streamed.hpp"
 
 namespace fastconv {
 namespace {
@@ -23,24 +23,30 @@ class TiledStage {
         planes_(call, round_up(plan_.tile[0], kParts), strip_inputs_, arena),
         points_(points(plan_)),
         slot_size_(round_up(most_strips_ * planes_.count, L)),
-        part_step_(odd_lines(plan_.strip * slot_size_ / L)),
+        blocked_(plan_.stream_filters && planes_.count % L == 0),
+        tile_step_(blocked_ ? L : slot_size_),
+        block_step_(blocked_ ? odd_lines(most_strips_ * plan_.strip) * L : L),
+        part_step_(odd_lines(blocked_ ? planes_.count / L * block_step_ / L : plan_.strip * slot_size_ / L)),
         plane_step_(odd_lines(ceil_div(kParts * points_, L)) * L),
-        product_step_(odd_lines(round_up(plan_.batch, 2) * plan_.columns * kParts)),
+        product_step_(odd_lines(round_up(plan_.batch, kFewTiles) * plan_.columns * kParts)),
         row_pitch_(odd_lines(strip_inputs_)),
         inputs_size_(plan_.fused_product ? plan_.strip * slot_size_ * plane_step_
                                          : points_ * kParts * part_step_ * L),
-        guard_(call, guarded_tiles(), most_strips_, arena) {
+        guard_(call, guarded_tiles(), most_strips_, arena),
+        streamed_(plan_, arena) {
     const bool fused = plan_.fused_product;
     spectrum_ = arena.take<V>(fused ? kParts * points_ : 0);
     own_spectra_ = arena.take<V>(plan_.keep_spectra ? 0 : spectra_size(plan_));
-    products_ = arena.take<V>(fused ? 0 : column_points(plan_) * product_step_);
+    products_ =
+        arena.take<V>(fused ? 0 : (plan_.stream_filters ? points_ : column_points(plan_)) * product_step_);
     spill_ =
         arena.take<V>(planes_.count > kChunk * kChunksInBundle ? column_points(plan_) * product_step_ : 0);
     middles_ = arena.take<V>(plan_.batch * plan_.columns * transform_.middle_size());
     rows_ = arena.take<V>(most_sums());
     sites_ = arena.take<const T*>(round_up(plan_.batch * kParts, 2));
     offsets_ = arena.take<Index>(planes_.count);
-    for (Index plane = 0; offsets_ && plane < planes_.count; ++plane) offsets_[plane] = plane;
+    for (Index plane = 0; offsets_ && plane < planes_.count; ++plane)
+      offsets_[plane] = plane / L * block_step_ + plane % L;
     // Last, so that ordinary data never touches the pages of the later passes.
     inputs_ = arena.take<T>((1 + guarded_tiles().later_passes) * inputs_size_);
     later_middles_ = arena.take<V>(plan_.strip * plan_.columns * transform_.middle_size());
@@ -75,6 +81,12 @@ class TiledStage {
         traits[column].floor[lane] = floor, traits[column].root[lane] = root;
       }
       ordinary[column] = 1 / traits[column].root / traits[column].root;
+    }
+    if (kParts == 1 && StreamedFilters<T>::suits(plan_)) {
+      for (Index z = 0; z < plan_.tile_depth && !plan_.stream_filters; ++z)
+        streamed_.transform(packed, planes_.count, panel.columns, ordinary, z, spectra + z * point_step,
+                            plan_.tile_depth * point_step);
+      return;
     }
     for (Index plane = 0; plane < planes_.count && !interrupted(); ++plane) {
       for (Index column = 0; column < panel.columns; ++column) {
@@ -141,6 +153,7 @@ class TiledStage {
  private:
   // Filter spectra are [point][plane][column][part], or [plane][point][part] for the fused product.
   static Index traits_offset(const LayerPlan& plan) {
+    if (plan.stream_filters) return 0;
     return plan.fused_product ? plane_count(plan) * odd_lines(kParts * points(plan))
                               : points(plan) * odd_lines(plane_count(plan) * plan.columns * kParts);
   }
@@ -165,18 +178,22 @@ class TiledStage {
     for (Index first = 0; first < total && !interrupted(); first += L) {
       const Index lanes = min(L, total - first);
       const auto [rows, width] = pass ? gather_limited(first, lanes, pass) : gather_screened(first, lanes);
-      for (Index tile = 0; tile * steps_[1] + plan_.tile[1] - steps_[1] < width; ++tile) {
-        const V* input = planes_.buffer + tile * steps_[1];
-        const Index slot = tile * slot_size_ + first;
-        if (plan_.fused_product) {
-          transform_.forward(input, planes_.pitch, rows, spectrum_, kParts, 1);
-          deinterleave<T>(spectrum_, kParts * points_, lanes,
-                          reinterpret_cast<char*>(inputs + slot * plane_step_), plane_step_ * sizeof(T),
-                          sizeof(T));
-        } else {
-          transform_.forward(input, planes_.pitch, rows, reinterpret_cast<V*>(inputs + slot),
-                             kParts * part_step_, part_step_);
-        }
+      const Index tiles = ceil_div(width - plan_.tile[1] + steps_[1], steps_[1]);
+      transform_.begin_strip(planes_.buffer, planes_.pitch, width);
+      if (!plan_.fused_product) {
+        transform_.forward({planes_.buffer, planes_.pitch, steps_[1]}, tiles, rows,
+                           {reinterpret_cast<V*>(inputs + (blocked_ ? slot(first / planes_.count, 0) +
+                                                                          offsets_[first % planes_.count]
+                                                                    : first)),
+                            kParts * part_step_, tile_step_ / L},
+                           part_step_);
+      }
+      for (Index tile = 0; plan_.fused_product && tile < tiles; ++tile) {
+        transform_.forward({planes_.buffer + tile * steps_[1], planes_.pitch, 0}, 1, rows,
+                           {spectrum_, kParts, 0}, 1);
+        deinterleave<T>(spectrum_, kParts * points_, lanes,
+                        reinterpret_cast<char*>(inputs + (tile * slot_size_ + first) * plane_step_),
+                        plane_step_ * sizeof(T), sizeof(T));
       }
     }
   }
@@ -194,7 +211,11 @@ class TiledStage {
     const auto gathered = planes_.gather(first, lanes);
     Screen<T> screen;
     for (Index y = 0; y < gathered.rows; ++y) screen.add(planes_.buffer + y * planes_.pitch, gathered.width);
-    for_each_lane(first, lanes, [&](Index lane, auto& verdict) { verdict.data.add(screen.lane(lane)); });
+    if (first % planes_.count + L <= planes_.count) {
+      guard_.verdict(strips_[first / planes_.count]).data.add(screen.all());
+    } else {
+      for_each_lane(first, lanes, [&](Index lane, auto& verdict) { verdict.data.add(screen.lane(lane)); });
+    }
     return gathered;
   }
 
@@ -212,10 +233,14 @@ class TiledStage {
     return gathered;
   }
 
+  Index slot(Index strip, Index tile) const {
+    return tile * tile_step_ + strip * (blocked_ ? plan_.strip * L : planes_.count);
+  }
+
   const T** list_sites(const Strip& strip, Index tiles, Index pass, const T** site) const {
     const T* inputs = inputs_ + pass * inputs_size_;
     for (Index tile = 0; tile < tiles; ++tile) {
-      const Index slot = tile * slot_size_ + (&strip - strips_) * planes_.count;
+      const Index slot = this->slot(&strip - strips_, tile);
       *site++ = inputs + (plan_.fused_product ? slot * plane_step_ : slot);
       if (kParts == 2 && !plan_.fused_product) *site++ = inputs + slot + part_step_ * L;
     }
@@ -280,6 +305,17 @@ class TiledStage {
                        .site_point_step = site_step,
                        .weight_point_step = weight_step,
                        .out_point_step = product_step_};
+    if (kParts == 1 && plan_.stream_filters) {
+      V factors[kMaxColumns];
+      for (Index column = 0; column < columns_; ++column)
+        factors[column] = 1 / traits_[column].root / traits_[column].root;
+      product.weights = packed_;
+      streamed_.multiply_all(product, has_scales_ ? factors : nullptr);
+      for (Index u = 0; u < Transform::columns(plan_); ++u)
+        transform_.inverse_columns(products_ + u * height * product_step_, product_step_, tiles * columns_, u,
+                                   middles);
+      return;
+    }
     for (Index u = 0; u < Transform::columns(plan_) && !interrupted(); ++u) {
       multiply<Operand::scalar, kParts == 2>(product);
       transform_.inverse_columns(products_, product_step_, tiles * columns_, u, middles);
@@ -293,8 +329,11 @@ class TiledStage {
   const Index most_strips_, strip_inputs_;
   const Transform transform_;
   Planes<T> planes_;
-  const Index points_, slot_size_, part_step_, plane_step_, product_step_, row_pitch_, inputs_size_;
+  const Index points_, slot_size_;
+  const bool blocked_;
+  const Index tile_step_, block_step_, part_step_, plane_step_, product_step_, row_pitch_, inputs_size_;
   StripGuard<T> guard_;
+  const StreamedFilters<T> streamed_;
   T* inputs_;
   V *spectrum_, *own_spectra_, *products_, *spill_, *middles_, *later_middles_, *rows_;
   const T** sites_;

@@ -29,24 +29,30 @@ FC_INLINE void winograd_input(V (&d)[N]) {
   }
 }
 
-// Taps from `kernel` on are zero.
-template <int N, class V>
-FC_INLINE void winograd_filter(V (&g)[N], V last_tap) {
-  using T = Element<V>;
+// What a filter's value at each of the six points is multiplied by.
+constexpr double kInnerFactor = 0.5 / (kInner * kInner * (kInner * kInner - kOuter * kOuter)),
+                 kOuterFactor = 0.5 / (kOuter * kOuter * (kOuter * kOuter - kInner * kInner));
+constexpr double kPointFactors[] = {
+    1 / (kInner * kInner * kOuter * kOuter), kInnerFactor, kInnerFactor, kOuterFactor, kOuterFactor, 1};
+
+// The taps are in the first places.
+template <int Taps, class T, int N, class V>
+FC_INLINE void winograd_filter(V (&g)[N]) {
+  const V last_tap = g[Taps - 1];
   if constexpr (N == 4) {
-    const V even = (g[0] + g[2]) * T(0.5), odd = g[1] * T(0.5);
+    const V even = (Taps > 2 ? g[0] + g[2] : g[0]) * T(0.5), odd = g[1] * T(0.5);
     g[0] = -g[0], g[1] = even + odd, g[2] = even - odd, g[3] = last_tap;
   } else if constexpr (N == 6) {
-    constexpr double aa = kInner * kInner, bb = kOuter * kOuter;
-    const auto pair = [&](double point, double scale, V& plus, V& minus) FC_LAMBDA_INLINE {
+    const auto pair = [&](double point, double factor, V& plus, V& minus) FC_LAMBDA_INLINE {
       const T square = T(point * point);
-      const V even = ((g[4] * square + g[2]) * square + g[0]) * T(scale), odd = g[3] * square + g[1];
-      plus = even + odd * T(point * scale), minus = even - odd * T(point * scale);
+      const V high = Taps > 4 ? g[4] * square + g[2] : g[2], odd = Taps > 3 ? g[3] * square + g[1] : g[1];
+      const V even = (Taps > 2 ? high * square + g[0] : g[0]) * T(factor);
+      plus = even + odd * T(point * factor), minus = even - odd * T(point * factor);
     };
     V r[4];
-    pair(kInner, 0.5 / (aa * (aa - bb)), r[0], r[1]);
-    pair(kOuter, 0.5 / (bb * (bb - aa)), r[2], r[3]);
-    g[0] *= T(1 / (aa * bb)), g[1] = r[0], g[2] = r[1], g[3] = r[2], g[4] = r[3], g[5] = last_tap;
+    pair(kInner, kInnerFactor, r[0], r[1]);
+    pair(kOuter, kOuterFactor, r[2], r[3]);
+    g[0] *= T(kPointFactors[0]), g[1] = r[0], g[2] = r[1], g[3] = r[2], g[4] = r[3], g[5] = last_tap;
   }
 }
 
@@ -67,13 +73,6 @@ FC_INLINE void winograd_output(V (&m)[N]) {
   if constexpr (N > 1) m[M - 1] += m[N - 1];
 }
 
-// Lines of vectors: element j of line i is at data[i * next + j * step].
-template <class V>
-struct Lines {
-  V* data;
-  Index step, next;
-};
-
 enum class Pass { input, filter, output };
 
 template <Pass Which, int N, int M, class V>
@@ -86,7 +85,7 @@ FC_NOINLINE void winograd_lines(const Lines<const V>& from, const Lines<V>& to, 
     for (int j = 0; j < N; ++j)
       x[j] = Which == Pass::filter && j > N - M ? V{} : in_register(source.data[j * source.step]);
     if constexpr (Which == Pass::input) winograd_input(x);
-    if constexpr (Which == Pass::filter) winograd_filter(x, x[N - M]);
+    if constexpr (Which == Pass::filter) winograd_filter<N - M + 1, Element<V>>(x);
     if constexpr (Which == Pass::output) winograd_output<M>(x);
     FC_UNROLL
     for (int j = 0; j < (Which == Pass::output ? M : N); ++j) target.data[j * target.step] = x[j];
@@ -200,13 +199,42 @@ class Winograd {
   Index middle_size() const { return deep_.outputs * slice_size() + 1; }
   T filter_scale() const { return 1; }
 
-  void forward(const V* tile, Index pitch, Index, V* spectrum, Index point_step, Index) const {
-    transform(&WinogradAxis<V>::input, tile, pitch, {deep_.size, down_.size}, spectrum, point_step);
+  // The passes that neighbouring tiles share, in place.
+  void begin_strip(V* strip, Index pitch, Index width) const {
+    const Index slice_step = down_.size * pitch;
+    for (V* row = strip; deep_.size > 1 && row < strip + slice_step; row += pitch)
+      deep_.input({row, slice_step, 1}, {row, slice_step, 1}, width);
+    for (V* slice = strip; down_.size > 1 && slice < strip + deep_.size * slice_step; slice += slice_step)
+      down_.input({slice, pitch, 1}, {slice, pitch, 1}, width);
+  }
+
+  void forward(const Lines<const V>& tiles, Index count, Index, const Lines<V>& spectra, Index) const {
+    const Index column_step = deep_.size * down_.size * spectra.step;
+    if (count == 1 && deep_.size == 1)
+      return across_.input({tiles.data, 1, tiles.step}, {spectra.data, column_step, spectra.step},
+                           down_.size);
+    const V* row = tiles.data;
+    for (Index z = 0; z < deep_.size; ++z) {
+      for (Index y = 0; y < down_.size; ++y, row += tiles.step) {
+        across_.input({row, 1, tiles.next},
+                      {spectra.data + (y * deep_.size + z) * spectra.step, column_step, spectra.next}, count);
+      }
+    }
   }
 
   void forward_filter(const V* taps, Index pitch, Index rows, V* spectrum, Index point_step) const {
-    transform(&WinogradAxis<V>::filter, taps, pitch, {deep_.size - deep_.outputs + 1, rows}, spectrum,
-              point_step);
+    constexpr Index kArea = kLargest * kLargest;
+    V half[kArea], slices[kLargest * kArea];
+    const bool flat = deep_.size == 1;
+    const Index step = flat ? point_step : 1;
+    for (Index z = 0; z <= deep_.size - deep_.outputs; ++z, taps += down_.size * pitch) {
+      across_.filter({taps, 1, pitch}, {half, kLargest, 1}, rows);
+      down_.filter({half, 1, kLargest}, {flat ? spectrum : slices + z * kArea, step, down_.size * step},
+                   across_.size);
+    }
+    if (!flat)
+      deep_.filter({slices, kArea, 1}, {spectrum, point_step, deep_.size * point_step},
+                   down_.size * across_.size);
   }
 
   void inverse_columns(V* products, Index point_step, Index count, Index u, V* middle) const {
@@ -232,22 +260,6 @@ class Winograd {
   }
 
  private:
-  void transform(typename WinogradAxis<V>::Function WinogradAxis<V>::* pass, const V* tile, Index pitch,
-                 const Index (&used)[2], V* spectrum, Index point_step) const {
-    constexpr Index kArea = kLargest * kLargest;
-    V half[kArea], slices[kLargest * kArea];
-    const bool flat = deep_.size == 1;
-    const Index step = flat ? point_step : 1;
-    for (Index z = 0; z < used[0]; ++z, tile += down_.size * pitch) {
-      (across_.*pass)({tile, 1, pitch}, {half, kLargest, 1}, used[1]);
-      (down_.*pass)({half, 1, kLargest}, {flat ? spectrum : slices + z * kArea, step, down_.size * step},
-                    across_.size);
-    }
-    if (!flat)
-      (deep_.*pass)({slices, kArea, 1}, {spectrum, point_step, deep_.size * point_step},
-                    down_.size * across_.size);
-  }
-
   const WinogradAxis<V> deep_, down_, across_;
 };
 

@@ -69,6 +69,13 @@ FC_INLINE Index strip_depth(const LayerPlan& plan) {
 template <class T>
 using Sums = VectorRows<T>;
 
+// Lines of vectors: element j of line i is at data[i * next + j * step].
+template <class V>
+struct Lines {
+  V* data;
+  Index step, next;
+};
+
 constexpr Index kMostFusedPlanes = 8;
 
 // The products of some tiles with one block of filters, summed over few planes, for a transform to make

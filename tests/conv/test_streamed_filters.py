@@ -1,0 +1,59 @@
+"""Winograd with filters that are transformed as they are multiplied."""
+
+from dataclasses import replace
+
+import numpy as np
+import plans
+import pytest
+import reference
+import uneven
+
+import fastconv as fc
+from fastconv._core import machine
+
+SHAPES = {  # the input, and the number of filters
+    "few tiles": ((1, 144, 7, 7), 40),
+    "few tiles, a ragged vector": ((1, 75, 3, 10), 19),
+    "one tile": ((1, 32, 4, 3), 33),
+    "several batches": ((3, 80, 19, 23), 53),
+    "ragged": ((2, 67, 9, 14), 70),
+    "volume": ((1, 80, 5, 6, 9), 35),
+    "ragged volume": ((2, 21, 7, 4, 5), 20),
+}
+
+
+def streams(candidate):
+    return candidate.build.args[1].stream_filters
+
+
+@pytest.fixture
+def small_cache(isa, monkeypatch):
+    """Only filters that overflow L2 are streamed."""
+    monkeypatch.setattr(machine, "active", replace(machine.active, l2_bytes=1 << 10))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("seed", range(len(uneven.KINDS)))
+def test_each_output_is_as_good_as_its_window(small_cache, name, seed):
+    rng, (shape, filters), dtype = np.random.default_rng(seed), SHAPES[name], "ffd"[seed % 3]
+    axes, kind = len(shape) - 2, uneven.KINDS[seed]
+    x, weight = kind(rng, shape, axes).astype(dtype), rng.uniform(1, 1.1, (filters, shape[1], *[3] * axes))
+    weight *= rng.choice([-1, 1], weight.shape)
+    weight[0] *= 1e-20 if seed % 4 == 3 else 1
+    options = {"padding": 1, "layout": "NHWC" if seed % 2 else "NCHW"}
+    x, weight = np.moveaxis(x, 1, -1).copy() if seed % 2 else x, weight.astype(dtype)
+    result = plans.run_any_plan(x, weight, None, rng, accept=streams, algorithm="winograd", **options)
+    reference.assert_local(result, x, weight, None, **options)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-30])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_deep_bank_on_a_small_map_keeps_only_its_taps(isa, scale, groups):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, 520 * groups, 7, 7), "f")
+    weight = rng.standard_normal((528, 520, 3, 3), "f") * np.float32(scale)
+    bank = fc.FilterBank(weight, padding=1, groups=groups, algorithm="winograd")
+    if machine.active.registers >= 32:
+        assert bank.explain(x.shape).filter_bytes < 1.1 * weight.nbytes
+    reference.assert_local(result := bank(x, workers=1), x, weight, padding=1, groups=groups)
+    np.testing.assert_array_equal(bank(x, workers=3), result)
