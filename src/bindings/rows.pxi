@@ -21,7 +21,7 @@ cdef extern from "kernels/rows/interface.hpp" namespace "fastconv" nogil:
         RowProblem problem
         Summation summation
         Index block[4]
-        Index tile_rows, pixel
+        Index tile_rows, pixel, channels_at_once
         bint along_row, one_line
 
     cdef struct SpectralRows:
@@ -91,10 +91,14 @@ cdef class RowKernel:
 cdef class DirectRowKernel(RowKernel):
     cdef DirectRows plan
 
-    def __init__(self, problem, *, Summation summation, block, Index tile_rows, bint along_row, bint one_line, **common):
+    def __init__(
+        self, problem, *, Summation summation, block, Index tile_rows, bint along_row, bint one_line,
+        Index channels_at_once, **common
+    ):
         super().__init__(problem, **common)
         self.plan.summation, self.plan.pixel, self.plan.one_line = summation, problem.pixel, one_line
         self.plan.block, self.plan.tile_rows, self.plan.along_row = block, tile_rows, along_row
+        self.plan.channels_at_once = channels_at_once
 
     cdef Status run(self, const RowProblem& problem) noexcept nogil:
         cdef DirectRows plan = self.plan

@@ -16,6 +16,9 @@ _TILE_VECTORS = 6
 _ROW_BYTES = 16 << 10  # whole rows stream from memory much faster than pieces of them
 _SMALL_TASK_CYCLES = 2000  # several images share a block only below this: one at a time streams better
 _TASK_CYCLES = 4e6  # keeps threads evenly loaded, and Ctrl-C prompt
+_STREAMS, _STRETCH_BYTES = 16, 8 << 10  # that the processor's own prefetching follows well
+_MOST_FILTERS_IN_PLACE = 16
+_LONGEST_CHAIN = 64  # of additions, within the accuracy contract
 
 
 class _Blocks:
@@ -91,6 +94,20 @@ class _Blocks:
         return even_part(images, int(together)), planes, tall, across
 
 
+def _channels_at_once(problem: Problem, summation: Summation) -> int:
+    """A pointwise layer with few filters takes longer to copy its input than to sum it where it lies."""
+    channels, filters = problem.channels // problem.groups, problem.filters // problem.groups
+    suits = (
+        summation == Summation.fastest
+        and problem.arithmetic.kind == "f"
+        and not problem.channels_last
+        and problem.sizes[-1] >= _TILE_VECTORS * problem.lanes
+        and filters <= _MOST_FILTERS_IN_PLACE
+        and 1 < channels <= 64 * _LONGEST_CHAIN
+    )
+    return max(_STREAMS, ceil_div(channels, _LONGEST_CHAIN)) if suits else 0
+
+
 def plan_direct(problem: Problem, summation: Summation = Summation.fastest) -> PricedKernel:
     one_line = (
         len(problem.windows) > 1
@@ -105,7 +122,15 @@ def plan_direct(problem: Problem, summation: Summation = Summation.fastest) -> P
     small, large = machine.l1_bytes // 2, machine.l2_bytes * 3 // 8
     block: tuple[int, ...] = blocks.whole
     cost, size = blocks.price(block)
-    if size > small:
+    if at_once := one_line and _channels_at_once(problem, summation):
+        block = 1, 1, 1, even_part(block[3], _STRETCH_BYTES // problem.arithmetic.itemsize, blocks.lanes)
+        tiles = ceil_div(problem.filters // problem.groups, machine.tile_columns)
+        each = max(0.6 * problem.filters / problem.groups, 1.2 * tiles) * (1 + 3 / at_once)
+        cost, size = (
+            blocks.channels * (each / blocks.lanes + 12 * tiles / block[3]),
+            _STRETCH_BYTES * machine.tile_columns,
+        )
+    elif size > small:
 
         def weighed(option: tuple[int, ...]) -> tuple[float, float, int, tuple[int, ...]]:
             cost, size = blocks.price(option)
@@ -126,6 +151,7 @@ def plan_direct(problem: Problem, summation: Summation = Summation.fastest) -> P
         tile_rows=blocks.tile_rows,
         along_row=blocks.along_row,
         one_line=one_line,
+        channels_at_once=at_once,
         inputs_per_thread=problem.inputs_per_thread(cycles),
         cached_bytes=machine.l2_bytes,
     )

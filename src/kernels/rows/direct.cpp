@@ -39,7 +39,8 @@ class Direct {
       : plan_(fitted(plan, L)),
         problem_(plan_.problem),
         out_(problem_.out),
-        layout_(plan_, L),
+        in_place_(reads_in_place()),
+        layout_(plan_, L, in_place_),
         program_(plan_, layout_),
         staged_(!stores_in_place()) {
     for (int a = 0; a < 4; ++a) blocks_[a] = ceil_div(out_.shape[kOutAxis[a]], plan_.block[a]);
@@ -81,7 +82,21 @@ class Direct {
     T* packed;
     Slot* slots;
     char* staging;
+    Sums<T>* unfinished;
   };
+
+  // A block's last vector then overlaps the one before it, so it must have a whole one.
+  bool reads_in_place() const {
+    const Array& x = problem_.x;
+    const Index last = (out_.shape[4] - 1) % max<Index>(plan_.block[3], 1) + 1;
+    const bool aligned = (reinterpret_cast<std::uintptr_t>(x.data) | x.strides[0] | x.strides[1] |
+                          x.strides[2] | x.strides[3]) %
+                             sizeof(T) ==
+                         0;
+    return plan_.channels_at_once && holds<T>(x) && x.strides[4] == sizeof(T) && aligned && last >= L;
+  }
+
+  Index packed_size() const { return in_place_ ? 0 : problem_.weight.shape[1] * layout_.channel; }
 
   bool stores_in_place() const {
     const bool same_bits = std::is_integral_v<T> && out_.itemsize == sizeof(T) && out_.dtype < DType::f32;
@@ -96,14 +111,15 @@ class Direct {
   }
 
   Buffers buffers(Arena& arena) const {
-    T* packed = arena.take<T>(problem_.weight.shape[1] * layout_.channel + L);
+    T* packed = arena.take<T>(packed_size() + L);
     const Index* block = plan_.block;
     const Index most_slots =
         block[0] * block[1] * ceil_div(block[2], layout_.slot_height) * ceil_div(block[3], L);
     // Shifted so that the first sample of each row is aligned, since packing stores those.
     const Index shift = -problem_.windows[2].before & (L - 1);
     return {packed ? packed + shift : nullptr, arena.take<Slot>(most_slots + kTileVectors),
-            arena.take<char>(staged_ ? program_.filters * target_strides_[1] : 0)};
+            arena.take<char>(staged_ ? program_.filters * target_strides_[1] : 0),
+            arena.take<Sums<T>>(plan_.channels_at_once ? ceil_div(most_slots, kTileVectors) : 0)};
   }
 
   Block locate(Index task) const {
@@ -122,12 +138,12 @@ class Direct {
     const Buffers own = buffers(arena);
     const Block block = locate(task);
     // This zeroes the borders, and keeps slow subnormal numbers out of the lanes past the edge.
-    if (worker.holds < 0) fill_run(own.packed, problem_.weight.shape[1] * layout_.channel, T(0));
+    if (worker.holds < 0) fill_run(own.packed, packed_size(), T(0));
     Index clipped_axes = 0;
     for (int a = 0; a < 4; ++a) clipped_axes |= (block.size[a] < plan_.block[a]) << a;
     if (worker.holds != clipped_axes) list_slots(block.size, own.slots);
     worker.holds = clipped_axes;
-    pack_block(block, own.packed);
+    if (!in_place_) pack_block(block, own.packed);
     for (Index tile = 0; tile < program_.tiles; ++tile) filter(block, tile, own);
   }
 
@@ -138,6 +154,7 @@ class Direct {
           const Index packed = n * layout_.image + z * layout_.plane + y * layout_.row;
           const Index target = n * target_strides_[0] + z * target_strides_[2] + y * target_strides_[3];
           for (Index x = 0; x < size[3];) {
+            if (in_place_) x = min(x, size[3] - L);
             // What is left at the end of a row takes a slot for each vector.
             const Index rows = !plan_.along_row                    ? min(program_.rows, size[2] - y)
                                : x + layout_.slot_width <= size[3] ? program_.rows
@@ -197,6 +214,23 @@ class Direct {
     return inside(across.samples(0, block.start[3], block.size[3]), problem_.x.shape[4]);
   }
 
+  const T* input_of(const Block& block) const {
+    const Index *at = block.start, channel = block.group * problem_.weight.shape[1];
+    return reinterpret_cast<const T*>(address_of(problem_.x, at[0], channel, at[1], at[2], at[3]));
+  }
+
+  // The processor prefetches only a few streams at once, and each channel is one.
+  void sweep_by_channels(Sweep<T> sweep, Sums<T>* unfinished) const {
+    for (Index left = problem_.weight.shape[1], count; left > 0; left -= count) {
+      count = min(left, plan_.channels_at_once);
+      const Segment segments[2] = {{Segment::columns(0, sweep.columns), std::int32_t(count)},
+                                   {Segment::kEnd, 0}};
+      sweep.segments = segments, sweep.unfinished = count < left ? unfinished : nullptr;
+      run_sweep<T, true>(sweep);
+      sweep.offsets += count, sweep.weights += count * kMaxColumns, sweep.earlier = unfinished;
+    }
+  }
+
   void filter(const Block& block, Index tile, const Buffers& own) const {
     const Index group_filters = out_.shape[1] / problem_.groups;
     const Index first = block.group * group_filters + tile * program_.filters;
@@ -205,8 +239,9 @@ class Direct {
     Sums<T> spare[2];
     Sweep<T> sweep = {program_,
                       program_.segments(tile),
+                      program_.offsets,
                       program_.weights(block.group, tile),
-                      own.packed,
+                      in_place_ ? input_of(block) : own.packed,
                       own.slots,
                       slot_count(block.size),
                       spare,
@@ -223,8 +258,12 @@ class Direct {
     sweep.data = data_in(block);
     if (tile == 0) sweep.next_input = following_input(block);
     constexpr bool kAlwaysFused = !std::is_same_v<T, double>;
-    plan_.summation == Summation::fastest ? sweep_block<true>(sweep, layout_.row)
-                                          : sweep_block<kAlwaysFused>(sweep, layout_.row);
+    if (plan_.channels_at_once) {
+      sweep_by_channels(sweep, own.unfinished);
+    } else {
+      plan_.summation == Summation::fastest ? sweep_block<true>(sweep, layout_.row)
+                                            : sweep_block<kAlwaysFused>(sweep, layout_.row);
+    }
     if (staged_) unstage(block.size, count, own.staging, corner);
   }
 
@@ -248,6 +287,7 @@ class Direct {
   const DirectRows plan_;
   const RowProblem& problem_;
   const Array& out_;
+  const bool in_place_;
   const PackedLayout layout_;
   Program<T> program_;
   const bool staged_;  // whether sums pass through a buffer, to be cast or scattered

@@ -31,6 +31,8 @@ struct DirectRows {
   bool along_row;   // those "rows" are neighbouring vectors of one row, as the kernel has a single row
   bool one_line;    // the windows are points, and the blocks are for an image whose rows are joined
   Index pixel;      // see Source
+  // Unless zero, a block is a long stretch of that line, and its sums take so many channels at a time.
+  Index channels_at_once;
 };
 
 // Strides and dilations are one, and the fill is zero. Nothing is written unless the weights are finite.

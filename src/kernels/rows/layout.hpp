@@ -7,9 +7,10 @@
 namespace fastconv {
 namespace {
 
-// (channel, image, depth, height, width), with pitches in elements.
+// (channel, image, depth, height, width), with pitches in elements. In place, it is one line of the input
+// itself.
 struct PackedLayout {
-  PackedLayout(const DirectRows& plan, Index lanes)
+  PackedLayout(const DirectRows& plan, Index lanes, bool in_place)
       : slot_height(plan.along_row ? 1 : plan.tile_rows),
         slot_width(plan.along_row ? plan.tile_rows * lanes : lanes) {
     const Index outputs[3] = {plan.block[1], round_up(plan.block[2], slot_height),
@@ -20,6 +21,7 @@ struct PackedLayout {
     plane = row * axes[1].size();
     image = plane * axes[0].size();
     channel = (image * plan.block[0] / lanes | 1) * lanes;  // odd, to spread channels over the cache's sets
+    if (in_place) channel = plan.problem.x.strides[1] / plan.problem.x.itemsize;
   }
 
   const Index slot_height, slot_width;  // the outputs that share their loads

@@ -30,6 +30,7 @@ template <class T>
 struct Sweep {
   const Program<T>& program;
   const Segment* segments;
+  const Index* offsets;
   const T *weights, *packed;
   const Slot* slots;
   Index slot_count;
@@ -42,6 +43,8 @@ struct Sweep {
   Stream next_input;
   bool narrows;  // whether float64 sums are stored as float32
   Inside data;   // if not empty, the packed block holds only zeros outside it, and the offsets ascend
+  // Unless null, each tile's sums of the terms before these, and where they go until later terms are added.
+  Sums<T>*earlier, *unfinished;
 };
 
 template <class Body>
@@ -152,7 +155,7 @@ FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
         sweep.data.first - kLanes<T> - slots[min<Index>(kTileVectors, end - slots) - 1].packed;
     const Index last_offset = sweep.data.last - slots[0].packed;
     Chunks<T> chunks(sweep.spare);
-    for (Cursor<T> at = {sweep.segments, program.offsets, sweep.weights};;) {
+    for (Cursor<T> at = {sweep.segments, sweep.offsets, sweep.weights};;) {
       if (Fused && skips && at.segment->kind >= 0 &&
           (at.offsets[0] >= last_offset || at.offsets[at.segment->count - 1] < first_offset)) {
         at.advance();
@@ -170,6 +173,21 @@ FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
     }
     if constexpr (Fused && std::is_floating_point_v<T>) {
       chunks.add_to(sums);
+      const Index tile = (slots - sweep.slots) / kTileVectors;
+      const auto for_each_column = [&](auto body) FC_LAMBDA_INLINE {
+        FC_UNROLL
+        for (int c = 0; c < kMaxColumns; ++c) {
+          FC_UNROLL
+          for (int r = 0; r < kTileVectors; ++r)
+            if (c < sweep.columns) body(r, c);
+        }
+      };
+      if (sweep.earlier)
+        for_each_column([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += sweep.earlier[tile][r][c]; });
+      if (sweep.unfinished) {
+        for_each_column([&](int r, int c) FC_LAMBDA_INLINE { sweep.unfinished[tile][r][c] = sums[r][c]; });
+        continue;
+      }
       for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] += sweep.bias[c]; });
       if (sweep.activation == kActivation<Relu>) {
         for_each_sum([&](int r, int c) FC_LAMBDA_INLINE { sums[r][c] = Relu::apply(sums[r][c], Vec<T>{}); });
