@@ -72,6 +72,7 @@ def are_plain(values: tuple[object, ...]) -> bool: ...
 def filter_polyphase(
     x: object, taps: object, out: object, rate: object, *, isa: Isa, boundary: int, threads: int
 ) -> None: ...
+def data_address(array: object) -> int: ...
 def memory_order(array: object) -> list[int]: ...
 
 EACH_AXIS: object
@@ -174,11 +175,6 @@ class TapKernel(OrderKernel):
         self, shape: object, flags: bytes | None, before: object, rank: int, boundary: int, isa: Isa
     ) -> None: ...
 
-class ChannelOperation(enum.IntEnum):
-    filter = 0
-    largest = 1
-    mean = 2
-
 class ChannelGradientKernel:
     def __init__(self, isa: Isa, **plan: object) -> None: ...
     def run(
@@ -186,7 +182,7 @@ class ChannelGradientKernel:
         x: object,
         dy: object,
         dx: object,
-        factors: object,
+        weight: object,
         sums: object,
         first_slice: int,
         slices: int,
@@ -194,8 +190,10 @@ class ChannelGradientKernel:
     ) -> None: ...
 
 class UnpoolingKernel:
-    def __init__(self, isa: Isa, strips: object, permutations: object, /, **plan: object) -> None: ...
-    def run(self, x: object, dy: object, dx: object, divisors: object, threads: int) -> None: ...
+    def __init__(
+        self, isa: Isa, by_strips: bool, threads: int, divisors: object, /, **plan: object
+    ) -> None: ...
+    def run(self, x: object, dy: object, dx: object) -> None: ...
 
 class FilterGradientKernel:
     def __init__(self, isa: Isa, **plan: object) -> None: ...

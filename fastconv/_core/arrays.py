@@ -66,7 +66,7 @@ def check_result_size(shape: Shape, dtype: np.dtype) -> None:
 
 def aligned_empty(shape: Shape, dtype: np.dtype, alignment: int = _CACHE_LINE) -> np.ndarray:
     memory = np.empty(math.prod(shape) * dtype.itemsize + 2 * alignment, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % alignment)
+    return np.ndarray(shape, dtype, memory, -kernels.data_address(memory) % alignment)
 
 
 def empty_result(shape: Shape, dtype: np.dtype, threads: int = 1) -> np.ndarray:

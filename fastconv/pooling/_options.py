@@ -29,6 +29,16 @@ class Pooling:
             tuple(map(Window.padded_to_same, self.windows, sizes)), False, self.channels_last, False
         )
 
+    def each_axis(self) -> list[Pooling]:
+        """For each axis, a pool along it alone."""
+        points = (POINT,) * (len(self.windows) - 1)
+        return [
+            _interned(
+                (*points[:axis], window, *points[axis:]), self.ceil_mode, self.channels_last, self._same
+            )
+            for axis, window in enumerate(self.windows)
+        ]
+
     def spatial(self, rank: int) -> range:
         """The axes that are pooled."""
         stop = rank - (self.channels_last and rank > len(self.windows))

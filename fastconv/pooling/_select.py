@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 
 import numpy as np
 
@@ -36,10 +37,19 @@ class Selector:
             return dense(array, self.dtype)
         return dense(array.transpose(self.order), self.dtype).transpose(self.back)
 
+    def is_dense(self, shape: Shape, strides: Shape, dtype: np.dtype) -> bool:
+        """Whether such an array is already stored so."""
+        step = self.dtype.itemsize
+        for axis in reversed(self.order or range(len(shape))):
+            if shape[axis] > 1 and strides[axis] != step:
+                return False
+            step *= shape[axis]
+        return dtype == self.dtype
+
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         if self.order is None:
             return empty_result(shape, dtype)
-        return empty_result(tuple(shape[axis] for axis in self.order), dtype).transpose(self.back)
+        return empty_result(itemgetter(*self.order)(shape), dtype).transpose(self.back)
 
     def run(
         self,

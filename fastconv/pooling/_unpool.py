@@ -1,149 +1,205 @@
-"""Plans the two kernels that are made for the gradients of small windows. Their arrays are dense."""
+"""Plans the two kernels that are made for the gradients of pooling. Their arrays are dense.
+
+Both cut the padded input into cells, one stride on a side. The windows that read a cell are its covers.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from fastconv._core.arrays import Shape
-from fastconv._core.channel_gradient import Operation, plan_by_channels
 from fastconv._core.dtypes import kernel_type
 from fastconv._core.extension import kernels
-from fastconv._core.window import Window, ceil_div, even_part
-from fastconv.pooling._options import PLANS_KEPT, Pooling
-from fastconv.pooling._select import Selector
+from fastconv._core.machine import Machine
+from fastconv._core.window import POINT, Window, ceil_div, even_part
 
-# Takes x (None for means), dy, dx, the divisors (None for maxima) and the threads.
-Unpool = Callable[[np.ndarray | None, np.ndarray, np.ndarray, np.ndarray | None, int], None]
-
-_LONGEST_SIDE, _MOST_ROWS = 5, 36  # what the kernel for strips has room for: a window, and rows of them
-_MOST_STRIPS = 1024
+_MOST_COVERS = 32  # along an axis
+_LONGEST = 1 << 11  # of a span or a stride
+_TASK_CYCLES = 10**6
+_LANES = 16  # the most that a kernel loads at once
 
 
-@lru_cache(64)
-def _strips(
-    window: Window, size: int, outputs: int, channels: int, lanes: int, words: int
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Cuts a row into strips, each with every window that reads the columns that it writes.
+class Maps(NamedTuple):
+    """Dense (plane, row, column, channel) arrays, before and after pooling."""
 
-    Returns the kernel's strips, and for each a permutation for every tap and for every window over a column.
-    A lane is as wide as so many `words`.
-    """
-    kernel, stride, _, before, _ = window
-    pixels, most_windows = lanes // channels, (lanes - 1) // channels  # the last lane's share stays zero
-    rows: list[tuple[int, ...]] = []
-    done = 0
-    while done < size:
-        first = min(max(ceil_div(done + before - kernel + 1, stride), 0), outputs)
-        left = min(max(first * stride - before, 0), done)
-        fitting = outputs if left + pixels >= size else (left + pixels + before - kernel) // stride + 1
-        last = min(fitting, outputs, first + most_windows)
-        right = min(left + pixels, size)
-        end = right if last == outputs else min(last * stride - before, right)
-        if (end < size and 3 * (end - done) * channels < lanes) or end <= done or len(rows) == _MOST_STRIPS:
-            return None
-        rows.append((left, right - left, end - left, first, last - first))
-        done = end
-    left, inputs, _, first, windows = (table := np.array(rows, np.int64)).T[:, :, None, None]
-    pixel, channel = np.divmod(np.arange(lanes), channels)
-    # A tap over the padding repeats the nearest column, which changes no maximum.
-    taps = np.clip((first + pixel) * stride - before + np.arange(kernel)[:, None] - left, 0, inputs - 1)
-    column = left + pixel + before
-    over = column // stride - np.arange(ceil_div(kernel, stride))[:, None]
-    reads = (over >= first) & (over < first + windows) & (column < over * stride + kernel)
-    sources = np.hstack(
-        [taps * channels + channel, np.where(reads, (over - first) * channels + channel, lanes - 1)]
+    planes: int
+    channels: int
+    sizes: Shape
+    outputs: Shape
+    windows: tuple[Window, ...]
+    dtype: np.dtype
+    divisors: tuple[np.ndarray, ...] | None  # of means: for each row and for each column, to be multiplied
+
+
+class _Method(NamedTuple):
+    cycles: float
+    by_strips: bool
+    scatters: bool
+    band_planes: int
+    band_rows: int
+    windows_per_step: int
+    ahead: int
+
+
+def covers(window: Window) -> int:
+    return ceil_div(window.span, window.stride)
+
+
+def _is_common(maps: Maps) -> bool:
+    """Whether the kernels have code for just this window."""
+    down, across = (window[:3] for window in maps.windows)
+    return down == across and down in ((2, 2, 1), (3, 2, 1), (3, 1, 1))
+
+
+def _cells(maps: Maps) -> list[int]:
+    return [ceil_div(size + w.before, w.stride) for w, size in zip(maps.windows, maps.sizes, strict=True)]
+
+
+def _tasks(cycles: float, machine: Machine, threads: int) -> int:
+    """Each element adds its shares in one order however the rows are cut, so this may follow the threads."""
+    useful = min(threads, machine.threads_worth(2 * cycles))
+    return max(
+        1 if useful == 1 else min(4 * useful, machine.threads_worth(2 * cycles)), int(cycles / _TASK_CYCLES)
     )
-    return table * channels, (sources[..., None] * words + np.arange(words)).astype(np.int32)
 
 
-def _by_strips(batch: Shape, pooled: Shape, windows: tuple[Window, ...], selector: Selector) -> Unpool | None:
-    (planes, channels, height, width), (down, across) = batch, windows
-    machine, itemsize = selector.machine, selector.dtype.itemsize
-    lanes = machine.vector_bytes // itemsize
-    small = all(w.stride <= w.kernel == w.span <= _LONGEST_SIDE for w in windows)
-    # Narrower vectors have no quick permutation.
-    if not small or machine.vector_bytes < 32 or channels * across.kernel > lanes:
+def _by_strips(maps: Maps, machine: Machine) -> _Method | None:
+    (down, across), (height, width), channels = maps.windows, maps.sizes, maps.channels
+    itemsize, largest = maps.dtype.itemsize, maps.divisors is None
+    lanes, rows = machine.vector_bytes // itemsize, _cells(maps)[0]
+    pixels = lanes // channels
+    per_step = min(Window(across.kernel, across.stride).outputs(2 * lanes // channels), pixels)
+    if (
+        machine.vector_bytes < 32  # narrower vectors have no quick permutation
+        or pixels < 1
+        or across.dilation > 1
+        or (largest and per_step < 1)
+        or width * channels * itemsize * covers(down) > machine.l2_bytes
+    ):
         return None
-    if not (tables := _strips(across, width, pooled[1], channels, lanes, itemsize // 4)):
-        return None
+    per_step = even_part(maps.outputs[1], max(per_step, 1))
+    vectors = ceil_div(min(across.reach(per_step), width) * channels, lanes)
+    search = largest * ceil_div(maps.outputs[1], per_step) * (vectors * down.kernel + 2 * across.kernel + 2)
+    gather = ceil_div(width, pixels) * (down.stride + (down.kernel / 2 + 1) * covers(across)) + 3
+    # Two short rows of windows share a step of the search, but only if it scatters.
+    pairs = width * channels <= lanes >= 2 * maps.outputs[1] * channels
+    scatters = largest and (
+        not _is_common(maps) or (pairs and (down.kernel > 2 or 2 * width * channels <= lanes))
+    )
     step = down.stride * width * channels
-    rows = max(machine.l1_bytes // 4 // (step * itemsize), 8 * ((down.kernel - 1) // down.stride), 4)
-    kernel = kernels.UnpoolingKernel(
-        machine.isa,
-        *tables,
-        type=kernel_type(selector.dtype),
-        vertical=down._asdict(),
-        horizontal=across._asdict(),
-        planes=planes,
-        rows=height,
-        row_size=width * channels,
-        output_rows=pooled[0],
-        output_row_size=pooled[1] * channels,
-        strips=len(tables[0]),
-        covers=ceil_div(across.kernel, across.stride),
-        band_planes=max(rows // pooled[0], 1) if pooled[0] <= _MOST_ROWS else 1,
-        band_rows=even_part(pooled[0], min(rows, _MOST_ROWS)),
-        ahead=min(rows * step, 1 << 15),
+    band = max(machine.l1_bytes // 4 // (step * itemsize), 8 * (covers(down) - 1), 16 // down.stride, 1)
+    band = min(band, max(machine.l2_bytes // 4 // (step * itemsize), 2 * covers(down) - 1))
+    planes, band = even_part(maps.planes, band // rows), even_part(rows, band)
+    ahead = min(planes * min(band * step, height * width * channels), 1 << 15)
+    return _Method(maps.planes * rows * (search + gather), True, scatters, planes, band, per_step, ahead)
+
+
+def _by_pixels(maps: Maps, machine: Machine, threads: int) -> _Method | None:
+    (down, across), (height, width), (rows, columns) = maps.windows, maps.sizes, _cells(maps)
+    lanes, largest = machine.vector_bytes // maps.dtype.itemsize, maps.divisors is None
+    transposes, vectors = maps.channels == 1, ceil_div(maps.channels, lanes)
+    line_bytes = machine.vector_bytes * (
+        2 * vectors * columns * covers(down) + transposes * width * down.span
     )
-    useful_threads = machine.threads_worth(planes * pooled[0] * len(tables[0]) * 5 * down.kernel)
-    return lambda x, dy, dx, divisors, threads: kernel.run(x, dy, dx, divisors, min(threads, useful_threads))
-
-
-def _by_channels(
-    largest: bool, batch: Shape, pooled: Shape, windows: tuple[Window, ...], selector: Selector
-) -> Unpool | None:
-    order, last = selector.order, selector.channels > 1
-    operation = Operation.largest if largest else Operation.mean
-    shape = batch if last else (1, batch[0], *batch[2:])  # with channels first, every map is a channel
-    plan = plan_by_channels(operation, shape, windows, last, selector.dtype.itemsize, selector.machine)
-    if plan is None:
+    if line_bytes > 8 * machine.l2_bytes:
         return None
+    taps = down.kernel * across.kernel
+    cycles = vectors * (math.prod(maps.outputs) * (taps * (0.5 + 2 * largest) + 6) + 2 * height * width)
+    if transposes:  # a vector of maps at a time
+        blocks, planes, ahead = ceil_div(maps.planes, lanes), lanes, 0
+        cycles += (3 + 4 * largest) * (height * width + lanes)
+        band = machine.l1_bytes // 3 // (machine.vector_bytes * width * down.stride)
+    else:
+        blocks, planes = maps.planes, 1
+        pixel_step = across.stride * maps.channels
+        ahead = min(ceil_div(256, pixel_step) * pixel_step, 1 << 15)
+        band = ceil_div(rows * blocks, _tasks(blocks * cycles, machine, threads))
+    band = even_part(rows, max(band, 4 * (covers(down) - 1)))
+    return _Method(blocks * cycles, False, largest and not _is_common(maps), planes, band, 0, ahead)
 
-    def as_batch(array: np.ndarray, sizes: Shape = batch[2:]) -> np.ndarray:
-        stored = array if order is None else array.transpose(order)
-        return (
-            stored.reshape(-1, *sizes, shape[1]).transpose(0, 3, 1, 2)
-            if last
-            else stored.reshape(1, -1, *sizes)
+
+def _with_long_rows(maps: Maps) -> Maps:
+    """The same windows on fewer and longer rows, where there are such."""
+    (down, across), (height, width), divisors = maps.windows, maps.sizes, maps.divisors
+    if width == 1 and across.span == 1:
+        turned = divisors and divisors[::-1]
+        return maps._replace(
+            sizes=(1, height), outputs=maps.outputs[::-1], windows=(POINT, down), divisors=turned
         )
-
-    def run(
-        x: np.ndarray | None, dy: np.ndarray, dx: np.ndarray, divisors: np.ndarray | None, threads: int
-    ) -> None:
-        dx, threads = as_batch(dx), min(threads, plan.useful_threads)
-        plan.kernel.run(
-            dx if x is None else as_batch(x),
-            as_batch(dy, pooled),
-            dx,
-            divisors,
-            None,
-            0,
-            plan.slices,
-            threads,
-        )
-
-    return run
+    whole_rows = across.kernel == across.span == width and not across.before and maps.outputs[1] == 1
+    if divisors and whole_rows and _fills(down, height, maps.outputs[0]) and down.kernel == down.stride:
+        run = down.kernel * width
+        if run <= _LONGEST:
+            return maps._replace(sizes=(maps.outputs[0], run), windows=(POINT, Window(run, run)))
+    return maps
 
 
-@lru_cache(PLANS_KEPT)
-def plan_unpooling(
-    largest: bool, shape: Shape, pooling: Pooling, selector: Selector
-) -> tuple[Unpool, int] | None:
-    """The kernel, and how often it needs each column's divisor. None where the general ones are quicker."""
-    if 0 in shape:
+def _fills(window: Window, size: int, outputs: int) -> bool:
+    return not window.before and window.span <= window.stride and size == outputs * window.stride
+
+
+def _as_one_plane(maps: Maps) -> Maps:
+    """Planes whose windows fill their height are one tall plane, which has fewer ends."""
+    (height, width), (rows, columns) = maps.sizes, maps.outputs
+    if not _fills(maps.windows[0], height, rows):
+        return maps
+    return maps._replace(planes=1, sizes=(maps.planes * height, width), outputs=(maps.planes * rows, columns))
+
+
+def _suits(maps: Maps) -> bool:
+    (height, width), (down, across) = maps.sizes, maps.windows
+    reached = (
+        (height + 2 * down.span + down.stride)
+        * (width + 2 * across.span + across.stride)
+        * max(maps.channels, _LANES)
+    )
+    return reached < 2**31 and all(  # a winner's place has 32 bits
+        max(w.span, w.stride) <= _LONGEST
+        and covers(w) <= _MOST_COVERS
+        and (w.dilation == 1 or not maps.divisors)
+        for w in maps.windows
+    )
+
+
+def plan_unpooling(maps: Maps, machine: Machine, threads: int) -> kernels.UnpoolingKernel | None:
+    """None where neither kernel suits the windows."""
+    if not _suits(maps):
         return None
-    pooling, channels = pooling.fitted(shape), selector.channels
-    spatial = pooling.spatial(len(shape))
-    sizes, pooled = (whole[spatial.start : spatial.stop] for whole in (shape, selector.shape))
-    batch = (math.prod(shape) // math.prod(sizes) // channels, channels, *sizes)
-    pairs = selector.abutting and all(window.kernel == 2 for window in pooling.windows)
-    if pairs and not largest and 2 * channels * selector.dtype.itemsize <= selector.machine.vector_bytes:
+    tall = _as_one_plane(_with_long_rows(maps))
+    offers = (_by_strips(tall, machine), tall), (_by_pixels(maps, machine, threads), maps)
+    found = [(method, shaped) for method, shaped in offers if method]
+    if not found:
         return None
-    if unpool := _by_strips(batch, pooled, pooling.windows, selector):
-        return unpool, channels
-    unpool = _by_channels(largest, batch, pooled, pooling.windows, selector)
-    return (unpool, 1) if unpool else None
+    method, maps = min(found, key=lambda offer: offer[0].cycles)
+    divisors = None
+    if maps.divisors is not None:
+        rows, columns = maps.divisors
+        parts = rows, columns.repeat(maps.channels if method.by_strips else 1), np.ones(_LANES)
+        divisors = np.concatenate(parts, dtype=maps.dtype)
+    far = maps.planes * maps.channels * math.prod(maps.sizes) * maps.dtype.itemsize > machine.l3_bytes // 16
+    bands = ceil_div(maps.planes, method.band_planes) * ceil_div(_cells(maps)[0], method.band_rows)
+    return kernels.UnpoolingKernel(
+        machine.isa,
+        method.by_strips,
+        min(threads, machine.threads_worth(2 * method.cycles)),
+        divisors,
+        type=kernel_type(maps.dtype),
+        vertical=maps.windows[0]._asdict(),
+        horizontal=maps.windows[1]._asdict(),
+        planes=maps.planes,
+        channels=maps.channels,
+        rows=maps.sizes[0],
+        columns=maps.sizes[1],
+        output_rows=maps.outputs[0],
+        output_columns=maps.outputs[1],
+        band_planes=method.band_planes,
+        band_rows=method.band_rows,
+        bands_per_task=ceil_div(bands, _tasks(method.cycles, machine, threads)),
+        windows_per_step=method.windows_per_step,
+        row_divisors=len(maps.divisors[0]) if maps.divisors else 0,
+        scatters=method.scatters,
+        ahead=method.ahead * far,
+    )

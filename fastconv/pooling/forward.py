@@ -41,7 +41,7 @@ def _reducer(rank: int, dtype: np.dtype, pooling: Pooling, mean: Mean | None, on
 
 
 @lru_cache(PLANS_KEPT)
-def _plan(
+def plan_pooling(
     shape: Shape, dtype: np.dtype, pooling: Pooling, mean: Mean | None, on: Machine
 ) -> tuple[Reducer, Shape]:
     pooling = pooling.fitted(shape)
@@ -84,7 +84,7 @@ def _pool(
     shape, side = x.shape, arguments[1]
     side = side[-1] if type(side) is tuple and side else side
     whole = type(side) is int and side in shape[-2:] and _plan_whole_maps(x, arguments, mean)
-    reducer, shape = whole or _plan(shape, x.dtype, options(*arguments), mean, machine.active)
+    reducer, shape = whole or plan_pooling(shape, x.dtype, options(*arguments), mean, machine.active)
     if out is not None:
         check_out(out, shape, reducer.dtype, x)
     return reducer.run(x, shape, out, workers)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,27 +13,93 @@ from fastconv._core import machine
 from fastconv._core.arrays import Shape, as_array
 from fastconv._core.checks import Padding, Sizes
 from fastconv._core.dtypes import FLOAT64, check_real, float_type
+from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
 from fastconv._core.window import Window
 from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
 from fastconv.pooling._reduce import Operation, Reducer
-from fastconv.pooling._select import Selection, plan_selection
-from fastconv.pooling._unpool import plan_unpooling
+from fastconv.pooling._select import Selection, Selector, plan_selection
+from fastconv.pooling._unpool import Maps, plan_unpooling
+from fastconv.pooling.forward import Mean, plan_pooling
 from fastconv.runtime import thread_count
 
-_LANES = 16  # the most that a kernel loads at once
+_MOST_TAPS = 50  # of maxima, for each input element; past that, the axes are quicker one at a time
+
+Layout = tuple[Shape, Shape, np.dtype]  # an array's shape, strides and type
+
+
+class _Plan(NamedTuple):
+    selector: Selector  # it lays the arrays out, and its kernel takes any window
+    kernel: kernels.UnpoolingKernel | None
+    pooling: Pooling
+    dtype: np.dtype  # of the result
+    as_given: bool  # whether the kernel takes the arrays as they are, and gives the result's type
+
+
+def _overlaps_much(pooling: Pooling) -> bool:
+    taps = [window.kernel / window.stride for window in pooling.windows]
+    return min(taps) > 1 and math.prod(taps) > _MOST_TAPS
 
 
 @lru_cache(PLANS_KEPT)
-def _gradient_type(dy: np.dtype, x: np.dtype) -> np.dtype:
-    check_real(dy, "dy")
-    check_real(x, "x")
-    return float_type(dy, x)
+def _plan(dy: Layout, x: Layout, pooling: Pooling, mean: Mean | None, on: Machine, threads: int) -> _Plan:
+    shape, strides, given = x
+    check_real(dy[2], "dy")
+    check_real(given, "x")
+    dtype = working = float_type(dy[2], given)
+    if mean is None and given.kind != "f" and given.itemsize > 2:
+        working = FLOAT64  # rounding could tie two integers that differ
+    selection, pooling = (
+        Selection.mean_gradient if mean else Selection.largest_gradient,
+        pooling.fitted(shape),
+    )
+    selector = plan_selection(selection, shape, strides, working, pooling, on, mean[1] if mean else None)
+    if dy[0] != selector.shape:
+        raise ValueError(f"dy has shape {dy[0]}, but x of shape {shape} pools to shape {selector.shape}")
+    kernel = None
+    # With stride 1 the means' gradient is a pool too, whose cost hardly grows with the window.
+    sliding = selector.channels == 1 and all(w.stride == 1 and w.kernel > 3 for w in pooling.windows)
+    if 0 not in shape and not (sliding if mean else _overlaps_much(pooling)):
+        spatial, channels = pooling.spatial(len(shape)), selector.channels
+        sizes, outputs = (whole[spatial.start : spatial.stop] for whole in (shape, selector.shape))
+        planes = math.prod(shape) // math.prod(sizes) // channels
+        divisors = _divisors(pooling.windows, sizes, outputs, *mean) if mean else None
+        maps = Maps(planes, channels, sizes, outputs, pooling.windows, selector.dtype, divisors)
+        kernel = plan_unpooling(maps, on, threads)
+    as_given = dtype == selector.dtype and selector.is_dense(*dy) and (bool(mean) or selector.is_dense(*x))
+    return _Plan(selector, kernel, pooling, dtype, as_given)
 
 
-def _check_shape(dy: np.ndarray, x: np.ndarray, pooled: Shape) -> None:
-    if dy.shape != pooled:
-        raise ValueError(f"dy has shape {dy.shape}, but x of shape {x.shape} pools to shape {pooled}")
+def _to_largest(dy: np.ndarray, x: np.ndarray, pooling: Pooling, threads: int) -> np.ndarray:
+    selector, kernel, pooling, dtype, as_given = _plan(
+        (dy.shape, dy.strides, dy.dtype),
+        (x.shape, x.strides, x.dtype),
+        pooling,
+        None,
+        machine.active,
+        threads,
+    )
+    if kernel and as_given:
+        dx = selector.empty(x.shape, dtype)
+        kernel.run(x, dy, dx)
+        return dx
+    if x.dtype.kind != "f" and x.itemsize == 8 and x.size and max(int(x.max()), -int(x.min())) > 2**53:
+        x = np.unique(x, return_inverse=True)[1].reshape(x.shape)  # ranks are exact in float64
+    x, dy = selector.dense(x), selector.dense(dy)
+    if _overlaps_much(pooling) and x.size:
+        # The winner is in the first row that holds the maximum, so each axis can be a pool of its own.
+        down, across = pooling.each_axis()
+        reducer, shape = plan_pooling(x.shape, x.dtype, across, None, machine.active)
+        shares = _to_largest(
+            dy, reducer.run(x, shape, selector.empty(shape, x.dtype), threads), down, threads
+        )
+        return _to_largest(shares, x, across, threads).astype(dtype, copy=False)
+    dx = selector.empty(x.shape, selector.dtype)
+    if kernel:
+        kernel.run(x, dy, dx)
+    else:
+        selector.run(x, dy, dx, None, threads)
+    return dx.astype(dtype, copy=False)
 
 
 def max_pool2d_backward(
@@ -51,23 +118,8 @@ def max_pool2d_backward(
 
     Each element of `dy` goes to the place that `return_indices` names.
     """
-    dy, x = as_array(dy, "dy"), as_array(x, "x")
-    dtype = _gradient_type(dy.dtype, x.dtype)
     pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
-    working = dtype
-    if x.dtype.kind != "f" and x.itemsize > 2:
-        # Rounding could tie two integers that differ. Their ranks are exact.
-        working = FLOAT64
-        if x.itemsize == 8 and x.size and max(int(x.max()), -int(x.min())) > 2**53:
-            x = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-    plan = plan_selection(Selection.largest_gradient, x.shape, x.strides, working, pooling, machine.active)
-    _check_shape(dy, x, plan.shape)
-    dx = plan.empty(x.shape, plan.dtype)
-    if found := plan_unpooling(True, x.shape, pooling, plan):
-        found[0](plan.dense(x), plan.dense(dy), dx, None, thread_count(workers))
-    else:
-        plan.run(plan.dense(x), plan.dense(dy), dx, None, workers)
-    return dx.astype(dtype, copy=False)
+    return _to_largest(as_array(dy, "dy"), as_array(x, "x"), pooling, thread_count(workers))
 
 
 def avg_pool2d_backward(
@@ -89,41 +141,41 @@ def avg_pool2d_backward(
     Only the shape, type and memory order of `x` matter.
     """
     dy, x = as_array(dy, "dy"), as_array(x, "x")
-    dtype, divisor = _gradient_type(dy.dtype, x.dtype), checked_divisor(divisor_override)
-    pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout).fitted(x.shape)
-    plan = plan_selection(
-        Selection.mean_gradient, x.shape, x.strides, dtype, pooling, machine.active, divisor
+    mean = bool(count_include_pad), checked_divisor(divisor_override)
+    threads = thread_count(workers)
+    pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
+    selector, kernel, pooling, dtype, as_given = _plan(
+        (dy.shape, dy.strides, dy.dtype),
+        (x.shape, x.strides, x.dtype),
+        pooling,
+        mean,
+        machine.active,
+        threads,
     )
-    _check_shape(dy, x, plan.shape)
-    dx = plan.empty(x.shape, plan.dtype)
-    if found := plan_unpooling(False, x.shape, pooling, plan):
-        unpool, repeats = found
-        counts = _divisors(x.shape, pooling, bool(count_include_pad), divisor, repeats, plan.dtype)
-        unpool(None, plan.dense(dy), dx, counts, thread_count(workers))
-        return dx.astype(dtype, copy=False)
-    if plan.abutting or dx.size == 0:
-        plan.run(None, plan.dense(dy), dx, None, workers)
-        return dx.astype(dtype, copy=False)
-    # With each window's share at the window's start, an element's gradient is a sum over a window too.
-    spaced_shape, starts, divisors, windows = _spacing(x.shape, pooling, bool(count_include_pad), divisor)
-    shares = plan.empty(spaced_shape, plan.dtype)
-    if spaced_shape != dy.shape:
-        shares.fill(0)
-    np.divide(dy, divisors, out=shares[starts], dtype=plan.dtype)
-    summation = _summation(windows, plan.dtype, machine.active)
-    return summation.run(shares, dx.shape, dx, workers).astype(dtype, copy=False)
+    dx = selector.empty(x.shape, selector.dtype)
+    if kernel:
+        kernel.run(None, dy if as_given else selector.dense(dy), dx)
+    elif selector.abutting or dx.size == 0:
+        selector.run(None, selector.dense(dy), dx, None, threads)
+    else:
+        # With each window's share at the window's start, an element's gradient is a sum over a window too.
+        spaced_shape, starts, divisors, windows = _spacing(x.shape, pooling, *mean)
+        shares = selector.empty(spaced_shape, dx.dtype)
+        if spaced_shape != dy.shape:
+            shares.fill(0)
+        np.divide(dy, divisors, out=shares[starts], dtype=dx.dtype)
+        _summation(windows, dx.dtype, machine.active).run(shares, dx.shape, dx, threads)
+    return dx if as_given else dx.astype(dtype, copy=False)
 
 
-@lru_cache(PLANS_KEPT)
 def _divisors(
-    shape: Shape, pooling: Pooling, count_padding: bool, divisor: int | None, repeats: int, dtype: np.dtype
-) -> np.ndarray:
-    """One for each row of means, and then for each column. A mean is divided by the product of its two."""
-    pooled, parts = pooling.result_shape(shape), []
-    for axis, window, fixed in zip(pooling.spatial(len(shape)), pooling.windows, (divisor, 1), strict=True):
-        counts = fixed if divisor else _counts(window, shape[axis], pooled[axis], count_padding)
-        parts.append(np.full(pooled[axis], counts, dtype))
-    return np.concatenate([parts[0], parts[1].repeat(repeats), np.ones(_LANES, dtype)])
+    windows: tuple[Window, ...], sizes: Shape, outputs: Shape, count_padding: bool, divisor: int | None
+) -> tuple[np.ndarray, ...]:
+    """For each row of means, and for each column. A mean is divided by the product of its two."""
+    return tuple(
+        np.broadcast_to(fixed if divisor else _counts(window, size, count, count_padding), count)
+        for window, size, count, fixed in zip(windows, sizes, outputs, (divisor or 1, 1), strict=True)
+    )
 
 
 def _drawn_together(window: Window, size: int, outputs: int) -> Window:

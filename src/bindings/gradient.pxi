@@ -32,33 +32,26 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         Array out
         int threads
 
-    cpdef enum class ChannelOperation:
-        filter, largest, mean
-
     cdef struct ChannelGradientPlan:
-        ChannelOperation operation
         Window vertical, horizontal
         bint channels_last
         Index band_rows, bands_per_slice, block_vectors
 
     cdef struct ChannelGradient:
         ChannelGradientPlan plan
-        Array x, dy, dx, factors, sums
+        Array x, dy, dx, weight, sums
         Index first_slice, slices
         int threads
-
-    cdef struct UnpooledStrip:
-        pass
 
     cdef struct UnpoolingPlan:
         DType type
         Window vertical, horizontal
-        Index planes, rows, row_size, output_rows, output_row_size, strips, covers, band_planes, band_rows, ahead
+        Index planes, channels, rows, columns, output_rows, output_columns
+        Index band_planes, band_rows, bands_per_task, row_divisors, windows_per_step, ahead
+        bint scatters
 
     cdef struct Unpooling:
         UnpoolingPlan plan
-        const UnpooledStrip* strips
-        const char* permutations
         const char* x
         const char* dy
         char* dx
@@ -68,8 +61,8 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
     Status c_swap_channels "fastconv::swap_channels" (Isa isa, const SwappedFilters& job)
     Status c_merge_phases "fastconv::merge_phases" (Isa isa, const MergedPhases& job)
     Status unpool_strips(Isa isa, const Unpooling& job)
-    Status gather_shares(Isa isa, const ChannelGradient& job)
-    Status scatter_to_largest(Isa isa, const ChannelGradient& job)
+    Status unpool_pixels(Isa isa, const Unpooling& job)
+    Status depthwise_gradients(Isa isa, const ChannelGradient& job)
     Status input_gradient_by_images(Isa isa, const InputGradient& job)
     Status input_gradient_by_rows(Isa isa, const InputGradient& job)
     Status c_filter_gradient "fastconv::filter_gradient" (Isa isa, const FilterGradient& job)
@@ -115,19 +108,19 @@ def merge_phases(phases, out, *, Isa isa, int threads):
 cdef class UnpoolingKernel:
     cdef Unpooling job
     cdef Isa isa
-    cdef tuple tables  # keeps the arrays alive
+    cdef bint by_strips
+    cdef object divisors  # keeps the array alive
 
-    def __init__(self, Isa isa, strips, permutations, /, **plan):
-        self.job.plan, self.isa, self.tables = plan, isa, (strips, permutations)
-        self.job.strips, self.job.permutations = <UnpooledStrip*>first_element(strips), first_element(permutations)
+    def __init__(self, Isa isa, bint by_strips, int threads, divisors, /, **plan):
+        self.job.plan, self.isa, self.by_strips, self.job.threads = plan, isa, by_strips, threads
+        self.divisors, self.job.divisors = divisors, first_element(divisors)
 
-    def run(self, x, dy, dx, divisors, int threads):
+    def run(self, x, dy, dx):
         cdef Unpooling job = self.job
         cdef Status status
         job.x, job.dy, job.dx = first_element(x), first_element(dy), first_element(dx)
-        job.divisors, job.threads = first_element(divisors), threads
         with nogil:
-            status = unpool_strips(self.isa, job)
+            status = unpool_strips(self.isa, job) if self.by_strips else unpool_pixels(self.isa, job)
         check(status)
 
 
@@ -138,20 +131,17 @@ cdef class ChannelGradientKernel:
     def __init__(self, Isa isa, **plan):
         self.plan, self.isa = plan, isa
 
-    def run(self, x, dy, dx, factors, sums, Index first_slice, Index slices, int threads):
+    def run(self, x, dy, dx, weight, sums, Index first_slice, Index slices, int threads):
         cdef ChannelGradient job
         cdef Status status
         view_volumes(x, &job.x)
         view_volumes(dy, &job.dy)
         view_volumes(dx, &job.dx, False, 0, True)
-        view(factors, &job.factors)
+        view(weight, &job.weight)
         view(sums, &job.sums, True)
         job.plan, job.first_slice, job.slices, job.threads = self.plan, first_slice, slices, threads
         with nogil:
-            if job.plan.operation == ChannelOperation.largest:
-                status = scatter_to_largest(self.isa, job)
-            else:
-                status = gather_shares(self.isa, job)
+            status = depthwise_gradients(self.isa, job)
         check(status)
 
 

@@ -101,6 +101,11 @@ cdef char* first_element(object array) except? NULL:
     return layout.data
 
 
+def data_address(array):
+    """Several times as quick as array.ctypes.data."""
+    return <size_t>first_element(array)
+
+
 def memory_order(array):
     """The array's axes, from the outermost in memory to the innermost."""
     cdef Layout layout

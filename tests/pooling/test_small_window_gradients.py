@@ -22,7 +22,7 @@ def cases(draw):
 
     down = axis()
     windows = zip(down, down if draw(st.booleans()) else axis(), strict=True)
-    sides = draw(st.sampled_from([(2, 3), (7, 7), (13, 14), (16, 33), (131, 17), (9, 150)]))
+    sides = draw(st.sampled_from([(2, 3), (7, 7), (40, 1), (8, 4), (13, 14), (16, 33), (131, 17), (9, 150)]))
     batch = draw(st.sampled_from([(1, 1), (3, 2), (2, 3), (1, 9), (20, 1), (2, 16), (1, 53)]))
     case = ref.Case((*batch, *sides), *windows, draw(st.booleans()))
     assume(case.is_valid())
@@ -58,10 +58,38 @@ def test_any_small_window(isa, case, dtype, last, special):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
-    ("kernel", "stride", "padding"), [(2, 2, 0), (2, 2, 1), (3, 1, 1), (3, 2, 1), (3, 3, 0), (7, 2, 3)]
+    ("kernel", "stride", "padding"),
+    [(2, 2, 0), (2, 2, 1), (3, 1, 1), (3, 2, 1), (3, 3, 0), (5, 3, 0), (7, 2, 3), (9, 1, 4)],
 )
 def test_bands_of_a_tall_map(isa, kernel, stride, padding, last):
     check(ref.Case((1, 40, 150, 45), (kernel,) * 2, (stride,) * 2, (padding,) * 2, (1, 1)), "f4", last, True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("sides", "kernel", "stride"),
+    [
+        ((7, 7), (7, 7), (7, 7)),
+        ((12, 5), (3, 5), (3, 5)),
+        ((13, 13), (3, 3), (2, 2)),
+        ((90, 1), (4, 1), (3, 1)),
+    ],
+)
+def test_many_short_rows(isa, sides, kernel, stride, last, dtype):
+    check(ref.Case((7, 37, *sides), kernel, stride, (0, 0), (1, 1)), dtype, last, True)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (4, 4), (5, 3), (9, 1)])
+def test_ties_go_to_the_first_in_row_order(isa, kernel, stride, last):
+    case = ref.Case((2, 19, 21, 14), (kernel,) * 2, (stride,) * 2, (1, 1), (1, 1))
+    x = (np.random.default_rng(0).random(case.shape) < 2 / kernel**2).astype("f4")
+    _, where = ref.max_pool(x, case)
+    dy = np.arange(where.size, dtype="f4").reshape(where.shape)
+    arrays = [ref.stored_as(array, "last") if last else array for array in (dy, x)]
+    dx = fc.max_pool2d_backward(*arrays, *case.arguments)
+    np.testing.assert_array_equal(dx, ref.scatter(dy, where, x.shape))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

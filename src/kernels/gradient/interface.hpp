@@ -1,4 +1,4 @@
-// The gradients of a convolution, and of pooling with small windows.
+// The gradients of a convolution, and of pooling.
 #pragma once
 
 #include "kernels/interface.hpp"
@@ -53,11 +53,8 @@ struct MergedPhases {
   int threads;
 };
 
-enum class ChannelOperation { filter, largest, mean };
-
 // A task is a slice of bands in a block of channels. Bands are rows of the input, image after image.
 struct ChannelGradientPlan {
-  ChannelOperation operation;
   Window vertical, horizontal;  // with less padding than their span
   bool channels_last;           // otherwise a block is one vector
   Index band_rows, bands_per_slice, block_vectors;
@@ -65,46 +62,39 @@ struct ChannelGradientPlan {
 
 struct ChannelGradient {
   ChannelGradientPlan plan;
-  Array x, dy, dx;  // (image, channel, 1, row, column), dense and of one float type; a filter may have no dx
-  Array factors;    // a filter's weights; or what divides each row of means, and then each column
-  Array sums;       // as for a FilterGradient
+  Array x, dy, dx;  // (image, channel, 1, row, column), dense and of one float type; there may be no dx
+  Array weight;
+  Array sums;  // as for a FilterGradient
   Index first_slice, slices;
   int threads;
 };
 
-constexpr int kMaxStripSide = 5, kMaxStripRows = 40;  // rows of windows, with those of the band before
-
-// One vector's part of every row. All are counted in elements.
-struct UnpooledStrip {
-  Index input, inputs, written;  // where it starts, how many it reads, and how many of those it completes
-  Index output, outputs;
-};
-
-// For dense (plane, row, column, channel) arrays, and undilated windows with no gaps between them.
+// For dense (plane, row, column, channel) arrays. gradient/unpool.hpp explains cells.
 struct UnpoolingPlan {
   DType type;
   Window vertical, horizontal;
-  Index planes, rows, row_size, output_rows, output_row_size, strips;
-  Index covers;                  // the most windows of a row that read one column
-  Index band_planes, band_rows;  // rows of windows
-  Index ahead;                   // how many elements further on to fetch for later
+  Index planes, channels, rows, columns, output_rows, output_columns;
+  Index band_planes, band_rows, bands_per_task;  // rows of cells; a band of several planes has them whole
+  bool scatters;           // maxima must, unless windows are 2x2 with stride 2, or 3x3 with stride 1 or 2
+  Index row_divisors;      // how many are given; later rows have the last
+  Index windows_per_step;  // of a search by strips
+  Index ahead;             // how many elements further on to fetch for later
 };
 
 struct Unpooling {
   UnpoolingPlan plan;
-  const UnpooledStrip* strips;
-  const char* permutations;  // [strip][each tap, and then each window over a column]
-  const char *x, *dy;        // no x for means
+  const char *x, *dy;  // no x for means
   char* dx;
-  const char* divisors;  // of means: for each row, for each element of a row, and a vector of ones
+  // Of means: for each row, then for each column (by strips, each element of a row), and a vector of ones.
+  const char* divisors;
   int threads;
 };
 
 FC_DECLARE_KERNEL(swap_channels, SwappedFilters)
 FC_DECLARE_KERNEL(merge_phases, MergedPhases)
 FC_DECLARE_KERNEL(unpool_strips, Unpooling)
-FC_DECLARE_KERNEL(gather_shares, ChannelGradient)
-FC_DECLARE_KERNEL(scatter_to_largest, ChannelGradient)
+FC_DECLARE_KERNEL(unpool_pixels, Unpooling)
+FC_DECLARE_KERNEL(depthwise_gradients, ChannelGradient)
 FC_DECLARE_KERNEL(filter_gradient, FilterGradient)
 FC_DECLARE_KERNEL(input_gradient_by_images, InputGradient)
 FC_DECLARE_KERNEL(input_gradient_by_rows, InputGradient)

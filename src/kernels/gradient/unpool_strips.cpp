@@ -1,256 +1,295 @@
-// The gradients of small pooling windows, with a stretch of an input row in the lanes.
-//
-// A strip is one vector wide. Going down it, permutations take each tap's column to its window's lane, and
-// each window's share back to its columns. Sums wait in registers until no later window reaches their row.
-#include "kernels/gradient/interface.hpp"
-#include "kernels/pool/largest.hpp"
-#include "kernels/simd/interleave.hpp"
-#include "kernels/window.hpp"
-#include "runtime/parallel.hpp"
+// The gradients of pooling with a stretch of a row in the lanes, for few channels side by side.
+// It gathers down strips one vector wide, and permutes each cover back to its columns.
+#include "kernels/gradient/unpool_search.hpp"
 
 namespace fastconv {
 namespace {
 
-// Some rows of windows in some planes. It writes the input rows [top, bottom).
-struct Band {
-  Index plane, planes, first, last, top, bottom;
-};
-
-// A Side of 0 leaves the window to run time. Otherwise it is square, with this Stride.
-template <class T, int Side, int Stride>
-class StripWalker {
+template <class T, bool Largest>
+class StripTasks {
   static constexpr Index L = kLanes<T>;
-  static constexpr int kMost = Side ? Side : kMaxStripSide;
-  using Places = Vec<Bits<T>>;  // a row of the window, times L, plus a lane
 
  public:
-  FC_INLINE StripWalker(const Unpooling& job, const Band& band, Index number)
+  StripTasks(const Unpooling& job, Arena& arena)
       : job_(job),
         plan_(job.plan),
-        band_(band),
-        strip_(job.strips[number]),
-        top_(input_position(plan_.vertical, band.first)),
-        fetch_step_(job.plan.row_size / job.plan.strips + 1),
-        fetched_(job.plan.ahead - strip_.input +
-                 (job.plan.strips - 1 - number) * (band.last - band.first) * stride() * fetch_step_) {
-    const char* table = job.permutations + number * (columns() + covers()) * kVectorBytes;
-    for_each(columns(), [&](int j) { __builtin_memcpy(taps_ + j, table + j * kVectorBytes, kVectorBytes); });
-    table += columns() * kVectorBytes;
-    for_each(covers(),
-             [&](int j) { __builtin_memcpy(windows_ + j, table + j * kVectorBytes, kVectorBytes); });
+        lanes_(plan_.channels),
+        width_(plan_.columns * plan_.channels),
+        outputs_(plan_.output_columns * plan_.channels),
+        halo_(covers(plan_.vertical) - 1),
+        left_((covers(plan_.horizontal) - 1) * plan_.channels),
+        pitch_(plan_.scatters ? outputs_
+                              : round_up(max(cells(plan_.horizontal, plan_.columns) * plan_.channels + left_,
+                                             outputs_ + L),
+                                         L)),
+        plane_((halo_ + plan_.band_rows) * pitch_),
+        size_(round_up(left_, L) + round_up(plan_.band_planes * plane_, L) + L),
+        places_(Largest && !plan_.scatters ? size_ : 0),
+        memory_(arena.take<T>(size_ + places_)),
+        columns_(arena.take<Vec<T>>(!Largest * (halo_ + plan_.band_rows))),
+        gather_(with_form(plan_, [](auto side, auto stride) { return &StripTasks::gather<side, stride>; })) {}
+
+  void start() const {
+    if (!plan_.scatters) __builtin_memset(memory_, 0, (size_ + places_) * sizeof(T));
   }
 
-  FC_INLINE void spread_means(Index plane) const {
-    const T* row_divisors = reinterpret_cast<const T*>(job_.divisors);
-    const Vec<T> divisors = load<T>(row_divisors + plan_.output_rows + strip_.output);
-    walk(plane, [&](Index step, Vec<T> share, Vec<T>* sums) FC_LAMBDA_INLINE {
-      share /= divisors * row_divisors[band_.first + step];
-      Vec<T> column = windows_[0](share);
-      for_each<1>(covers(), [&](int j) FC_LAMBDA_INLINE { column += windows_[j](share); });
-      for_each(rows(),
-               [&](int i) FC_LAMBDA_INLINE { sums[i] = i >= rows() - stride() ? column : sums[i] + column; });
-    });
-  }
-
-  // In one loop, the chain from x to dx would be too long for the processor to overlap with the next.
-  FC_INLINE void route_to_largest(Index plane) const {
-    Vec<T> values[kMaxStripRows];
-    Places places[kMaxStripRows], winners[kMaxStripRows];
-    const bool nan = largest_in_columns<false>(plane, values, places);
-    if (nan) largest_in_columns<true>(plane, values, places);
-    for (Index step = 0; step < band_.last - band_.first; ++step)
-      winners[step] = winner(values[step], places[step], nan);
-    walk(plane, [&](Index step, Vec<T> share, Vec<T>* sums) FC_LAMBDA_INLINE {
-      const Places place = places[step], winners_here = winners[step];
-      Vec<T> column = windows_[0](winners_here) == place ? windows_[0](share) : Vec<T>{};
-      for_each<1>(covers(), [&](int j) FC_LAMBDA_INLINE {
-        column = windows_[j](winners_here) == place ? column + windows_[j](share) : column;
-      });
-      for_each(rows(), [&](int i) FC_LAMBDA_INLINE {
-        const auto here = place == lane_numbers<Bits<T>>() + Bits<T>(i * L);
-        sums[i] = i >= rows() - stride() ? (here ? column : Vec<T>{}) : here ? sums[i] + column : sums[i];
-      });
-    });
-  }
-
-  // Whole 2x2 windows need no places: each lane compares with the other column of its window. Returns false
-  // if there may be a NaN, for which this is wrong.
-  FC_INLINE bool route_in_pairs(Index plane) const {
-    const Vec<int> words = lane_numbers<int>();
-    const Vec<int> left = windows_[0](taps_[0](words)), right = windows_[0](taps_[1](words));
-    const Vec<int> others = left == words ? right : left;
-    Permutation<T> other;
-    __builtin_memcpy(static_cast<void*>(&other), &others, sizeof others);
-    const Places wins_ties = (Places)(left == words);
-    const Index width = plan_.row_size;
-    const T* x = reinterpret_cast<const T*>(job_.x) + start(plane);
-    const T* later = x + fetched_;
-    Vec<T> total{};
-    walk(plane, [&](Index, Vec<T> share, Vec<T>* sums) FC_LAMBDA_INLINE {
-      const Vec<T> upper = load_first<T>(x, strip_.inputs), lower = load_first<T>(x + width, strip_.inputs);
-      fetch(later), fetch(later);
-      x += 2 * width, total += upper + lower;
-      const auto above = max(upper, other(upper)) >= max(lower, other(lower));
-      const Vec<T> mine = above ? upper : lower, rival = other(mine), whole = windows_[0](share);
-      const Vec<T> tied = mine == rival ? (Vec<T>)((Places)whole & wins_ties) : Vec<T>{};
-      const Vec<T> column = mine > rival ? whole : tied;
-      sums[0] = above ? column : Vec<T>{}, sums[1] = above ? Vec<T>{} : column;
-    });
-    return !any_nan(total);
+  void run(const Band& band) const {
+    const Index first = max<Index>(band.first - halo_, 0), last = min(band.last, plan_.output_rows);
+    if (Largest && plan_.scatters) return scatter_shares(band, first, last);
+    if (band.last - band.first < cells(plan_.vertical, plan_.rows)) {  // or these lines are never written
+      for (Index row = band.first - halo_; row < 0; ++row) clear(line(band, row));
+      for (Index row = max(last, band.first - halo_); row < band.last; ++row) clear(line(band, row));
+    }
+    if (first < last) Largest ? stage_winners<true>(band, first, last) : stage_means(band, first, last);
+    (this->*gather_)(band);
   }
 
  private:
-  FC_INLINE Index rows() const { return Side ? Side : plan_.vertical.kernel; }
-  FC_INLINE Index stride() const { return Side ? Stride : plan_.vertical.stride; }
-  FC_INLINE Index columns() const { return Side ? Side : plan_.horizontal.kernel; }
-  FC_INLINE Index covers() const { return Side ? ceil_div(Side, Stride) : plan_.covers; }
-  FC_INLINE Index start(Index plane) const {
-    return (plane * plan_.rows + top_) * plan_.row_size + strip_.input;
+  // Where the band's first cell would start in x or dx. Places count from there.
+  Index origin(const Band& band) const {
+    return (band.plane * plan_.rows + input_position(plan_.vertical, band.first)) * width_;
   }
+  T* line(const Band& band, Index row) const {
+    return memory_ + round_up(left_, L) + (row - band.first + halo_) * pitch_;
+  }
+  const T* dy(const Band& band, Index row) const {
+    return reinterpret_cast<const T*>(job_.dy) + (band.plane * plan_.output_rows + row) * outputs_;
+  }
+  void clear(T* shares) const { __builtin_memset(shares, 0, outputs_ * sizeof(T)); }
 
-  FC_INLINE void fetch(const T*& later) const { __builtin_prefetch(later), later += fetch_step_; }
-
-  template <int First = 0, class Visit>
-  static FC_INLINE void for_each(Index count, Visit visit) {
-    FC_UNROLL
-    for (int i = First; i < kMost; ++i) {
-      if (i < count) visit(i);
+  FC_NOINLINE void stage_means(const Band& band, Index first, Index last) const {
+    const T *down = reinterpret_cast<const T*>(job_.divisors), *across = down + plan_.row_divisors;
+    const Index last_divisor = plan_.row_divisors - 1;
+    const Index outputs = outputs_, whole = (outputs - 1) / L * L, pitch = pitch_, ahead = plan_.ahead / 4;
+    const T* source = dy(band, first);
+    for (Index plane = 0; plane < band.planes; ++plane) {
+      T* target = line(band, first) + plane * plane_;
+      for (Index row = first; row < last; ++row, source += outputs, target += pitch) {
+        const Vec<T> rows = broadcast(down[min(row, last_divisor)]);
+        const auto divide = [&](Index i, Vec<T> gradient) FC_LAMBDA_INLINE {
+          __builtin_prefetch(source + i + ahead);
+          store(target + i, gradient / (rows * load<T>(across + i)));
+        };
+        for (Index i = 0; i < whole; i += L) divide(i, load<T>(source + i));
+        divide(whole, load_first<T>(source + whole, outputs - whole));
+      }
     }
   }
 
-  // Down each window's columns. Unless it is Careful, it returns whether it had to be.
-  template <bool Careful>
-  FC_INLINE bool largest_in_columns(Index plane, Vec<T>* values, Places* places) const {
-    const Index width = plan_.row_size;
-    const T* x = reinterpret_cast<const T*>(job_.x) + start(plane);
-    const T* later = x + fetched_;
-    Vec<T> total{};
-    for (Index step = 0, y = top_; step < band_.last - band_.first;
-         ++step, y += stride(), x += stride() * width) {
-      const auto find = [&](Index skipped, Index count) FC_LAMBDA_INLINE {
-        const auto each_row = [&](auto visit) FC_LAMBDA_INLINE {
-          for_each(count, [&](int i) FC_LAMBDA_INLINE { visit(i * L); });
-        };
-        const auto tap = [&](Index place) FC_LAMBDA_INLINE {
-          return load_first<T>(x + (skipped + place / L) * width, strip_.inputs);
-        };
-        Vec<T> sum{};
-        const Choice<T> best =
-            Careful ? find_largest<T>(each_row, tap) : largest_if_no_nan<T>(each_row, tap, sum);
-        values[step] = best.value, total += sum;
-        places[step] = best.place + (lane_numbers<Bits<T>>() + Bits<T>(skipped * L));
-      };
-      const Index skipped = max<Index>(-y, 0);
-      const bool whole = !Careful && y >= 0 && y + rows() <= plan_.rows;
-      whole ? find(0, rows()) : find(skipped, min(rows(), plan_.rows - y) - skipped);
-      for_each(stride(), [&](int) FC_LAMBDA_INLINE { fetch(later); });
+  template <bool Copies>
+  FC_NOINLINE void stage_winners(const Band& band, Index first, Index last, T* dx = nullptr,
+                                 Index size = 0) const {
+    const Window &down = plan_.vertical, &across = plan_.horizontal;
+    const Index channels = plan_.channels, most = plan_.windows_per_step,
+                pooled = plan_.output_rows * outputs_;
+    const Loop planes{band.planes, plan_.rows * width_, pooled, Copies ? plane_ : pooled};
+    const Index row_step = down.stride * width_;
+    Loop steps{0, most * across.stride * channels, most * channels, most * channels};
+    Search<T> s;
+    s.origin = reinterpret_cast<const T*>(job_.x) + origin(band), s.places = places_;
+    s.row_step = down.dilation * width_, s.columns = across.kernel, s.column_step = channels;
+    const Index count = band.planes * max<Index>(last - first, 0) * ceil_div(plan_.output_columns, most);
+    // Two short rows of windows can share a step, one in each vector.
+    const bool pairs = !Copies && width_ <= L && 2 * outputs_ <= L && most == plan_.output_columns;
+    if (!Copies) s.chores.plan_clearing(dx, size * sizeof(T), count);
+    if (count == 0) return;
+    s.chores.plan_fetching(plan_, s.origin, plan_.ahead, count);
+    const Chores each_row = s.chores;
+    for (Index row = first, run; row < last; row += run) {
+      const Index top = input_position(down, row), below = plan_.rows - top - reach(down);
+      const Inside taps = inside({top, down.dilation, down.kernel}, plan_.rows);
+      run = top >= 0 && below >= 0 ? min(below / down.stride + 1, last - row) : 1, s.rows = taps.count();
+      const Index together = pairs && run > 1 ? 2 : 1;
+      const Loop rows{run / together, together * row_step, together * outputs_, together * pitch_};
+      run = rows.count * together, s.chores.fetches = together * each_row.fetches,
+      s.chores.clears = together * each_row.clears;
+      for (Index column = 0; column < plan_.output_columns; column += steps.count * most) {
+        const Index windows = min(most, plan_.output_columns - column), left = input_position(across, column);
+        const Index start = max<Index>(left, 0), beyond = plan_.columns - left - reach(across, most);
+        const Index pixels = min(left + reach(across, windows), plan_.columns) - start;
+        steps.count = left >= 0 && beyond >= 0 ? beyond / (most * across.stride) + 1 : 1;
+        s.inputs = min(pixels * channels, L), s.outputs = together * windows * channels;
+        s.second = together > 1 ? row_step : L;
+        s.second_inputs = together > 1 ? s.inputs : pixels * channels - s.inputs;
+        const Place in_second = lanes_.pixel >= int(together > 1 ? windows : L);
+        s.lowest = lanes_.channel + (in_second & int(L)), s.highest = s.lowest + int((pixels - 1) * channels);
+        s.starts = s.lowest +
+                   ((lanes_.pixel - (in_second & int(windows))) * int(across.stride) + int(left - start)) *
+                       int(channels);
+        // The search itself has registers for two loops.
+        const bool three = steps.count > 1 && rows.count > 1;
+        s.inner = steps.count > 1 ? steps : rows, s.outer = three ? rows : planes;
+        for_each_step(three ? planes : Loop{1},
+                      (row - band.first) * row_step + taps.first * s.row_step + start * channels,
+                      dy(band, row) + column * channels, line(band, row) + column * channels,
+                      [&](Index x, const T* dy, T* staged) {
+                        s.x = x, s.dy = dy, s.staged = staged;
+                        search<Copies ? 3 : 5>(
+                            s.rows <= s.columns ? s.columns : 0, [&](auto side, auto careful) {
+                              return (s.second_inputs ? search_strips<T, 2, Copies, side, careful>
+                                                      : search_strips<T, 1, Copies, side, careful>)(s);
+                            });
+                      });
+      }
     }
-    return any_nan(total);
   }
 
-  // Of each window's columns: the first place of the largest value, or the last of a NaN.
-  FC_INLINE Places winner(Vec<T> values, Places places, bool nan) const {
-    Vec<T> best = taps_[0](values);
-    for_each<1>(columns(), [&](int j) FC_LAMBDA_INLINE { best = max(taps_[j](values), best); });
-    Places first = broadcast(Bits<T>(kMost * L)), last = broadcast(Bits<T>(-1));
-    for_each(columns(), [&](int j) FC_LAMBDA_INLINE {
-      first = taps_[j](values) == best ? min(taps_[j](places), first) : first;
-    });
-    if (__builtin_expect(!nan, true)) return first;
-    for_each(columns(),
-             [&](int j) FC_LAMBDA_INLINE { last = max(taps_[j](values != values ? places : -1), last); });
-    return last >= 0 ? last : first;
+  void scatter_shares(const Band& band, Index first, Index last) const {
+    const Index top = input_position(plan_.vertical, band.first), start = max<Index>(-top, 0) * width_;
+    const Index bottom = min(input_position(plan_.vertical, band.last), plan_.rows);
+    const Index end = ((band.planes - 1) * plan_.rows + bottom - top) * width_;
+    T* const dx = reinterpret_cast<T*>(job_.dx) + origin(band);
+    if (start >= end) return;
+    stage_winners<false>(band, first, last, dx + start, end - start);
+    const Index own = min(band.first, last),
+                shared = bottom < plan_.rows ? min(max(band.last - halo_, own), last) : last;
+    const Index inner = (band.planes - 1) * plan_.output_rows + shared - own;
+    scatter_within(dy(band, first), line(band, first), (own - first) * outputs_, dx, start, end);
+    scatter(dy(band, own), line(band, own), inner * outputs_, dx, halo_ + left_ > 0,
+            reinterpret_cast<const T*>(job_.x) + origin(band) + end, plan_.ahead ? 0 : end - start);
+    scatter_within(dy(band, shared), line(band, shared), (last - shared) * outputs_, dx, start, end);
   }
 
-  // add(step, dy, sums) adds a row of windows to the sums of the rows that they cover.
-  template <class Add>
-  FC_INLINE void walk(Index plane, Add add) const {
-    const T* dy = reinterpret_cast<const T*>(job_.dy) + strip_.output +
-                  (plane * plan_.output_rows + band_.first) * plan_.output_row_size;
-    T* dx = reinterpret_cast<T*>(job_.dx) + start(plane);
-    const T* later = dx + fetched_;
-    Vec<T> sums[2 * kMost] = {};
-    T elsewhere[L];  // takes the rows of other bands
-    std::uint64_t y = top_ - band_.top;
-    const auto write = [&](int i) FC_LAMBDA_INLINE {
-      T* target = y++ < std::uint64_t(band_.bottom - band_.top) ? dx : elsewhere;
-      store_first(advance(target, 0), sums[i], strip_.written);
-      fetch(later);
-      dx += plan_.row_size;
+  // A Side of 0 leaves the window to run time, and is for means.
+  template <int Side, int Stride>
+  FC_NOINLINE void gather(const Band& band) const {
+    if constexpr (Largest && !Side) __builtin_trap();
+    const Window &down = plan_.vertical, &across = plan_.horizontal;
+    const Index channels = plan_.channels, width = width_, pixels = L / channels;
+    const Index top = input_position(down, band.first);
+    const int stride = Side ? Stride : across.stride;
+    const float reciprocal = 1.0f / stride;
+    Strip strip;
+    strip.first = max<Index>(-top, 0),
+    strip.rows = min(input_position(down, band.last), plan_.rows) - top - strip.first;
+    if (strip.rows <= 0) return;
+    T* const dx = reinterpret_cast<T*>(job_.dx) + origin(band);
+    const T* const shares = line(band, band.first - halo_);
+    Fetcher fetch = Fetcher::of(plan_, dx, width, ceil_div(plan_.columns, pixels));
+    const Index whole_cells = pixels / stride, extra = pixels % stride, plane_size = plan_.rows * width;
+    Index cell = across.before / stride, phase = across.before % stride;
+    for (Index x = 0; x < width; x += pixels * channels) {
+      const Place window = PixelLanes<T>::quotient(lanes_.pixel + int(phase), reciprocal);
+      strip.phases = lanes_.pixel + int(phase) - window * stride;
+      strip.spread = PixelLanes<T>::taking(window * int(channels) + lanes_.channel);
+      strip.count = min(L, width - x);  // the next strip writes the last lanes again
+      for (Index plane = 0; plane < band.planes; ++plane) {
+        const T* staged = shares + plane * plane_ + cell * channels;
+        const Index at = plane * plane_size + x;
+        if constexpr (Side > 0) {
+          walk<Side, Stride>(strip, staged, dx + at, at, fetch);
+        } else {
+          halo_ + left_ ? walk_any<true>(strip, staged, dx + at, fetch)
+                        : walk_any<false>(strip, staged, dx + at, fetch);
+        }
+      }
+      cell += whole_cells, phase += extra;
+      if (phase >= stride) phase -= stride, ++cell;
+    }
+  }
+
+  struct Strip {
+    Permutation<T> spread;     // from cells to their columns
+    Place phases;              // each column's number in its cell
+    Index count, first, rows;  // the lanes and rows that are written
+  };
+
+  // The shares of a cover, in the columns that it reads.
+  FC_INLINE Vec<T> covering(const Strip& strip, const T* staged, int columns) const {
+    return same<T>(strip.phases < columns, Place{}) ? Vec<T>{} : strip.spread(load<T>(staged));
+  }
+
+  // Sums wait in registers until no later window reaches their row.
+  template <int Side, int Stride>
+  FC_INLINE void walk(const Strip& strip, const T* staged, T* dx, Index at, Fetcher& fetch) const {
+    constexpr int kCovers = ceil_div(Side, Stride);
+    const Index channels = plan_.channels, width = width_, pitch = pitch_, places = places_;
+    const Place row_step = broadcast(int(width));
+    Place row = PixelLanes<T>::numbers() + int(at - (kCovers - 1) * Stride * width);
+    Vec<T> sums[Side] = {};
+    // Only the window's rows from `first` on lie in the band.
+    const auto add_windows = [&](int first) FC_LAMBDA_INLINE {
+      Place rows[Side + 1] = {row};
+      repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE { rows[i + 1] = rows[i] + row_step; });
+      Vec<T> column;
+      repeat<kCovers>(0, [&](int b) FC_LAMBDA_INLINE {
+        const T* cover = staged - b * channels;
+        const bool whole = Largest || (b + 1) * Stride <= Side;
+        const Vec<T> share = whole ? strip.spread(load<T>(cover)) : covering(strip, cover, Side - b * Stride);
+        column = b ? column + share : share;
+        if (!Largest && b + 1 < kCovers) return;
+        const Place place = Largest ? strip.spread(load<int>(cover + places)) : Place{};
+        repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE {
+          const bool fresh = i >= Side - Stride && (!Largest || b == 0);
+          const Vec<T> old = fresh ? Vec<T>{} : sums[i], added = Largest ? share : column;
+          const Vec<T> more = fresh ? added : old + added;
+          if (i >= first) sums[i] = !Largest ? more : same<T>(place, rows[i]) ? more : old;
+        });
+      });
+      row = rows[Stride], staged += pitch;
     };
-    for (Index step = 0; step < band_.last - band_.first; ++step, dy += plan_.output_row_size) {
-      __builtin_prefetch(dy + plan_.ahead / 4);
-      add(step, load_first<T>(dy, strip_.outputs), sums);
-      for_each(stride(), write);
-      for_each(kMost, [&](int by) FC_LAMBDA_INLINE {
-        if (by + 1 == stride()) for_each(kMost, [&](int i) FC_LAMBDA_INLINE { sums[i] = sums[i + by + 1]; });
+    const auto move_up = [&]() FC_LAMBDA_INLINE {
+      for (int i = 0; i < Side - Stride; ++i) sums[i] = sums[i + Stride];
+    };
+    for (int a = kCovers - 1; a > 0; --a) add_windows(a * Stride), move_up();
+    for (Index y = -strip.first; y < strip.rows; move_up()) {
+      add_windows(0);
+      repeat<Stride>(0, [&](int i) FC_LAMBDA_INLINE {
+        if (std::uint64_t(y++) < std::uint64_t(strip.rows)) store_first(dx, sums[i], strip.count), fetch();
+        dx = advance(dx + width, 0);
       });
     }
-    for_each(rows(), [&](int i) FC_LAMBDA_INLINE {
-      if (y < std::uint64_t(band_.bottom - band_.top) || std::int64_t(y) < 0) write(i);
-    });
+  }
+
+  // A mean's gradient is summed along the rows, and then down the columns.
+  template <bool Overlaps>
+  FC_INLINE void walk_any(const Strip& strip, const T* staged, T* dx, Fetcher& fetch) const {
+    const Index channels = plan_.channels, width = width_, pitch = pitch_;
+    const Index height = plan_.vertical.kernel, down = plan_.vertical.stride;
+    const int breadth = plan_.horizontal.kernel, across = plan_.horizontal.stride;
+    Vec<T>* column = columns_;
+    const auto along_row = [&]() FC_LAMBDA_INLINE {
+      Vec<T> sum = covering(strip, staged, breadth);
+      const T* cover = staged;
+      for (int left = breadth - across; Overlaps && left > 0; left -= across)
+        sum += covering(strip, cover -= channels, left);
+      staged += pitch;
+      return Overlaps ? *column++ = sum : sum;
+    };
+    for (Index a = 0; Overlaps && a < halo_; ++a) along_row();
+    dx += strip.first * width;
+    for (Index y = -strip.first; y < strip.rows; y += down) {
+      const Vec<T> latest = along_row();
+      Index i = max<Index>(-y, 0);
+      const Index end = min(down, strip.rows - y);
+      for (const Index covered = min(end, height); i < covered; ++i, dx += width) {
+        Vec<T> sum = latest;
+        const Vec<T>* earlier = column - 1;
+        for (Index row = i + down; Overlaps && row < height; row += down) sum += *--earlier;
+        store_first(dx, sum, strip.count), fetch();
+      }
+      for (; i < end; ++i, dx += width) store_first(dx, Vec<T>{}, strip.count), fetch();
+    }
   }
 
   const Unpooling& job_;
-  const UnpoolingPlan plan_;
-  const Band band_;
-  const UnpooledStrip strip_;
-  const Index top_;  // the first row that the first window would read
-  // Between them the strips fetch a later band from end to end, which memory likes better than their order.
-  const Index fetch_step_, fetched_;
-  Permutation<T> taps_[kMost], windows_[kMost];
+  const UnpoolingPlan& plan_;
+  const PixelLanes<T> lanes_;
+  const Index width_, outputs_;  // the elements in a row of x and of dy
+  const Index halo_, left_;      // the margins: lines above, and elements before each line
+  const Index pitch_, plane_, size_;
+  const Index places_;  // how far after its share each lies; a scatter stages no shares
+  T* const memory_;
+  Vec<T>* const columns_;  // of one strip: each row of windows, summed along the row
+  void (StripTasks::* const gather_)(const Band&) const;
 };
-
-template <class T, bool Largest, int Side, int Stride>
-FC_NOINLINE void unpool_strip(const Unpooling& job, const Band& band, Index number) {
-  const StripWalker<T, Side, Stride> walker(job, band, number);
-  for (Index plane = band.plane, end = plane + band.planes; plane < end; ++plane) {
-    if constexpr (Largest) {
-      if (Side != 2 || !walker.route_in_pairs(plane)) walker.route_to_largest(plane);
-    } else {
-      walker.spread_means(plane);
-    }
-  }
-}
-
-template <class T, bool Largest>
-Status unpool_as(const Unpooling& job) {
-  const UnpoolingPlan& plan = job.plan;
-  const Window &down = plan.vertical, &across = plan.horizontal;
-  const auto is = [&](Index side, Index stride) {
-    return down.kernel == side && across.kernel == side && down.stride == stride && across.stride == stride;
-  };
-  const bool pairs = is(2, 2) && down.before == 0 && 2 * plan.output_rows <= plan.rows;
-  const auto unpool = pairs      ? unpool_strip<T, Largest, 2, 2>
-                      : is(3, 1) ? unpool_strip<T, Largest, 3, 1>
-                      : is(3, 2) ? unpool_strip<T, Largest, 3, 2>
-                      : is(3, 3) ? unpool_strip<T, Largest, 3, 3>
-                                 : unpool_strip<T, Largest, 0, 0>;
-  const Index per_plane = ceil_div(plan.output_rows, plan.band_rows);
-  const Index bands = ceil_div(plan.planes, plan.band_planes) * per_plane;
-  constexpr Index kBands = 8;  // in a task
-  return parallel_for(ceil_div(bands, kBands), job.threads, 0, [&](Index task, Worker&) {
-    for (Index number = task * kBands; number < min(bands, (task + 1) * kBands); ++number) {
-      const Index plane = number / per_plane * plan.band_planes, own = number % per_plane * plan.band_rows;
-      const Index last = min(own + plan.band_rows, plan.output_rows);
-      const Band band{plane,
-                      min(plan.band_planes, plan.planes - plane),
-                      max<Index>(own - (down.kernel - 1) / down.stride, 0),
-                      last,
-                      max<Index>(input_position(down, own), 0),
-                      last == plan.output_rows ? plan.rows : min(input_position(down, last), plan.rows)};
-      // A strip's first lanes lack the windows to their left, so the next strip writes them again.
-      for (Index strip = plan.strips - 1; strip >= 0; --strip) unpool(job, band, strip);
-    }
-  });
-}
 
 }  // namespace
 
 Status FC_ISA::unpool_strips(const Unpooling& job) {
-  if (kVectorBytes < 32) __builtin_trap();  // such vectors have no quick permutation, and are never planned
-  if (job.plan.type == DType::f32) return job.x ? unpool_as<float, true>(job) : unpool_as<float, false>(job);
-  return job.x ? unpool_as<double, true>(job) : unpool_as<double, false>(job);
+  // Narrower vectors have no quick permutation, and are never planned.
+  if constexpr (kVectorBytes >= 32) return unpool<StripTasks>(job);
+  __builtin_trap();
 }
 
 }  // namespace fastconv

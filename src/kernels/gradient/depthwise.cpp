@@ -1,4 +1,4 @@
-// The gradients of depthwise convolution and of mean pooling, with channels in the lanes.
+// The gradients of depthwise convolution, with channels in the lanes.
 //
 // A band of dy is copied between margins of zeros, and each input pixel then gathers from the windows that
 // read it. Pixels a stride apart form a phase, and gather through the same taps.
@@ -11,8 +11,8 @@ struct Tap {
   Index offset, number;  // among the shares, and in the kernel
 };
 
-// With Filters, each share that is loaded serves both dx and the weight's gradient.
-template <class T, bool Filters>
+// Each share that is loaded serves both dx and the weight's gradient.
+template <class T>
 class GatherTasks {
   static constexpr Index L = kLanes<T>;
   static constexpr int kTile = kRegisters / 4;  // pixels that gather together
@@ -33,7 +33,7 @@ class GatherTasks {
     phases_ = arena.take<Index>(down_.stride * across_.stride + 1);
     shares_ = arena.take<Vec<T>>(plan_.block_vectors * plane_);
     copy_ = arena.take<Vec<T>>(!plan_.channels_last * plan_.band_rows * width_);
-    const Index weights = Filters * plan_.block_vectors * (area_ + 1);
+    const Index weights = plan_.block_vectors * (area_ + 1);
     weights_ = arena.take<Vec<T>>(weights);
     sums_ = arena.take<Vec<T>>(weights), totals_ = arena.take<Vec<T>>(weights);
   }
@@ -55,8 +55,8 @@ class GatherTasks {
   }
 
   void begin(const ChannelBand<T>& band) {
-    for (Index c = 0, i = 0; Filters && c < band.channels; c += L, i += area_ + 1) {
-      interleave<T>(job_.factors.data + (band.channel + c) * area_ * sizeof(T), area_ * sizeof(T),
+    for (Index c = 0, i = 0; c < band.channels; c += L, i += area_ + 1) {
+      interleave<T>(job_.weight.data + (band.channel + c) * area_ * sizeof(T), area_ * sizeof(T),
                     min(L, band.channels - c), area_, {weights_ + i});
       clear(sums_ + i, area_ + 1), clear(totals_ + i, area_ + 1);
     }
@@ -72,15 +72,15 @@ class GatherTasks {
       clear(plane + (last - top_share_) * pitch_, max<Index>(end - last, 0) * pitch_);
     }
     if (first < last) read_shares(band, first, last);
-    const Maps<T> x = Filters ? band.read(job_.x, band.top, band.bottom, copy_) : Maps<T>{};
+    const Maps<T> x = band.read(job_.x, band.top, band.bottom, copy_);
     gather_rows(band, x, job_.dx.data ? band.maps(job_.dx, band.top, copy_) : Maps<T>{});
     if (job_.dx.data) band.write(job_.dx, copy_);
-    for (Index i = 0; Filters && i < ceil_div(band.channels, L) * (area_ + 1); ++i)
+    for (Index i = 0; i < ceil_div(band.channels, L) * (area_ + 1); ++i)
       totals_[i] += std::exchange(sums_[i], Vec<T>{});
   }
 
   void end(const ChannelBand<T>& band, Index slice) const {
-    for (Index c = 0, i = 0; Filters && c < band.channels; c += L, i += area_ + 1) {
+    for (Index c = 0, i = 0; c < band.channels; c += L, i += area_ + 1) {
       T* target = reinterpret_cast<T*>(job_.sums.data) + slice * job_.sums.shape[1];
       const Index lanes = min(L, band.channels - c), channel = band.channel + c;
       deinterleave<T>(totals_ + i, area_, lanes, reinterpret_cast<char*>(target + channel * area_),
@@ -114,11 +114,7 @@ class GatherTasks {
         if (c < channels) *target = load_first<T>(dy + c, channels - c);
       }
       for (Index v = 0; v * L < channels; ++v, shares += plane) {
-        if constexpr (!Filters) {
-          const T *counts = reinterpret_cast<const T*>(job_.factors.data), down = counts[row];
-          counts += job_.dy.shape[3];
-          for (Index x = 0; x < columns; ++x) shares[x] /= down * counts[x];
-        } else if (row >= first_own) {
+        if (row >= first_own) {
           for (Index x = 0; x < columns; x += 64) {
             const Index stop = min<Index>(x + 64, columns);
             Vec<T> sum{};
@@ -178,33 +174,28 @@ class GatherTasks {
     for (Index c = 0; c < channels; c += L, shares += plane, weights += sums, dweights += sums) {
       const Index lanes = min(L, channels - c), start = first * run.step + c;
       Vec<T> dx[Pixels], x[Pixels];
-      const T* source = Filters ? run.x + start : nullptr;
+      const T* source = run.x + start;
       FC_UNROLL
       for (int p = 0; p < Pixels; ++p) {
         dx[p] = x[p] = Vec<T>{};
-        if (!Filters || p >= count) continue;
+        if (p >= count) continue;
         x[p] = InPlace ? load_first<T>(source, lanes) : load<T>(source);
         if (InPlace) __builtin_prefetch(source + run.ahead, 0, 2);
         source = advance(source, run.step);
       }
       for (const Tap* tap = run.first; tap < run.last; ++tap) {
         const Vec<T>* dy = advance(shares + tap->offset, 0);
-        if constexpr (Filters) {
-          const Vec<T> weight = weights[tap->number];
-          Vec<T> dweight[2];
-          FC_UNROLL
-          for (int p = 0; p < Pixels; ++p) {
-            const Vec<T> share = in_register(dy[p]);
-            dx[p] += weight * share;
-            dweight[p % 2] = p < 2 ? x[p] * share : dweight[p % 2] + x[p] * share;
-          }
-          dweights[tap->number] += Pixels > 1 ? dweight[0] + dweight[Pixels > 1] : dweight[0];
-        } else {
-          FC_UNROLL
-          for (int p = 0; p < Pixels; ++p) dx[p] += dy[p];
+        const Vec<T> weight = weights[tap->number];
+        Vec<T> dweight[2];
+        FC_UNROLL
+        for (int p = 0; p < Pixels; ++p) {
+          const Vec<T> share = in_register(dy[p]);
+          dx[p] += weight * share;
+          dweight[p % 2] = p < 2 ? x[p] * share : dweight[p % 2] + x[p] * share;
         }
+        dweights[tap->number] += Pixels > 1 ? dweight[0] + dweight[Pixels > 1] : dweight[0];
       }
-      if (Filters && !run.dx) continue;
+      if (!run.dx) continue;
       T* target = run.dx + start;
       FC_UNROLL
       for (int p = 0; p < Pixels; ++p) {
@@ -228,16 +219,11 @@ class GatherTasks {
   Index top_share_ = 0;               // the row of dy that the shares start with
 };
 
-template <class T>
-Status gather_as(const ChannelGradient& job) {
-  if (job.plan.operation == ChannelOperation::mean) return for_each_band<T, GatherTasks<T, false>>(job);
-  return for_each_band<T, GatherTasks<T, true>>(job);
-}
-
 }  // namespace
 
-Status FC_ISA::gather_shares(const ChannelGradient& job) {
-  return job.dy.dtype == DType::f32 ? gather_as<float>(job) : gather_as<double>(job);
+Status FC_ISA::depthwise_gradients(const ChannelGradient& job) {
+  if (job.dy.dtype == DType::f32) return for_each_band<float, GatherTasks<float>>(job);
+  return for_each_band<double, GatherTasks<double>>(job);
 }
 
 }  // namespace fastconv
