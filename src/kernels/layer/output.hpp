@@ -62,7 +62,8 @@ class Output {
       const BlockFilters filters = filters_[column] = layout.filters(panel.set, panel.first_block + column);
       for (Index half = 0; half < halves_; ++half) {
         V values = {};
-        for (Index lane = 0; bias && lane < filters.count; ++lane)
+        if (bias && filters.step == 1) values = load_first<T>(bias + channel(column, half), filters.count);
+        for (Index lane = 0; bias && filters.step != 1 && lane < filters.count; ++lane)
           values[lane] = bias[channel(column, half) + lane * filters.step];
         // The sigmoid's prescale is negative: before a maximum, it would pick the minimum.
         const T gain = deferred_ ? 1 : epilogue_.prescale * shrink_;

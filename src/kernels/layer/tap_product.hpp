@@ -104,9 +104,10 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
   };
   if constexpr (Kind == Take::value || Kind == Take::few) {
     // So many short runs would defeat the processor's own prefetching.
-    for (Index line = at; line + 64 <= end; line += 64) {
+    for (Index line = at; end - at >= 64 && line < end + 63; line += 64) {
       FC_UNROLL
-      for (int r = 0; r < Rows; ++r) __builtin_prefetch(pointer<char>(tap.pixels[row + Rows + r] + line));
+      for (int r = 0; r < Rows; ++r)
+        __builtin_prefetch(pointer<char>(tap.pixels[row + Rows + r] + min(line, end - 1)));
     }
   }
   if constexpr (Kind == Take::few) {
