@@ -17,11 +17,17 @@ def share(value: float) -> float:
     return 0.0 if value < 0 else value if value < 1 else 1.0
 
 
-def memory_counts(job: Job) -> Counts:
+def memory_counts(job: Job, family: str) -> Counts:
+    """Each family of kernels hides a different share of the wait for what is past L3."""
     cached = job.machine.l2_bytes // 2
+    read = max(0, job.read_values * job.itemsize - cached) / LINE_BYTES
+    written = max(0, job.output_values * job.itemsize - cached) / LINE_BYTES
+    far = share((read + written) * LINE_BYTES / job.machine.l3_bytes * 2 - 0.5)
     return {
-        "read_line": max(0, job.read_values * job.itemsize - cached) / LINE_BYTES,
-        "write_line": max(0, job.output_values * job.itemsize - cached) / LINE_BYTES,
+        "read_line": read,
+        "write_line": written,
+        f"{family}_far_read": read * far,
+        f"{family}_far_write": written * far,
     }
 
 
@@ -184,7 +190,7 @@ class _Tiled:
 
 
 def tiled_counts(job: Job, schedule: Schedule) -> Counts:
-    common = memory_counts(job) | output_counts(job, schedule)
+    common = memory_counts(job, "tiled") | output_counts(job, schedule)
     tiled = _Tiled(job, schedule)
     return (
         common
@@ -203,8 +209,8 @@ def dilated_counts(job: Job, subgrid: Mapping[str, float], filter_bytes: int) ->
     counted["setup"] = counted.get("setup", 0) + 2 * calls
     counted["row_scattered"] = 0 if last else job.input_values + job.output_values
     counted["filter_pack"] = 0 if job.reused else filter_bytes / job.machine.vector_bytes
-    for name, lines in memory_counts(job).items():
-        counted[name] += lines * (1 if last else job.windows[2].dilation)
+    for name, lines in memory_counts(job, "dilated").items():
+        counted[name] = counted.get(name, 0) + lines * (1 if last else job.windows[2].dilation)
     return counted
 
 
@@ -218,7 +224,7 @@ def least_cycles(job: Job, algorithm: str) -> float:
         "activate": vectors * job.activation.costly,
         "store": job.output_values / job.lanes,
     }
-    return vectors * each + job.machine.price(memory_counts(job) | unavoidable)
+    return vectors * each + job.machine.price(memory_counts(job, "tiled") | unavoidable)
 
 
 def rough_cycles(job: Job, algorithm: str) -> Callable[[Tile], float]:

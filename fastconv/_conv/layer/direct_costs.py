@@ -97,4 +97,6 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
 
 def counts(job: Job, schedule: Schedule) -> Counts:
     own = (_in_place_counts if schedule.in_place else _patch_counts)(job, schedule)
-    return memory_counts(job) | output_counts(job, schedule) | own
+    return (
+        memory_counts(job, "in_place" if schedule.in_place else "direct") | output_counts(job, schedule) | own
+    )

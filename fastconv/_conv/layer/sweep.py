@@ -79,12 +79,15 @@ def counts(job: Job, schedule: Schedule) -> Counts:
     most_taps = min(_LONGEST_CHUNK // steps, 7 if job.machine.registers > 16 else 4)
     passes = deep.kernel * lists * ceil_div(ceil_div(down.kernel, lists), most_taps)
     loads = slots * (passes * (height - 1) + deep.kernel * down.kernel) * steps
-    picks = job.channels * job.filters > 1 or 0 < (across.stride - 1) * channels < job.lanes - 1
     live_bytes = loads / slots / steps * max(across.span * channels * job.itemsize, 128)
-    return memory_counts(job) | {
+    return memory_counts(job, "sweep") | {
         "sweep_multiply": slots * height * job.taps,
         "sweep_load": loads + slots * job.taps,
-        "sweep_pick": loads * picks,
+        "sweep_end": loads
+        * share((across.before + across.after) / across.stride / job.outputs[2] + tiles / slots),
+        "sweep_weights": slots
+        * job.taps
+        * share(2 * job.groups * job.filters * job.taps * job.itemsize / job.machine.l1_bytes),
         "sweep_split": loads * (channels % job.lanes > 0),
         "sweep_far": loads * share(live_bytes / job.machine.l1_bytes),
         "sweep_pass": slots * passes,

@@ -44,7 +44,7 @@ class RowPlan(Plan):
 
 def _counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
     """A kernel's own estimate is made for one channel that lies along the row."""
-    inputs, outputs, memory = job.input_values, job.output_values, memory_counts(job)
+    inputs, outputs, memory = job.input_values, job.output_values, memory_counts(job, "row")
     scattered = inputs * (job.channels * job.groups > 1) + outputs * (job.filters * job.groups > 1)
     memory |= survey_counts(job) if algorithm == "fft" else {}
     return memory | {
@@ -54,6 +54,7 @@ def _counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
         * share((job.channels - 16) / 128)
         * share(job.filters / 32),  # so many streams defeat prefetching
         "row_scattered": scattered * job.options.channels_last,
+        "row_gathered_far": inputs * share(job.channels * job.groups / 64) * job.options.channels_last,
         "row_scattered_far": outputs * share(job.options.filters / 128) * job.options.channels_last,
     }
 
