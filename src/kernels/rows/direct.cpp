@@ -96,6 +96,9 @@ class Direct {
     return plan_.channels_at_once && holds<T>(x) && x.strides[4] == sizeof(T) && aligned && last >= L;
   }
 
+  // Prefetching what is in L3 takes longer than it saves.
+  bool is_far(const Array& array) const { return streams_from_memory(array, 10 * problem_.cached_bytes); }
+
   Index packed_size() const { return in_place_ ? 0 : problem_.weight.shape[1] * layout_.channel; }
 
   bool stores_in_place() const {
@@ -177,12 +180,13 @@ class Direct {
       const Index channel = block.group * channels + c;
       const T fill = element_or_zero<T>(problem_.fill, min(channel, problem_.fill.shape[0] - 1));
       const Source<T> source(problem_.x, problem_.boundary, fill, plan_.pixel);
+      const Index ahead = c + 2 < channels && is_far(problem_.x) ? 2 * problem_.x.strides[1] : 0;
       const auto copy = [&](Index z, Samples y, Samples x, Index planes, Index rows, Index columns) {
         const Box box(source, z, y, x);
         T* target = packed + planes * layout_.plane + rows * layout_.row + columns;
         for (Index n = 0; n < block.size[0]; ++n, target += layout_.image)
           pack_values(source, source.volume(block.start[0] + n, channel), box,
-                      {target, layout_.row, 1, ready});
+                      {target, layout_.row, 1, ready}, ahead);
       };
       for_each_rectangle(layout_.axes, block.start + 1, block.size + 1, copy);
     }
@@ -256,6 +260,7 @@ class Direct {
     }
     sweep.narrows = !staged_ && out_.itemsize < Index(sizeof(T));
     sweep.data = data_in(block);
+    sweep.target_ahead = !staged_ && is_far(out_) ? 2048 : 0;
     if (tile == 0) sweep.next_input = following_input(block);
     constexpr bool kAlwaysFused = !std::is_same_v<T, double>;
     if (plan_.channels_at_once) {

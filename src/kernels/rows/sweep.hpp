@@ -41,8 +41,9 @@ struct Sweep {
   char* targets[kMaxColumns];
   T bias[kMaxColumns];
   Stream next_input;
-  bool narrows;  // whether float64 sums are stored as float32
-  Inside data;   // if not empty, the packed block holds only zeros outside it, and the offsets ascend
+  Index target_ahead;  // bytes to results that are worth prefetching, or zero
+  bool narrows;        // whether float64 sums are stored as float32
+  Inside data;         // if not empty, the packed block holds only zeros outside it, and the offsets ascend
   // Unless null, each tile's sums of the terms before these, and where they go until later terms are added.
   Sums<T>*earlier, *unfinished;
 };
@@ -62,7 +63,8 @@ FC_INLINE Vec<float> narrow(Vec<double> values) {
 }
 
 template <bool MayNarrow, class V>
-FC_INLINE void store_sums(char* target, V sums, Index lanes, bool narrows) {
+FC_INLINE void store_sums(char* target, V sums, Index lanes, bool narrows, Index ahead) {
+  if (ahead) __builtin_prefetch(target + ahead, 0, 2);  // the processor does not follow masked stores
   if constexpr (MayNarrow) {
     if (narrows) return store_first(target, narrow(sums), lanes);
   }
@@ -143,6 +145,7 @@ FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
   const Program<T>& program = sweep.program;
   Stream next_input = sweep.next_input;
   const bool narrows = sweep.narrows;
+  const Index ahead = sweep.target_ahead;
   const bool skips = sweep.data.count() > 0;
   for (const Slot *slots = sweep.slots, *end = slots + sweep.slot_count; slots < end; slots += kTileVectors) {
     next_input.prefetch();
@@ -208,7 +211,7 @@ FC_NOINLINE void run_sweep(const Sweep<T>& sweep) {
       const int columns = min(slot.columns, sweep.columns);
       FC_UNROLL
       for (int c = 0; c < kMaxColumns; ++c) {
-        if (c < columns) store_sums<!Fused>(targets[c] + slot.target, sums[r][c], slot.lanes, narrows);
+        if (c < columns) store_sums<!Fused>(targets[c] + slot.target, sums[r][c], slot.lanes, narrows, ahead);
       }
     }
   }

@@ -18,7 +18,7 @@ FC_NOINLINE bool sweep_three_by_three(const Sweep<T>& sweep, const T* taps, Inde
   const Vec<T> start = broadcast(sweep.bias[0]);
   const bool rectifies = Fused && sweep.activation == kActivation<Relu>;
   char* const target = sweep.targets[0];
-  const Index target_pitch = sweep.targets[1] - target;
+  const Index target_pitch = sweep.targets[1] - target, ahead = sweep.target_ahead;
   const T* const packed = sweep.packed;
   Stream next_input = {sweep.next_input.next,
                        ceil_div(sweep.next_input.lines_per_tile * kSlots, kTileVectors)};
@@ -51,7 +51,7 @@ FC_NOINLINE bool sweep_three_by_three(const Sweep<T>& sweep, const T* taps, Inde
       FC_UNROLL
       for (int r = 0; r < kRows; ++r) {
         if (r >= slot.columns) break;
-        store_sums<Narrows>(target + slot.target + r * target_pitch, sums[s][r], slot.lanes, true);
+        store_sums<Narrows>(target + slot.target + r * target_pitch, sums[s][r], slot.lanes, true, ahead);
       }
     }
   }
