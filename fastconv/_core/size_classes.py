@@ -13,7 +13,7 @@ from fastconv._core.arrays import Shape
 from fastconv._core.extension import kernels
 
 # Planning takes the same time for any call, and is a small share of only a long one.
-_HALF_OCTAVES_FROM, _QUARTER_OCTAVES_FROM = 4_000_000, 24_000_000  # cycles
+_HALF_OCTAVES_FROM, _QUARTER_OCTAVES_FROM = 1_000_000, 6_000_000  # cycles
 _EIGHTH_OCTAVES_FROM, _EXACT_FROM = 2_000_000, 12_000_000  # cycles
 
 
