@@ -98,18 +98,34 @@ FC_INLINE void fill_run(T* target, Index count, T value) {
   store_first(target, broadcast(value), count);
 }
 
-// Copies every step-th value, as many at a time as lie in two vectors.
+// Whether values so many bytes apart are worth picking out of whole vectors.
 template <class T>
-FC_NOINLINE void pick_run(const char* source, Index step, Index count, T* target) {
+FC_INLINE bool can_pick(Index stride, Index count) {
+  constexpr Index kSize = sizeof(T);
+  return kSize >= 4 && kLanes<T> >= 8 && stride > kSize && stride < kVectorBytes && stride % kSize == 0 &&
+         count >= 8;
+}
+
+// Copies every step-th value of some rows, as many at a time as lie in two vectors.
+template <class T>
+FC_NOINLINE void pick_rows(const char* source, Index step, Index count, T* target, Index rows = 1,
+                           Index row_stride = 0, Index pitch = 0) {
   constexpr Index L = kLanes<T>;
   const Index together = unsigned(2 * L - 1) / unsigned(step) + 1;
   const auto picks = Permutation<T>::of_pixels(together, step, 1);
-  for (; count > L; count -= together, source += together * step * sizeof(T), target += together)
-    store(target, picks(load<T>(source), load<T>(source + kVectorBytes)));
-  for (; count > 0; count -= together, source += together * step * sizeof(T), target += together) {
-    const Index lanes = min(count, together), span = (lanes - 1) * step + 1;
-    const Vec<T> high = span > L ? load_first<T>(source + kVectorBytes, span - L) : Vec<T>{};
-    store_first(target, picks(load_first<T>(source, min(span, L)), high), lanes);
+  Index x = 0;
+  for (Index y = 0; y < rows; ++y) {
+    const char* from = source + y * row_stride;
+    for (x = 0; x + L < count; x += together, from += together * step * sizeof(T))
+      store(target + y * pitch + x, picks(load<T>(from), load<T>(from + kVectorBytes)));
+  }
+  for (; x < count; x += together) {
+    const Index lanes = min(count - x, together), span = (lanes - 1) * step + 1;
+    const char* from = source + x * step * sizeof(T);
+    for (Index y = 0; y < rows; ++y, from += row_stride) {
+      const Vec<T> high = span > L ? load_first<T>(from + kVectorBytes, span - L) : Vec<T>{};
+      store_first(target + y * pitch + x, picks(load_first<T>(from, min(span, L)), high), lanes);
+    }
   }
 }
 
@@ -136,9 +152,8 @@ void read_run(const char* __restrict source, Index stride, Index count, T* __res
       }
       return;
     }
-    if constexpr (kSize >= 4 && L >= 8) {
-      if (stride > 0 && stride < kVectorBytes && stride % kSize == 0 && count >= 8)
-        return pick_run(source, stride / kSize, count, target);
+    if constexpr (kSize >= 4) {
+      if (can_pick<T>(stride, count)) return pick_rows(source, stride / kSize, count, target);
     }
   } else if (stride == kSize) {
     for (; i < count; ++i) target[i] = T(read_element<Stored, Swapped>(source + i * kSize));

@@ -205,6 +205,12 @@ FC_INLINE void pack_values(const Source<T>& source, const char* volume, const Bo
     if (!contiguous && rows > 1 && max(row_stride, -row_stride) < max(stride, -stride))
       return copy_transposed(source, from, box, rows, count, to, pitch);
     if (row_stride == count * stride && pitch == count) count *= rows, rows = 1;
+    if constexpr (sizeof(T) >= 4) {
+      if (rows > 1 && source.native && can_pick<T>(stride, count)) {
+        for (Index y = 0; ahead && y < rows; ++y) prefetch_run(from + y * row_stride + ahead, count * stride);
+        return pick_rows(from, stride / sizeof(T), count, to, rows, row_stride, pitch);
+      }
+    }
     for (; rows > 0; --rows, from += row_stride, to += pitch) {
       if (ahead) prefetch_run(from + ahead, count * stride);
       contiguous ? copy_run<T>(from, count, to) : source.read(from, stride, count, to);
