@@ -72,15 +72,16 @@ class InPlaceStage : public PixelStrips {
     const bool by_channel = plan_.lanes == Lanes::channels, may_store = output.one_pass && !by_channel;
     const Batch batch = list_pixels(strips, count, may_store);
     const PixelFinish<T> finish = output.finish({0, by_channel ? 1 : columns_});
-    TapProduct<T> product{.taps = taps_,
-                          .rows = batch.rows,
-                          .columns = tile_columns_,
-                          .out = sums_,
-                          .column_step = column_step(),
-                          .targets = lists_[kTargets],
-                          .residuals = call_.residual.data ? lists_[kResiduals] : nullptr,
-                          .input_ahead = source_.copies ? -1 : bytes_to_next_wave(call_.x, true),
-                          .target_ahead = window_ * steps_ >= 64 ? 0 : bytes_to_next_wave(call_.out, false)};
+    TapProduct<T> product{
+        .taps = taps_,
+        .rows = batch.rows,
+        .columns = tile_columns_,
+        .out = sums_,
+        .column_step = column_step(),
+        .targets = lists_[kTargets],
+        .residuals = call_.residual.data ? lists_[kResiduals] : nullptr,
+        .fetches_targets = !has_small_pixels(call_.out),
+        .input_ahead = source_.copies || has_small_pixels(call_.x) ? -1 : bytes_to_next_wave()};
     // Chunks and bundles end at the same taps whichever are skipped, so a sum ignores its neighbours.
     Index chunk = 0, bundle = 0, bundles = 0;
     const auto multiply_chunk = [&](bool last) {
@@ -130,14 +131,15 @@ class InPlaceStage : public PixelStrips {
     Inside whole[3];  // within these, none does
   };
 
-  // From a wave's pixels to the next wave's. Small pixels lie so close that the processor follows them.
-  Index bytes_to_next_wave(const Array& array, bool is_input) const {
-    if (array.strides[4] < 64) return -1;
+  // Small pixels lie so close that the processor follows them.
+  static bool has_small_pixels(const Array& array) { return array.strides[4] < 64; }
+
+  Index bytes_to_next_wave() const {
     int axis = 2;
     while (axis >= 0 && plan_.regions[axis].span >= call_.out.shape[2 + axis]) --axis;
-    if (axis < 0) return plan_.wave * array.strides[0];
+    if (axis < 0) return plan_.wave * call_.x.strides[0];
     const Address outputs = plan_.wave * plan_.regions[axis].extent;
-    return outputs * (is_input ? windows_[axis].stride : 1) * array.strides[2 + axis];
+    return outputs * windows_[axis].stride * call_.x.strides[2 + axis];
   }
 
   // Lists first + y * down + x * across for the strip's pixels. It may write a vector past them.

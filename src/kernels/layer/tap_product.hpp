@@ -45,8 +45,10 @@ struct TapProduct {
   // Unless null, this takes the sums in place of `out`. The rows' residuals may be null too.
   const PixelFinish<T>* finish;
   const Address *targets, *residuals;
-  // The processor's own prefetching loses track of a tile, so it fetches what lies so many bytes further on.
-  Index input_ahead, target_ahead;  // or nothing, if negative
+  // The processor's own prefetching loses track of a tile. So a tile fetches the targets of the next but one,
+  // and the input that lies so many bytes further on, unless that is negative.
+  bool fetches_targets;
+  Index input_ahead;
 };
 
 // The rows are a multiple of this.
@@ -165,11 +167,11 @@ template <Take Kind, int Rows, int Columns, class T>
 FC_INLINE void multiply_tap_tile(const TapProduct<T>& p, Index row, Index column, Index weights_ahead) {
   using V = Vec<T>;
   constexpr int kResults = Kind == Take::few ? 1 : Columns;
-  if (Kind != Take::vector && p.finish && p.target_ahead >= 0) {
+  if (Kind != Take::vector && p.finish && p.fetches_targets) {
     for (int i = 0; i < (p.residuals ? 2 : 1); ++i) {
       const Address* list = i ? p.residuals : p.targets;
       for_tile<Rows, kResults>([&](int r, int c) FC_LAMBDA_INLINE {
-        __builtin_prefetch(pointer<char>(list[row + r] + p.target_ahead) + c * kVectorBytes, 0, 2);
+        __builtin_prefetch(pointer<char>(list[row + 2 * Rows + r]) + (c + 1) * kVectorBytes - 1);
       });
     }
   }
