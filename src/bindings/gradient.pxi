@@ -15,10 +15,13 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         Index first_slice
         int threads
 
+    cpdef enum class InputMethod:
+        by_images, by_rows, by_phases
+
     cdef struct InputGradient:
         Window vertical, horizontal
-        Index groups, task_size
-        Array dy, weight, dx
+        Index groups, task_size, channel_parts
+        Array dy, weight, dx, packed
         bint channels_last
         int threads
 
@@ -63,13 +66,15 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
     Status unpool_strips(Isa isa, const Unpooling& job)
     Status unpool_pixels(Isa isa, const Unpooling& job)
     Status depthwise_gradients(Isa isa, const ChannelGradient& job)
+    Status depthwise_gradients_3x3(Isa isa, const ChannelGradient& job)
     Status input_gradient_by_images(Isa isa, const InputGradient& job)
     Status input_gradient_by_rows(Isa isa, const InputGradient& job)
+    Status input_gradient_by_phases(Isa isa, const InputGradient& job)
     Status c_filter_gradient "fastconv::filter_gradient" (Isa isa, const FilterGradient& job)
 
 
-def input_gradient(dy, weight, dx, *, Isa isa, windows, Index groups, bint by_rows, bint channels_last,
-                   Index task_size, int threads):
+def input_gradient(dy, weight, dx, packed, *, Isa isa, windows, Index groups, InputMethod method, bint channels_last,
+                   Index task_size, Index channel_parts, int threads):
     cdef InputGradient job
     cdef Status status
     job.vertical, job.horizontal = window_of(windows[0]), window_of(windows[1])
@@ -77,8 +82,15 @@ def input_gradient(dy, weight, dx, *, Isa isa, windows, Index groups, bint by_ro
     view(dy, &job.dy)
     view(weight, &job.weight)
     view(dx, &job.dx, True)
+    view(packed, &job.packed, True)
+    job.channel_parts = channel_parts
     with nogil:
-        status = input_gradient_by_rows(isa, job) if by_rows else input_gradient_by_images(isa, job)
+        if method == InputMethod.by_phases:
+            status = input_gradient_by_phases(isa, job)
+        elif method == InputMethod.by_rows:
+            status = input_gradient_by_rows(isa, job)
+        else:
+            status = input_gradient_by_images(isa, job)
     check(status)
 
 
@@ -127,9 +139,10 @@ cdef class UnpoolingKernel:
 cdef class ChannelGradientKernel:
     cdef ChannelGradientPlan plan
     cdef Isa isa
+    cdef bint walks
 
-    def __init__(self, Isa isa, **plan):
-        self.plan, self.isa = plan, isa
+    def __init__(self, Isa isa, bint walks, **plan):
+        self.plan, self.isa, self.walks = plan, isa, walks
 
     def run(self, x, dy, dx, weight, sums, Index first_slice, Index slices, int threads):
         cdef ChannelGradient job
@@ -141,7 +154,7 @@ cdef class ChannelGradientKernel:
         view(sums, &job.sums, True)
         job.plan, job.first_slice, job.slices, job.threads = self.plan, first_slice, slices, threads
         with nogil:
-            status = depthwise_gradients(self.isa, job)
+            status = depthwise_gradients_3x3(self.isa, job) if self.walks else depthwise_gradients(self.isa, job)
         check(status)
 
 

@@ -31,10 +31,10 @@ def backward(dy, x, weight, last, **options):
     return None if dx is None else np.moveaxis(dx, 3, 1), *others
 
 
-@pytest.fixture(params=["forward", "by images", "by rows"])
+@pytest.fixture(params=[None, *scatter.Method], ids=lambda method: getattr(method, "name", "forward"))
 def route(request, monkeypatch):
     """Each way to the input gradient, whatever it costs. Tasks are small, so that there are several."""
-    plan = None if request.param == "forward" else scatter._Scatter(0, request.param == "by rows", 3, 2)
+    plan = None if request.param is None else scatter._Scatter(0, request.param, 3, 2, 2)
     monkeypatch.setattr(scatter, "_plan_scatter", lambda *problem: plan)
 
 
@@ -49,7 +49,7 @@ def cases(draw):
         options["padding"] = ((0, 0), (0, 0))
     axes = zip(kernel, options["dilation"], options["padding"], pair(0, 36), strict=True)
     size = [max(1, (k - 1) * d + 1 - sum(p) + extra) for k, d, p, extra in axes]
-    channels, filters = draw(st.sampled_from([1, 2, 5])), draw(st.sampled_from([1, 2, 3, 7, 16, 37, 70]))
+    channels, filters = draw(st.sampled_from([1, 2, 5, 13])), draw(st.sampled_from([1, 2, 3, 7, 16, 37, 70]))
     images = draw(st.sampled_from([1, 3, 15, 33]))
     return (
         (images, channels * groups, *size),

@@ -1,4 +1,4 @@
-"""The kernel that gives all three gradients of a depthwise convolution in one pass."""
+"""The kernels that give all three gradients of a depthwise convolution in one pass."""
 
 import numpy as np
 import pytest
@@ -33,6 +33,22 @@ def test_any_geometry_matches_the_definition(isa, case, dtype, last):
     assert_close(backward(*arrays, last, **options), reference.backward(*arrays, **options))
 
 
+@settings(max_examples=50)
+@given(
+    st.tuples(
+        st.sampled_from([1, 3]), st.sampled_from([1, 3, 16, 37]), *[st.sampled_from([3, 4, 15, 34, 131])] * 2
+    ),
+    st.sampled_from([1, 2]),
+    st.tuples(*[st.tuples(st.integers(0, 1), st.integers(0, 1))] * 2),
+    st.sampled_from([np.float32, np.float64]),
+    st.booleans(),
+)
+def test_three_by_three_windows(isa, shape, stride, padding, dtype, last):
+    options = {"stride": (stride,) * 2, "padding": padding, "groups": shape[1]}
+    arrays = problem(shape, (shape[1], 1, 3, 3), dtype, **options)
+    assert_close(backward(*arrays, last, **options), reference.backward(*arrays, **options))
+
+
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
     "shape", [(2, 16, 300, 70), (1, 200, 14, 100), (1500, 8, 4, 4)], ids=["bands", "blocks", "waves"]
@@ -50,11 +66,15 @@ def test_every_way_of_cutting_the_work(isa, shape, stride, last):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("spoiled", range(3), ids=["dy", "x", "weight"])
-def test_a_nan_reaches_only_the_gradients_that_read_it(isa, spoiled, value):
+@pytest.mark.parametrize(
+    ("spoiled", "last"),
+    [(0, False), (1, False), (2, False), (0, True), (1, True)],
+    ids=["dy", "x", "weight", "dy last", "x last"],
+)
+def test_a_nan_reaches_only_the_gradients_that_read_it(isa, spoiled, value, last):
     arrays = problem((2, 16, 9, 11), (16, 1, 3, 3), np.float32, groups=16)
     arrays[spoiled][1, 0, 0, -1] = value
-    assert_close(backward(*arrays, False, groups=16), reference.backward(*arrays, groups=16))
+    assert_close(backward(*arrays, last, groups=16), reference.backward(*arrays, groups=16))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 4e-6), (np.float64, 1e-14)])
@@ -64,3 +84,13 @@ def test_long_sums_do_not_drift(isa, dtype, tolerance, shape):
     _, dweight, dbias = fc.conv2d_backward(dy, x, np.ones((16, 1, 1, 1), dtype), groups=16)
     np.testing.assert_allclose(dweight, 250_000 * float(dtype(0.1)) * float(dtype(0.7)), tolerance)
     np.testing.assert_allclose(dbias, 250_000 * float(dtype(0.7)), tolerance)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("shape", [(16, 16, 127, 127), (2500, 16, 12, 12)])
+def test_long_sums_of_three_by_three_windows_do_not_drift(isa, shape, last):
+    x = np.full(shape, 0.1, np.float32)
+    dy = np.full_like(x[..., 2:, 2:], 0.7)
+    _, dweight, dbias = backward(dy, x, np.ones((16, 1, 3, 3), np.float32), last, groups=16)
+    np.testing.assert_allclose(dweight, 250_000 * float(x.flat[0]) * float(dy.flat[0]), 4e-6)
+    np.testing.assert_allclose(dbias, 250_000 * float(dy.flat[0]), 4e-6)

@@ -15,7 +15,15 @@ from fastconv._core.window import Window, ceil_div, even_part
 
 _LONGEST_STRIDE = 8  # each phase has its own loop
 _BAND_TILES, _SLICE_BANDS = 96, 32  # terms in each stage of a weight's sum
+_WALK_TERMS = 64  # the same for the 3x3 kernel: steps in registers, and then such sums in memory
 _TASKS = 16  # enough to share out evenly
+
+
+class _Cuts(NamedTuple):
+    band_rows: int
+    bands_per_slice: int
+    block_vectors: int
+    useful_threads: int
 
 
 class _Plan(NamedTuple):
@@ -24,15 +32,45 @@ class _Plan(NamedTuple):
     useful_threads: int
 
 
-@functools.lru_cache(maxsize=256)
-def _plan(
-    shape: Shape,
-    windows: tuple[Window, ...],
-    channels_last: bool,
-    itemsize: int,
-    machine: Machine,
-) -> _Plan | None:
-    """For dense arrays, of which the input is (N, C, H, W). None where the kernel does not suit them."""
+def _walking(
+    shape: Shape, windows: tuple[Window, ...], channels_last: bool, itemsize: int, machine: Machine
+) -> _Cuts | None:
+    """For the kernel that is made for 3x3 windows."""
+    (images, channels, height, width), stride = shape, windows[0].stride
+    lanes = machine.vector_bytes // itemsize
+    if stride > 2 or any(w[:3] != (3, stride, 1) or max(w.before, w.after) > 1 for w in windows):
+        return None
+    vectors, strips = ceil_div(channels, lanes), ceil_div(width, lanes)
+    threads = machine.threads_worth(images * vectors * height * width * 15)
+    wanted = min(_TASKS, threads)
+    if channels_last:
+        terms = ceil_div(windows[1].outputs(width), _WALK_TERMS)
+        if channels < lanes or terms > _WALK_TERMS or width * channels * itemsize > machine.l2_bytes:
+            return None
+        if channels * itemsize % 4096 == 0:  # every pixel of a walk would fall in one set of L1
+            return None
+        # A band's rows stay in L2 while each vector of channels walks them.
+        rows = min(machine.l2_bytes // 16 // (width * channels * itemsize), _WALK_TERMS // terms)
+        rows = even_part(height, min(rows, images * height // wanted))
+        bands = images * ceil_div(height, rows)
+        return _Cuts(
+            rows, even_part(bands, min(_WALK_TERMS // terms // rows, bands // wanted)), vectors, threads
+        )
+    terms = strips * ceil_div(windows[0].outputs(height), _WALK_TERMS)
+    if (
+        machine.vector_bytes < 32  # narrower vectors have no quick masks
+        or terms > _WALK_TERMS
+        or height * width * itemsize > machine.l2_bytes // 8
+        or (2 * width < strips * lanes and 2 * channels >= lanes)
+    ):
+        return None
+    return _Cuts(height, even_part(images, min(_WALK_TERMS // terms, images * vectors // wanted)), 1, threads)
+
+
+def _gathering(
+    shape: Shape, windows: tuple[Window, ...], channels_last: bool, itemsize: int, machine: Machine
+) -> _Cuts | None:
+    """For the kernel that takes any window."""
     (images, channels, height, width), (down, across) = shape, windows
     lanes, tile = machine.vector_bytes // itemsize, machine.registers // 4
     row_tiles = ceil_div(ceil_div(width, across.stride), tile)
@@ -65,16 +103,30 @@ def _plan(
     slice_bands = even_part(
         bands, min(_SLICE_BANDS, bands * blocks // wanted, 2**22 // (block * rows * width * overlap))
     )
+    return _Cuts(rows, slice_bands, block, threads)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    shape: Shape, windows: tuple[Window, ...], channels_last: bool, itemsize: int, machine: Machine
+) -> _Plan | None:
+    """For dense arrays, of which the input is (N, C, H, W). None where neither kernel suits them."""
+    problem = shape, windows, channels_last, itemsize, machine
+    walking = _walking(*problem)
+    if not (cuts := walking or _gathering(*problem)):
+        return None
     kernel = kernels.ChannelGradientKernel(
         machine.isa,
-        vertical=down._asdict(),
-        horizontal=across._asdict(),
+        walking is not None,
+        vertical=windows[0]._asdict(),
+        horizontal=windows[1]._asdict(),
         channels_last=channels_last,
-        band_rows=rows,
-        bands_per_slice=slice_bands,
-        block_vectors=block,
+        band_rows=cuts.band_rows,
+        bands_per_slice=cuts.bands_per_slice,
+        block_vectors=cuts.block_vectors,
     )
-    return _Plan(kernel, ceil_div(bands, slice_bands), threads)
+    bands = shape[0] * ceil_div(shape[2], cuts.band_rows)
+    return _Plan(kernel, ceil_div(bands, cuts.bands_per_slice), cuts.useful_threads)
 
 
 def depthwise_gradients(

@@ -58,11 +58,12 @@ def _plan(
     groups: int,
     itemsize: int,
     machine: Machine,
+    threads: int,
     force_filter_lanes: bool,
 ) -> _Slices:
     images, all_filters, rows, columns = dy_shape
     (down, across), vector_bytes = windows, machine.vector_bytes
-    task_bytes = machine.l2_bytes * 3 // 16  # a task's sums stay in L2, beside its packed x and dy
+    task_bytes = machine.l2_bytes * 3 // 8  # a task's sums stay in L2, beside its packed x and dy
     lanes = vector_bytes // itemsize
     filters, taps = all_filters // groups, channels // groups * down.kernel * across.kernel
     hold_filters = force_filter_lanes or _filter_lanes_are_faster(filters, columns, across.stride, lanes)
@@ -81,8 +82,10 @@ def _plan(
     room = task_bytes // (vector_bytes * tile_columns)
     slices = ceil_div(panels, _SLICE_PANELS)
     slices = max(
-        slices, min(ceil_div(wanted, groups), panels // 4, task_bytes * 4 // (itemsize * filters * taps))
+        slices, min(ceil_div(wanted, groups), panels // 4, task_bytes * 2 // (itemsize * filters * taps))
     )
+    # Only slices affect the rounding, so the other cuts are made only for threads that are there.
+    wanted = 1 if threads == 1 else min(4 * threads, useful_threads)
     tiles_per_task = even_part(tiles, min(room // taps, tiles * groups * slices // wanted))
     tasks = groups * slices * ceil_div(tiles, tiles_per_task)
     taps_per_task = even_part(taps, min(room, ceil_div(taps * tasks, wanted)))
@@ -140,7 +143,7 @@ def filter_gradient(
     dy: np.ndarray, x: np.ndarray, windows: tuple[Window, ...], groups: int, machine: Machine, threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return dweight and dbias in dy's type. The arrays are (N, C, H, W), checked, and dy is not empty."""
-    problem = (dy.shape, x.shape[1], windows, groups, dy.itemsize, machine)
+    problem = (dy.shape, x.shape[1], windows, groups, dy.itemsize, machine, threads)
     plan = _plan(*problem, False)
     sums = _run(x, dy, plan, threads)
     if not plan.lanes_hold_filters and not np.isfinite(sums).all():

@@ -1,7 +1,8 @@
-"""Two kernels that run a 2-D transposed convolution by scattering each input's shares.
+"""Three kernels of their own for a 2-D transposed convolution.
 
-They take over from the forward engine where they are cheaper: on batches of small maps, where most of its
-work would be padding, and with few channels. The names are the input gradient's: dy in, dx out.
+They take over from the forward engine where they are cheaper. Two scatter each input's shares: on batches of
+small maps, where most of the work would be padding, and with few channels. The third is for strides with
+channels first. The names are the input gradient's: dy in, dx out.
 """
 
 from __future__ import annotations
@@ -17,14 +18,17 @@ from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
 from fastconv._core.window import Window, ceil_div, even_part
 
+Method = kernels.InputMethod
+
 _SUM_TERMS = 128  # the kernels add this many filters in registers, and may add this many such sums in memory
 
 
 class _Scatter(NamedTuple):
     cost: float  # in vector multiplications
-    by_rows: bool
+    method: kernels.InputMethod
     task_size: int
     useful_threads: int
+    channel_parts: int = 1
 
 
 class _Sizes(NamedTuple):
@@ -78,7 +82,7 @@ def _forward_cost(s: _Sizes, channels_last: bool) -> float:
     if s.area >= 4 * phases and min(s.channels, s.filters) >= s.lanes:
         products /= 2  # Winograd or the FFT
     merged = down.stride == across.stride == 2
-    store = 12 if across.stride == 1 or channels_last else 24 if merged else 48
+    store = 12 if across.stride == 1 or channels_last else 48 if merged else 96
     preparation = 2 * s.groups * s.filters * s.channels * s.area + phases * s.machine.cycles_worth_a_thread
     return vectors * math.prod(s.inputs) * (products + store) + preparation
 
@@ -98,7 +102,7 @@ def _by_images(s: _Sizes) -> _Scatter | None:
     threads = s.machine.threads_worth(cost)
     ranges = ceil_div(min(threads, 4), blocks)
     channels = even_part(s.channels, min(s.dx_bytes // plane_bytes, ceil_div(s.channels, ranges)))
-    return _Scatter(cost, False, channels, threads)
+    return _Scatter(cost, Method.by_images, channels, threads)
 
 
 def _by_rows(s: _Sizes) -> _Scatter | None:
@@ -129,7 +133,50 @@ def _by_rows(s: _Sizes) -> _Scatter | None:
     cost = planes * (multiplied * row_cost + 4 * s.channels * math.prod(s.inputs))
     if rows * row_bytes > 4 * s.far_bytes or cost > 4 * s.machine.longest_task_cycles * planes * bands:
         return None
-    return _Scatter(cost, True, rows, s.machine.threads_worth(cost))
+    return _Scatter(cost, Method.by_rows, rows, s.machine.threads_worth(cost))
+
+
+def _by_phases(s: _Sizes) -> _Scatter | None:
+    (down, across), machine = s.windows, s.machine
+    phases, most = down.stride * across.stride, machine.registers * 3 // 16
+    height, width = (ceil_div(size, window.stride) for size, window in zip(s.inputs, s.windows, strict=True))
+    halo, margin = (ceil_div(window.span - 1, window.stride) for window in s.windows)
+    pitch = max(
+        width, s.outputs[1] + ceil_div(max(across.span - 1 - across.before, across.after), across.stride)
+    )
+    row_bytes = pitch * s.itemsize
+    room = min(machine.l2_bytes * 3 // 8 // s.filters - halo * row_bytes, machine.l1_bytes // (phases * most))
+    overlap = ceil_div(down.kernel, down.phases) * ceil_div(across.kernel, across.phases)
+    # At stride 1, or with many taps in a phase, the forward engine's transforms win.
+    if (
+        phases == 1
+        or max(down.stride, across.stride) > 16
+        or overlap > 36
+        or s.filters * overlap > _SUM_TERMS**2
+    ):
+        return None
+    if (s.filters * (halo + 1) + phases * most) * (pitch + margin) * s.itemsize > s.far_bytes:
+        return None
+    tiles = ceil_div(s.channels, most)
+    # A vector that straddles two lines takes as long to load as two multiplications.
+    step = s.filters * s.area * max(s.channels, 2.5 * tiles) + 8 * s.channels * down.phases * across.phases
+
+    def band_cost(rows: int) -> float:
+        copy = 6 * s.filters * (rows + halo) * ceil_div(s.outputs[1], s.lanes)
+        return (ceil_div(rows * pitch, s.lanes) + 0.3) * step + copy
+
+    def cost_with(rows: int) -> float:
+        return height // rows * band_cost(rows) + (height % rows and band_cost(height % rows))
+
+    longest = min(
+        max(room // row_bytes, 2 * halo, 1), height, max(s.far_bytes // (s.filters * row_bytes) - halo, 1)
+    )
+    rows = min(range(longest, max(longest // 2, longest - 8), -1), key=cost_with)
+    merge = s.channels * s.inputs[0] * ceil_div(s.inputs[1], s.lanes) * (6 + 2 * across.phases)
+    cost = s.images * s.groups * (cost_with(rows) + merge) + 3 * s.groups * s.filters * s.channels * s.area
+    threads, bands = machine.threads_worth(cost), s.images * s.groups * ceil_div(height, rows)
+    parts = max(ceil_div(min(threads, 32), bands), int(8 * cost / bands / machine.longest_task_cycles))
+    return _Scatter(cost, Method.by_phases, rows, threads, min(parts, tiles))
 
 
 @functools.lru_cache(maxsize=256)
@@ -145,14 +192,14 @@ def _plan_scatter(
     """The cheaper scattering kernel, or None where the forward engine is cheaper still."""
     counts = dy_shape[0], groups, dy_shape[1] // groups, dx_shape[1] // groups
     sizes = _Sizes(*counts, dy_shape[2:], dx_shape[2:], windows, itemsize, machine)
-    if sizes.filters * sizes.channels * sizes.area * itemsize > sizes.far_bytes:
-        return None
-    by_images, by_rows = _by_images(sizes), _by_rows(sizes)
+    by_phases = None if channels_last else _by_phases(sizes)
+    light = sizes.filters * sizes.channels * sizes.area * itemsize <= sizes.far_bytes
+    by_images, by_rows = (_by_images(sizes), _by_rows(sizes)) if light else (None, None)
     if by_images and channels_last:  # NumPy transposes both arrays, a value at a time
         by_images = by_images._replace(cost=by_images.cost + 4 * (math.prod(dy_shape) + math.prod(dx_shape)))
     if by_rows and channels_last:
         by_rows = by_rows._replace(cost=by_rows.cost + 3 * math.prod(dx_shape))
-    best = min(filter(None, (by_images, by_rows)), default=None)
+    best = min(filter(None, (by_images, by_rows, by_phases)), default=None)
     return best if best and best.cost < _forward_cost(sizes, channels_last) else None
 
 
@@ -171,19 +218,20 @@ def scatter(
     plan = _plan_scatter(dy.shape, dx.shape, windows, groups, dx.itemsize, machine, channels_last)
     if not plan:
         return False
+    by_rows = plan.method == Method.by_rows
     masked = weight if connections is None else np.where(connections[:, :, None, None], weight, 0)
-    result = (
-        dx if dx.flags.aligned and (plan.by_rows or dx.flags.c_contiguous) else np.empty(dx.shape, dx.dtype)
-    )
-    last = plan.by_rows and not dy.flags.c_contiguous and dy.strides[1] == dy.itemsize
+    result = dx if dx.flags.aligned and (by_rows or dx.flags.c_contiguous) else np.empty(dx.shape, dx.dtype)
+    last = by_rows and not dy.flags.c_contiguous and dy.strides[1] == dy.itemsize
     kernels.input_gradient(
         dense(dy.transpose(0, 2, 3, 1), dx.dtype).transpose(0, 3, 1, 2) if last else dense(dy, dx.dtype),
         dense(masked, dx.dtype),
         result,
+        np.empty(weight.size * (plan.method == Method.by_phases), dx.dtype),
         isa=machine.isa,
         windows=windows,
         groups=groups,
-        by_rows=plan.by_rows,
+        method=plan.method,
+        channel_parts=plan.channel_parts,
         channels_last=last,
         task_size=plan.task_size,
         threads=min(threads, plan.useful_threads),

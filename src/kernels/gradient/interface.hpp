@@ -30,11 +30,15 @@ struct FilterGradient {
   int threads;
 };
 
+enum class InputMethod { by_images, by_rows, by_phases };
+
 struct InputGradient {
   Window vertical, horizontal;
   Index groups;
-  Index task_size;       // in channels by images, in rows of dx by rows
+  Index task_size;       // in channels by images, in rows of dx by rows, and in strides of them by phases
+  Index channel_parts;   // by phases, the tasks that share a band
   Array dy, weight, dx;  // 4-D, aligned, of one float type, and contiguous but for dx by rows
+  Array packed;          // by phases, room for the weights
   bool channels_last;    // in dy's memory; only by rows
   int threads;
 };
@@ -95,8 +99,10 @@ FC_DECLARE_KERNEL(merge_phases, MergedPhases)
 FC_DECLARE_KERNEL(unpool_strips, Unpooling)
 FC_DECLARE_KERNEL(unpool_pixels, Unpooling)
 FC_DECLARE_KERNEL(depthwise_gradients, ChannelGradient)
+FC_DECLARE_KERNEL(depthwise_gradients_3x3, ChannelGradient)  // strides of 1 or 2, and padding of 0 or 1
 FC_DECLARE_KERNEL(filter_gradient, FilterGradient)
 FC_DECLARE_KERNEL(input_gradient_by_images, InputGradient)
 FC_DECLARE_KERNEL(input_gradient_by_rows, InputGradient)
+FC_DECLARE_KERNEL(input_gradient_by_phases, InputGradient)
 
 }  // namespace fastconv
