@@ -88,6 +88,25 @@ def _grow_over_halo(job: Job, extents: list[int], pixel_bytes: int, pixel_cycles
             extents[axis] = larger[axis]
 
 
+def _is_upright(job: Job) -> bool:
+    """A register tile that spans the edge of wide padding cannot skip it. Narrow units have fewer such."""
+    across = job.windows[2]
+    return 1 < job.outputs[1] <= _DIRECT_BATCH and across.before > 2 * across.stride and job.channels >= 64
+
+
+def _is_mostly_filters(job: Job, pixel_cycles: float) -> bool:
+    """Then each panel takes all the input in turn, and its filters are packed into the cache as it goes."""
+    machine, input_bytes = job.machine, job.input_values * job.itemsize
+    task_cycles = job.images * math.prod(job.outputs) * pixel_cycles
+    return (
+        job.options.channels_last
+        and not job.reused
+        and job.filters * job.taps * job.itemsize > max(input_bytes, machine.l2_bytes)
+        and input_bytes < machine.l3_bytes / 2
+        and task_cycles < machine.longest_task_cycles
+    )
+
+
 def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
     machine, blocks, sets, images = job.machine, ceil_div(job.filters, job.lanes), job.groups, job.images or 1
     columns = even_part(blocks, machine.tile_columns) if lanes == "filters" else 1
@@ -102,8 +121,9 @@ def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
         most = min(_patch_bytes(machine) / pixel_bytes, TASK_CYCLES / pixel_cycles, _MOST_UNIT_PIXELS)
         most = max(most, min(batch, machine.longest_task_cycles / pixel_cycles), 1)
         extents = list(job.outputs)
-        for axis in range(3):
-            extents[axis] = max(1, min(extents[axis], int(most / math.prod(extents[axis + 1 :]))))
+        for first, axis in enumerate(order := (0, 2, 1) if _is_upright(job) else (0, 1, 2)):
+            rest = math.prod([extents[later] for later in order[first + 1 :]])
+            extents[axis] = max(1, min(extents[axis], int(most / rest)))
     else:
         pixel_bytes = max(job.channels * job.itemsize, LINE_BYTES)
         extents = _direct_extents(job, pixel_cycles, lambda tried: pixel_bytes * copied_pixels(job, tried))
@@ -114,6 +134,8 @@ def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
     deep, down, across = cuts = tuple(map(cut, job.regions, extents, longest_pieces(job), (True,) * 3))
     units = images * deep.units * down.units * across.units
     wave = max(1, min(int(most) // (deep.extent * down.extent * across.extent), units))
+    if _is_mostly_filters(job, pixel_cycles):
+        wave = units
     strip = _pixel_strip(job, cuts, batch)
     return Schedule(
         "direct",

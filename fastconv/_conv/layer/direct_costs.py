@@ -59,7 +59,7 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
     windows, channels = job.windows, job.channels
     if schedule.joined_taps:
         windows, channels = (*windows[:2], POINT), channels * windows[2].kernel
-    taps = pixels * math.prod(map(_taps_met, windows, job.sizes, job.outputs, (1, 1, 6)))
+    taps = pixels * math.prod(map(_taps_met, windows, job.sizes, job.outputs, (1, 1, min(across.extent, 6))))
     panels, vectors = ceil_div(blocks, schedule.columns), ceil_div(channels, job.lanes)
     counted = {
         "in_place_pixel": pixels * panels,
