@@ -1,5 +1,6 @@
 """One image file, decoded with every band and bit. Its first bytes choose the library, whatever its name."""
 
+import io
 import logging
 import math
 import threading
@@ -7,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
-from typing import IO
+from typing import IO, Any
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, PpmImagePlugin, UnidentifiedImageError
 from tifffile import TiffFile
 
 from fastconv._io.files import FileFormatError, StrPath, parsing
@@ -121,6 +122,8 @@ def _decode(stream: IO[bytes], signature: bytes, shape: Shape | None, sharp: boo
         stream.seek(0)
         if (content := stream.read()).endswith(_JPEG_END):
             return upright(np.atleast_3d(imagecodecs.jpeg8_decode(content)), _stated_orientation(image))
+    if image.format == "PPM" and image.mode == "RGB" and (deep := _deep_ppm(image, stream)) is not None:
+        return deep
     if sharp and size:
         image.draft(None, (_SHARP_MARGIN * max(size),) * 2)
     return _by_pillow(image, None if sharp else size)
@@ -193,6 +196,16 @@ def _png(header: Image.Image, stream: IO[bytes]) -> np.ndarray:
     if "exif" not in header.info and b"eXIf" in content:  # after the pixels, where the header does not reach
         header.load()
     return upright(over_white(pixels) if pixels.shape[2] in (2, 4) else pixels, _stated_orientation(header))
+
+
+def _deep_ppm(header: Any, stream: IO[bytes]) -> np.ndarray | None:
+    """Pillow keeps more than 8 bits only of grey, so it is given the samples as grey of thrice the width."""
+    (decoder, _, start, settings), (width, height) = header.tile[0], header.size
+    if decoder == "raw" or (white := settings[1]) < 256:
+        return None
+    stream.seek(start)
+    grey = b"P%d %d %d %d\n" % (2 if decoder == "ppm_plain" else 5, 3 * width, height, white) + stream.read()
+    return _by_pillow(PpmImagePlugin.PpmImageFile(io.BytesIO(grey)), None).reshape(height, width, 3)
 
 
 def _jpeg_2000(content: bytes) -> np.ndarray:

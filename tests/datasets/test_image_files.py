@@ -333,3 +333,14 @@ def test_a_page_that_masks_every_band(tmp_path):
     image = read_image(path)
     assert_array_equal(image.data, pixels)
     assert_array_equal(image.mask, np.dstack([~valid] * 3))
+
+
+@pytest.mark.parametrize("white", [65535, 4095])
+@pytest.mark.parametrize("plain", [False, True])
+def test_deep_colour_netpbm_keeps_every_bit(tmp_path, white, plain):
+    pixels = np.random.default_rng(0).integers(0, white + 1, (5, 7, 3))
+    body = " ".join(map(str, pixels.flat)).encode() + b"\n" if plain else pixels.astype(">u2").tobytes()
+    (tmp_path / "a.ppm").write_bytes(b"P%d\n# a comment\n7 5\n%d\n" % (3 if plain else 6, white) + body)
+    image = read_image(tmp_path / "a.ppm")
+    assert image.dtype == np.uint16
+    np.testing.assert_array_equal(image, np.round(pixels / white * 65535))
