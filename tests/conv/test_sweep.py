@@ -29,14 +29,14 @@ def draw(seed):
 
     groups = pick(1, 2, 3, 5, 8, 15, 16, 17, 32, 37, 144)
     channels, filters = pick((1, 1), (1, 1), (1, 2), (1, 7), (2, 1), (3, 5), (5, 2), (1, 19))
-    axes = pick(2, 2, 3)
-    kernel = rng.integers(1, pick(4, 4, 14 if axes == 2 else 6), axes)
+    axes = pick(1, 2, 2, 3)
+    kernel = rng.integers(1, pick(4, 4, 14 if axes < 3 else 6), axes)
     stride, dilation = ([pick(1, 1, 1, 2, 2, 3, 4, 6) for _ in kernel] for _ in range(2))
     padding = [
         pick((0, 0), (k // 2 * d,) * 2, tuple(rng.integers(0, 9, 2)))
         for k, d in zip(kernel, dilation, strict=True)
     ]
-    most = (40, 25) if axes == 2 and groups < 30 else (3, 12, 6)[-axes:]
+    most = pick((3, 12, 6), (2, 3, 70), (1, 40, 25) if groups < 30 and axes == 2 else (1, 1, 300))[-axes:]
     sides = (kernel - 1) * dilation + 1 - np.sum(padding, 1) + rng.integers(0, most) * stride
     dtype = pick(np.float32, np.float32, np.float64)
     shape = (pick(1, 2), *np.maximum(sides, 1), groups * channels)

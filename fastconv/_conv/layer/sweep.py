@@ -21,7 +21,7 @@ def suits(job: Job) -> bool:
     return (
         options.channels_last
         and job.channels < job.lanes
-        and job.outputs[1] > 1
+        and (job.outputs[1] > 1 or job.groups > 1)
         and not (options.pool or job.is_scaled or options.maps > options.filters)
         and options.boundary == "constant"
         and job.taps <= _MOST_TERMS
@@ -55,7 +55,9 @@ def schedule(job: Job) -> Schedule:
     # The input that a tile shares with the next, or a plane of tiles with the next plane, stays in L2.
     pixel_bytes = job.itemsize * job.groups * job.channels * deep.kernel * across.stride
     room = job.machine.l2_bytes / 2 / pixel_bytes
-    width = min(width, max(int(min(room / down.reach(least), 16 * most / least)), 4 * across.span))
+    width = min(
+        width, max(int(min(room / down.reach(least), most * (2 if least > 1 else 1))), 4 * across.span)
+    )
     rows = min(room / width / down.stride if depth > 1 else height, most / width)
     height = even_part(height, int(rows), least)
     depth = max(1, min(depth, int(4 * most / (width * height))))
@@ -68,14 +70,17 @@ def schedule(job: Job) -> Schedule:
 def counts(job: Job, schedule: Schedule) -> Counts:
     (deep, down, across), (_, rows, columns) = job.windows, schedule.cuts
     channels, steps = job.groups * job.channels, across.kernel * job.channels
-    spacing, lists = _sharing(down, rows.extent)
-    longest = ceil_div(rows.extent, spacing)
-    height = max(even_part(longest, _TILE_ROWS), _FEWEST_ROWS)
-    tiles = (
-        schedule.images * job.outputs[0] * rows.units * columns.units * spacing * ceil_div(longest, height)
-    )
-    pixel_slots = _slots_for_a_pixel(job)
-    slots = tiles * math.ceil(columns.extent * pixel_slots)
+    planes, pixel_slots = schedule.images * job.outputs[0] * columns.units, _slots_for_a_pixel(job)
+    if rows.extent < _FEWEST_ROWS and columns.extent >= 2 * _TILE_ROWS:  # each row is folded
+        lists, height, tiles = down.kernel, _TILE_ROWS, 3 * planes * rows.covered
+        ends = min((across.before + across.after) / across.stride / columns.units + 3.5, columns.extent)
+        slots = tiles / 3 * (pixel_slots * (columns.extent + 5 * ends) / height + 1.5)
+    else:
+        spacing, lists = _sharing(down, rows.extent)
+        longest = ceil_div(rows.extent, spacing)
+        height = max(even_part(longest, _TILE_ROWS), _FEWEST_ROWS)
+        tiles = planes * rows.units * spacing * ceil_div(longest, height)
+        slots = tiles * math.ceil(columns.extent * pixel_slots)
     most_taps = min(_LONGEST_CHUNK // steps, 7 if job.machine.registers > 16 else 4)
     passes = deep.kernel * lists * ceil_div(ceil_div(down.kernel, lists), most_taps)
     loads = slots * (passes * (height - 1) + deep.kernel * down.kernel) * steps
