@@ -40,10 +40,11 @@ PRICES = {
     "direct_multiply_narrow": 0.125,
     "direct_overflow": 0.372,
     "direct_pack": 3.28,
+    "direct_pack_box": 21.0,
     "direct_pack_picked": 0.871,
     "direct_task": 321.0,
     "direct_pack_lanes": 4.04,
-    "direct_pack_line": 4.96,
+    "direct_pack_line": 1.6,
     # The same, in place.
     "in_place_copy": 3.64,
     "in_place_multiply": 0.466,

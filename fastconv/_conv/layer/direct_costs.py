@@ -24,7 +24,10 @@ def _patch_counts(job: Job, schedule: Schedule) -> Counts:
     whole_pixels = last and lanes == "filters"
     gaps = job.windows[2].reach(across.extent) / width
     picked = job.groups > 1 or gaps > 1 if whole_pixels else gaps > 4 and job.windows[2].stride > 2
+    by_tap = zip(job.windows[1:], (down, across), strict=True)
+    boxes = depth * math.prod([w.kernel for w, own in by_tap if w.kernel * own.extent < w.reach(own.extent)])
     counted = {
+        "direct_pack_box": schedule.sets * schedule.units * boxes * (1 if whole_pixels else channels),
         "direct_multiply": products,
         "direct_multiply_narrow": products * (schedule.columns == 1 and not slides),
         "direct_multiply_lanes": 0 if slides else vector_loads,
