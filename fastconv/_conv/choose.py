@@ -113,6 +113,7 @@ class Planner:
             1,
             *(w.least_size(pool.kernel) for w, pool in zip(options.windows, pools, strict=True)),
         )
+        self._windows = tuple(map(max, self._least, (1, *(w.reach(2) for w in options.windows))))
         self._plans: dict[Shape, Plan] = {}
         self.plan = functools.lru_cache(maxsize=64)(self._plan)  # a repeated shape skips even the geometry
 
@@ -127,8 +128,11 @@ class Planner:
             raise ValueError(f"feature maps of shape {maps} are too large: the limit is {_MAX_SUMS} values")
         largest = broad_class(shape, self._least)
         plan = self._plans.get(largest) or self._plan_class(largest)
-        finer = fft_class if plan.method.algorithm == "fft" else narrow_class
-        largest = finer(shape, self._least, plan.cycles * math.prod(shape) / (math.prod(largest) or 1))
+        cycles = plan.cycles * math.prod(shape) / (math.prod(largest) or 1)
+        if plan.method.algorithm == "fft":
+            largest = fft_class(shape, self._least, cycles, self._windows)
+        else:
+            largest = narrow_class(shape, self._least, cycles)
         plan = self._plans.get(largest) or self._plan_class(largest)
         return plan, out_shape
 

@@ -93,6 +93,7 @@ PRICES = {
     "filter_transform": 2.02,
     # Their products.
     "fused_multiply": 0.8,
+    "fused_multiply_paired": 0.7,
     "winograd_fused": 0.735,
     "matrix_multiply": 0.512,
     "matrix_result": 0.649,

@@ -28,13 +28,16 @@ def narrow_class(shape: Shape, least: Shape, cycles: float) -> Shape:
     return kernels.round_up_shape(shape, least, bits)
 
 
-def fft_class(shape: Shape, least: Shape, cycles: float) -> Shape:
-    """The class of a call that takes about so many cycles. A large tile wastes much if it fits badly."""
+def fft_class(shape: Shape, least: Shape, cycles: float, windows: Shape | None = None) -> Shape:
+    """The class of a call that takes about so many cycles. A large tile wastes much if it fits badly.
+
+    Give the lengths of the `windows` if padding makes `least` shorter than they are.
+    """
     if cycles > _EXACT_FROM:
         return shape
     bits, ones = 3 if cycles > _EIGHTH_OCTAVES_FROM else 2, (1,) * len(shape)
     # Counted from zero too, so that the round sizes that people favour are classes of their own.
     fine = map(min, kernels.round_up_shape(shape, least, bits), kernels.round_up_shape(shape, ones, bits))
     # A length of many windows is cut into many tiles, whatever it is.
-    axes = zip(fine, broad_class(shape, least), least, strict=True)
+    axes = zip(fine, broad_class(shape, least), windows or least, strict=True)
     return tuple([close if close < 24 * window + 48 else broad for close, broad, window in axes])

@@ -149,7 +149,8 @@ class _Tiled:
     def products(self) -> Counts:
         rows = 2 * self.tiles if self.fourier else self.tiles
         if self.schedule.fused_product:
-            return {"fused_multiply" if self.fourier else "winograd_fused": rows * self.spectra}
+            fourier = "fused_multiply_paired" if self.schedule.batch > 1 else "fused_multiply"
+            return {fourier if self.fourier else "winograd_fused": rows * self.spectra}
         if self.schedule.stream_filters and has_few_tiles(self.job, self.schedule.tile, self.schedule.batch):
             return {"streamed_few": self.batches * self.spectra}
         return {
@@ -182,7 +183,7 @@ class _Tiled:
         counted["filters_unshared"] = lines * far * share(2 * waves / self.tiles)
         if schedule.fused_product:
             counted["fused_overflow"] = (
-                self.tiles * self.spectra * share((panel_bytes + middle_bytes) / l2_bytes - 0.7)
+                (self.batches if self.fourier else self.tiles) * self.spectra * share((panel_bytes + middle_bytes) / l2_bytes - 0.7)
             )
         else:
             counted["matrix_overflow"] = self.batches * self.spectra * share(panel_bytes / l2_bytes / 4)

@@ -91,6 +91,11 @@ def has_few_tiles(job: Job, sizes: tuple[int, ...], tiles: int) -> bool:
     return sizes == (6, 6) and tiles <= _FEW_TILES and job.machine.registers >= 32
 
 
+def takes_pairs(job: Job, down: Tiling) -> bool:
+    """Whether the FFT's fused product has the registers to serve two tiles with each load, and gains so."""
+    return 4 * down.transform.radices[0] + 8 <= job.machine.registers and planes(job) > 1
+
+
 def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
     (down, across, fused, depth, streamed), machine = tile, job.machine
     parts, l2_bytes, wave_bytes = 2 if algorithm == "fft" else 1, machine.l2_bytes, most_wave_bytes(machine)
@@ -112,7 +117,7 @@ def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
 
     near_bytes = max(l2_bytes * 0.7, machine.l3_bytes / 48)  # past a small L2, L3 still beats a longer wave
     if fused:
-        batch = 1 if parts == 2 else 16
+        batch = 16 if parts == 1 else 2 if takes_pairs(job, down) else 1
     elif streamed or panel_bytes > near_bytes:  # each pass over the filters must serve many tiles
         batch = max(3, min(72, int(l2_bytes * 0.6 / middle_bytes)))
     else:

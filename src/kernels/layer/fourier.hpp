@@ -26,7 +26,7 @@ class Fourier {
         columns_(columns(plan)),
         rows_(round_up(steps[0], 2)),
         column_size_(odd_lines(2 * (rows_ + 1))),
-        work_(arena.take<Complex<T>>(max(down_.size, across_.size))),
+        work_(arena.take<Complex<T>>(max(2 * down_.size, across_.size))),
         pair_(arena.take<V>(2 * across_.size)),
         half_(arena.take<V>(columns_ * odd_lines(2 * (down_.size + 1)))),
         spectrum_order_(arena.take<std::int32_t>(down_.size)),
@@ -96,7 +96,7 @@ class Fourier {
         for (unsigned j = 0; j < sizeof x / sizeof x[0]; ++j, point += point_step)
           x[j] = {in_register(point[0]), in_register(point[1])};
       };
-      inverse_column(load, u, middle);
+      down_.transform_from(load, column_of(middle, u), row_order_, work_);
     }
   }
 
@@ -104,31 +104,24 @@ class Fourier {
   // the butterflies. A column of the filters stays in L1 for all the tiles.
   void multiply_and_invert_columns(const FusedProduct<T>& product, V* middles) const {
     for (Index u = 0; u < columns_; ++u) {
-      const V* weights = product.weights + 2 * u * down_.size;
-      for (Index tile = 0; tile < product.tiles; ++tile) {
-        const T* data = product.sites[tile] + 2 * u * down_.size;
-        const auto load = [data, weights, channels = product.planes, data_step = product.data_step,
-                           weight_step = product.weight_step](Index position, auto& x) FC_LAMBDA_INLINE {
-          constexpr int R = sizeof x / sizeof x[0];
-          const T* d = data + 2 * position;
-          const V* w = weights + 2 * position;
-          FC_UNROLL
-          for (int j = 0; j < R; ++j)
-            x[j] = Complex<T>{in_register(w[2 * j]), in_register(w[2 * j + 1])}.times_conjugate(d[2 * j],
-                                                                                                d[2 * j + 1]);
-          // The processor prefetches for a load that walks evenly, so each plane needs loads of its own.
-          FC_UNROLL
-          for (Index c = 1; c < kMostFusedPlanes; ++c) {
-            if (c == channels) break;
-            d += data_step, w += weight_step;
-            FC_UNROLL
-            for (int j = 0; j < R; ++j)
-              x[j].add_times_conjugate({in_register(w[2 * j]), in_register(w[2 * j + 1])}, d[2 * j],
-                                       d[2 * j + 1]);
-          }
-        };
-        inverse_column(load, u, middles + tile * middle_size());
+      const Index first = 2 * u * down_.size;
+      const auto products = [&](Index tile, Index other) {
+        return Products{{product.sites[tile] + first, product.sites[other] + first},
+                        product.weights + first,
+                        product.planes,
+                        product.data_step,
+                        product.weight_step};
+      };
+      Index tile = 0;
+      for (; tile + 1 < product.tiles && down_.takes_pairs(); tile += 2) {
+        V* const middle = middles + tile * middle_size();
+        down_.transform_pair_from(products(tile, tile + 1),
+                                  {column_of(middle, u), column_of(middle + middle_size(), u)}, row_order_,
+                                  work_);
       }
+      for (; tile < product.tiles; ++tile)
+        down_.transform_from(products(tile, tile), column_of(middles + tile * middle_size(), u), row_order_,
+                             work_);
     }
   }
 
@@ -156,12 +149,47 @@ class Fourier {
     T sign;
   };
 
-  template <class Load>
-  FC_INLINE void inverse_column(const Load& load, Index u, V* middle) const {
+  // One column of the products of one tile, or of two that share each load of the weights.
+  struct Products {
+    static constexpr Index kWeightsAhead = 24, kDataAhead = 144;
+
+    const T* data[2];
+    const V* weights;
+    Index planes, data_step, weight_step;
+
+    template <int R, class... Other>
+    FC_INLINE void operator()(Index position, Complex<T> (&x)[R], Other&... other) const {
+      const T *d = data[0] + 2 * position, *e = data[1] + 2 * position;
+      const V* w = weights + 2 * position;
+      // The processor prefetches for a load that walks evenly, so each plane needs loads of its own.
+      FC_UNROLL
+      for (Index c = 0; c < kMostFusedPlanes;
+           ++c, d = advance(d, data_step), e = advance(e, data_step), w = advance(w, weight_step)) {
+        if (c > 0 && c == planes) break;
+        FC_UNROLL
+        for (int j = 0; j < R; ++j) {
+          // A pair leaves loads to spare, and each column is too short for the processor to catch on.
+          if constexpr (sizeof...(other) > 0) {
+            __builtin_prefetch(w + 2 * j + kWeightsAhead), __builtin_prefetch(w + 2 * j + kWeightsAhead + 1);
+            if (j == 0) __builtin_prefetch(d + kDataAhead, 0, 2), __builtin_prefetch(e + kDataAhead, 0, 2);
+          }
+          const Complex<T> weight = {in_register(w[2 * j]), in_register(w[2 * j + 1])};
+          const auto add = [&](Complex<T>& sum, const T* point) FC_LAMBDA_INLINE {
+            if (c == 0) sum = weight.times_conjugate(point[0], point[1]);
+            if (c > 0) sum.add_times_conjugate(weight, point[0], point[1]);
+          };
+          add(x[j], d + 2 * j), (add(other[j], e + 2 * j), ...);
+        }
+      }
+    }
+  };
+
+  // Where a column's inverse goes.
+  FC_INLINE Split<V> column_of(V* middle, Index u) const {
     V* column = middle + u * column_size_;
     // A last row with no partner would otherwise be paired with whatever the scratch held.
     if (rows_ > down_.size) column[2 * down_.size] = column[2 * down_.size + 1] = V{};
-    down_.transform_from(load, {column, column + 1, 2}, row_order_, work_);
+    return {column, column + 1, 2};
   }
 
   const Fft<T> down_, across_;

@@ -49,8 +49,11 @@ FC_NOINLINE void reduce_rows(const Sums<T>& sums, Index x, Index width, const Af
                              const Range* ranges, Index count, Vec<T>* totals) {
   const auto [gain, bias, parameter] = affine;
   const Index rows = sums.rows, pitch = sums.pitch;
-  const auto at = [gain = gain, bias = bias, parameter = parameter](const Vec<T>* sum)
-                      FC_LAMBDA_INLINE { return A::apply(*sum * gain + bias, parameter); };
+  const auto begin = [gain = gain, bias = bias](const Vec<T>* sum)
+                         FC_LAMBDA_INLINE { return begin_activation<A>(*sum * gain + bias); };
+  const auto end = [parameter = parameter](auto begun)
+                       FC_LAMBDA_INLINE { return A::apply(begun, parameter); };
+  const auto at = [&](const Vec<T>* sum) FC_LAMBDA_INLINE { return end(begin(sum)); };
   for (Index i = 0; i < count; ++i) {
     const Index start = max(ranges[i].start, x), length = min(ranges[i].stop, x + width) - start;
     const Vec<T>* row = sums.values + (start - x);
@@ -63,12 +66,14 @@ FC_NOINLINE void reduce_rows(const Sums<T>& sums, Index x, Index width, const Af
     Vec<T> total = totals[i];
     Index y = 0;
     for (; y + 2 <= rows; y += 2, row += 2 * pitch) {
-      Vec<T> upper = at(row), lower = at(row + pitch);
+      auto next_upper = begin(row), next_lower = begin(row + pitch);
+      Vec<T> upper = Op::identity(), lower = upper;
       for (Index j = 1; j < length; ++j) {
-        upper = Op::combine(upper, at(row + j));
-        lower = Op::combine(lower, at(row + pitch + j));
+        upper = Op::combine(upper, end(std::exchange(next_upper, begin(row + j))));
+        lower = Op::combine(lower, end(std::exchange(next_lower, begin(row + pitch + j))));
       }
-      total = Op::combine(total, Op::combine(upper, lower));
+      total = Op::combine(
+          total, Op::combine(Op::combine(upper, end(next_upper)), Op::combine(lower, end(next_lower))));
     }
     if (y < rows) {
       Vec<T> only = at(row);

@@ -14,11 +14,13 @@ struct PowerParts {
   V even, odd;
 };
 
+constexpr float kEvenTerm = 0.039938978f, kOddTerm = 0.34657152f;
+
 template <class V>
 FC_INLINE PowerParts<V> power_parts(V f) {
   const V square = f * f;
   if constexpr (sizeof(Element<V>) == 4) {
-    return {square * 0.039938978f + 1.0f, f * 0.34657152f};
+    return {square * kEvenTerm + 1.0f, f * kOddTerm};
   } else {
     return {(square * 0.00022892664520304958 + 0.05338207721958618) * square + 1.0,
             ((square * 5.2866829561414055e-06 + 0.004624790992390067) * square + 0.34657359027997264) * f};
@@ -116,11 +118,18 @@ struct Sigmoid {
       .name = "sigmoid", .monotone = true, .differentiable = true, .costly = true};
   static constexpr double kPrescale = -1.4426950408889634;
   template <class V>
-  static FC_INLINE V apply(V t, V) {
-    const auto split = split_power_of_two(t);
-    const auto [even, odd] = power_parts(split.fraction);
-    const V below = even - odd;
-    return below / (split.times_power(even + odd) + below);
+  static FC_INLINE V apply(V t, V parameter) {
+    return apply(split_power_of_two(t), parameter);
+  }
+  template <class V>
+  static FC_INLINE V apply(SplitPower<V> split, V) {
+    const V f = split.fraction;
+    const auto [even, odd] = power_parts(f);
+    // In float, Horner's rule gives the same two sums in a step less.
+    constexpr bool kSingle = sizeof(Element<V>) == 4;
+    const V below = kSingle ? (f * kEvenTerm - kOddTerm) * f + 1 : even - odd;
+    const V above = kSingle ? below + f * (2 * kOddTerm) : even + odd;
+    return below / (split.times_power(above) + below);
   }
   template <class T>
   static FC_INLINE T derivative(T y, T gain) {
@@ -174,6 +183,17 @@ struct Gelu : Unscaled {
     return max(V{}, z) - (a < limit ? a * normal_tail(min(limit, a)) : V{});
   }
 };
+
+// The first steps of an activation, whose result apply() also takes. A loop that does them one turn early
+// keeps the processor's queues from filling with operations that wait.
+template <class A, class V>
+FC_INLINE auto begin_activation(V z) {
+  if constexpr (std::is_same_v<A, Sigmoid>) {
+    return split_power_of_two(z);
+  } else {
+    return z;
+  }
+}
 
 template <class... Entries>
 struct ActivationTable {

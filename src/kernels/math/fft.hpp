@@ -7,6 +7,7 @@
 
 #include "kernels/arena.hpp"
 #include "kernels/math/butterfly.hpp"
+#include "kernels/simd/interleave.hpp"
 
 namespace fastconv {
 namespace {
@@ -44,8 +45,22 @@ class Fft {
   FC_INLINE void transform_from(const Load& load, Split<Vec<T>> target, const std::int32_t* order,
                                 Complex<T>* work) const {
     visit_radix(radices_[0],
-                [&](auto radix) FC_LAMBDA_INLINE { first_pass<decltype(radix)::value>(load, work); });
+                [&](auto radix) FC_LAMBDA_INLINE { first_pass<decltype(radix)::value, 1>(load, work); });
     finish(target, order, work);
+  }
+
+  // Whether the first pass of two transforms at once fits the registers.
+  bool takes_pairs() const { return 4 * radices_[0] + 8 <= kRegisters; }
+
+  // The same for two, whose load(position, x, y) can share operands. `work` holds twice the points.
+  template <class Load>
+  FC_INLINE void transform_pair_from(const Load& load, const Split<Vec<T>> (&targets)[2],
+                                     const std::int32_t* order, Complex<T>* work) const {
+    visit_radix(radices_[0], [&](auto radix) FC_LAMBDA_INLINE {
+      constexpr int R = decltype(radix)::value;
+      if constexpr (4 * R + 8 <= kRegisters) first_pass<R, 2>(load, work);
+    });
+    for (Index i = 0; i < 2; ++i) finish(targets[i], order, work + i * size);
   }
 
   FC_NOINLINE void transform(Split<const Vec<T>> source, Split<Vec<T>> target, const std::int32_t* order,
@@ -65,16 +80,25 @@ class Fft {
   std::int32_t* output;  // the results in the order that the last pass makes them
 
  private:
-  template <int R, class Load>
+  template <int R, int Transforms, class Load>
   FC_NOINLINE void first_pass(const Load& loader, Complex<T>* work) const {
     const Load load = loader;  // a copy, which the stores below cannot alias
     const Index count = size / R;
     for (Index b = 0; b < count; ++b) {
-      Complex<T> x[R];
-      load(b * R, x);
-      butterfly(x);
+      Complex<T> x[Transforms][R];
+      if constexpr (Transforms == 1) {
+        load(b * R, x[0]);
+      } else {
+        load(b * R, x[0], x[1]);
+      }
+      Complex<T>* point = work + b;
       FC_UNROLL
-      for (int k = 0; k < R; ++k) work[k * count + b].re = x[k].re, work[k * count + b].im = x[k].im;
+      for (int i = 0; i < Transforms; ++i) {
+        butterfly(x[i]);
+        FC_UNROLL
+        for (int k = 0; k < R; ++k, point = advance(point, count))
+          point->re = x[i][k].re, point->im = x[i][k].im;
+      }
     }
   }
 
