@@ -183,7 +183,9 @@ class _Tiled:
         counted["filters_unshared"] = lines * far * share(2 * waves / self.tiles)
         if schedule.fused_product:
             counted["fused_overflow"] = (
-                (self.batches if self.fourier else self.tiles) * self.spectra * share((panel_bytes + middle_bytes) / l2_bytes - 0.7)
+                (self.batches if self.fourier else self.tiles)
+                * self.spectra
+                * share((panel_bytes + middle_bytes) / l2_bytes - 0.7)
             )
         else:
             counted["matrix_overflow"] = self.batches * self.spectra * share(panel_bytes / l2_bytes / 4)

@@ -16,6 +16,7 @@ class Fourier {
 
  public:
   static constexpr Index kParts = 2, kRowsAtOnce = 2;
+  static constexpr bool squares = false;
 
   static Index columns(const LayerPlan& plan) { return plan.tile[1] / 2 + 1; }
 

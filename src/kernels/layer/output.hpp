@@ -105,24 +105,31 @@ class Output {
   void store_pixels(const Strip& strip, Index y, Range columns, const Sums<T>& sums, Index column_step) {
     const Unit& unit = *strip.unit;
     const Index at[3] = {unit.start[0] + strip.z, unit.start[1] + strip.y + y, unit.start[2] + strip.x};
-    const auto pixels = [&](const Array& array) {
-      return PixelRows{address_of(array, unit.image, channel(columns.start, 0), at[0], at[1], at[2]),
-                       array.strides[3], array.strides[4]};
-    };
     for (Index column = columns.start; !one_pass && column < columns.stop; ++column) {
       const Sums<T> own = {sums.values + (column - columns.start) * column_step, sums.rows, sums.pitch};
       if (call_.residual.data) add_residual(unit, column, at, strip.width, own);
       epilogue_.apply(own, strip.width, affines_[column], own.values, own.pitch);
     }
-    store_pixel_columns<kMaxColumns, T>(
-        {.finish = finish(columns),
-         .sums = sums,
-         .width = strip.width,
-         .columns = columns.stop - columns.start,
-         .column_step = column_step,
-         .target = pixels(call_.out),
-         .residual = one_pass && call_.residual.data ? pixels(call_.residual) : PixelRows{},
-         .ahead = bytes_to_next(sums.rows, strip.width)});
+    store_pixel_columns<kMaxColumns, T>(pixel_store(strip, y, columns, sums, column_step));
+  }
+
+  // What is left of that once the sums are as finish() takes them.
+  PixelStore<T> pixel_store(const Strip& strip, Index y, Range columns, const Sums<T>& sums,
+                            Index column_step) const {
+    const Index* start = strip.unit->start;
+    const auto pixels = [&](const Array& array) {
+      return PixelRows{address_of(array, strip.unit->image, channel(columns.start, 0), start[0] + strip.z,
+                                  start[1] + strip.y + y, start[2] + strip.x),
+                       array.strides[3], array.strides[4]};
+    };
+    return {.finish = finish(columns),
+            .sums = sums,
+            .width = strip.width,
+            .columns = columns.stop - columns.start,
+            .column_step = column_step,
+            .target = pixels(call_.out),
+            .residual = one_pass && call_.residual.data ? pixels(call_.residual) : PixelRows{},
+            .ahead = bytes_to_next(sums.rows, strip.width)};
   }
 
   PixelFinish<T> finish(Range columns) const {

@@ -26,6 +26,14 @@ FC_INLINE Index plane_count(const LayerPlan& plan) {
   return depth_planes(plan) * phase_count(plan.windows[1]) * phase_count(plan.windows[2]) * plan.channels;
 }
 
+// A few lines of vectors that lie `stride` bytes apart. Each starts at sample `first`. Samples outside
+// [first, last) are zero, as are all those of a null line.
+struct SampleLines {
+  const char* starts[6];
+  Index stride, first, last;
+  Index ahead = 0, ahead_stride = 0;  // from a line's start to what a later strip needs, and from there on
+};
+
 template <class T>
 class Planes {
   using V = Vec<T>;
@@ -71,6 +79,43 @@ class Planes {
       used = {slice * rows_ + own.rows, max(used.width, own.width)};
     }
     return used;
+  }
+
+  // The same planes as each slice's rows, which are the array's own if its pixels have these lanes side by
+  // side. Returns their width.
+  Index view(Index first, Index lanes, SampleLines* slices) {
+    const Strip& strip = strips_[first / count];
+    const Index plane = first % count;
+    const bool in_place = source_.native && source_.array.strides[1] == sizeof(T) &&
+                          source_.pads_with_fill() && origins_[plane].channel + L <= plan_.channels;
+    const Index width = in_place ? strip.width + halo_[1] : gather(first, lanes).width;
+    for (Index slice = 0; slice < plan_.tile_depth; ++slice) {
+      if (!in_place) {
+        slices[slice] = buffered(slice, width);
+        continue;
+      }
+      const Place place = locate(strip, plane, slice, L);
+      const Box own = box(place);
+      slices[slice] = {};
+      for (Index y = own.down.first; y < own.down.last; ++y)
+        slices[slice].starts[y] = place.volume + own.offset + (y - own.down.first) * own.row_stride;
+      // Slices that lie in the array agree on their samples, and the first speaks for all.
+      if (own.down.count() > 0) {
+        slices[0].stride = own.stride, slices[0].first = own.across.first, slices[0].last = own.across.last;
+        slices[0].ahead = strip.rows * own.row_stride, slices[0].ahead_stride = own.stride;
+        // Memory is quickest in order, so of dense pixels each vector of planes fetches a run of its own.
+        if (own.stride == count * Index(sizeof(T)))
+          slices[0].ahead += plane * sizeof(T) * (own.across.count() - 1), slices[0].ahead_stride = sizeof(V);
+      }
+    }
+    return width;
+  }
+
+  SampleLines buffered(Index slice, Index width) const {
+    SampleLines lines = {{}, sizeof(V), 0, width};
+    for (Index y = 0; y < rows_; ++y)
+      lines.starts[y] = reinterpret_cast<const char*>(buffer + (slice * rows_ + y) * pitch);
+    return lines;
   }
 
   // Fills the buffer with one plane's taps, from weights packed `columns` apart. Returns a slice's rows.

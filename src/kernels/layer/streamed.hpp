@@ -4,7 +4,7 @@
 #pragma once
 
 #include "kernels/layer/product.hpp"
-#include "kernels/layer/winograd.hpp"
+#include "kernels/layer/winograd_points.hpp"
 
 namespace fastconv {
 namespace {
@@ -91,7 +91,8 @@ FC_NOINLINE void multiply_column(const Product<T>& p, Index u, Range channels, P
     V* out = p.out + (6 * u + v) * p.out_point_step;
     const T factor = T(kPointFactors[u] * kPointFactors[v]);
     FC_UNROLL
-    for (int t = 0; t < kFewTiles; ++t) out[t] = (channels.start ? out[t] : V{}) + sums[v][t] * factor;
+    for (int t = 0; t < kFewTiles; ++t)
+      out[t * p.row_step] = (channels.start ? out[t * p.row_step] : V{}) + sums[v][t] * factor;
   }
 }
 

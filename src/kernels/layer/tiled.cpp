@@ -2,8 +2,9 @@
 // each point, and transform back. The forward transform has a plane of the input in each lane; from the
 // product on, lanes hold filters.
 #include "kernels/layer/fourier.hpp"
-#include "kernels/layer/repair.hpp"
+#include "kernels/layer/input_spectra.hpp"
 #include "kernels/layer/streamed.hpp"
+#include "kernels/layer/winograd.hpp"
 
 namespace fastconv {
 namespace {
@@ -22,35 +23,24 @@ class TiledStage {
         transform_(plan_, steps_, arena),
         planes_(call, round_up(plan_.tile[0], kParts), strip_inputs_, arena),
         points_(points(plan_)),
-        slot_size_(round_up(most_strips_ * planes_.count, L)),
-        blocked_(plan_.stream_filters && planes_.count % L == 0),
-        tile_step_(blocked_ ? L : slot_size_),
-        block_step_(blocked_ ? odd_lines(most_strips_ * plan_.strip) * L : L),
-        part_step_(odd_lines(blocked_ ? planes_.count / L * block_step_ / L : plan_.strip * slot_size_ / L)),
-        plane_step_(odd_lines(ceil_div(kParts * points_, L)) * L),
-        product_step_(odd_lines(round_up(plan_.batch, kFewTiles) * plan_.columns * kParts)),
+        layout_(plan_, most_strips_, kParts * points_),
+        most_tiles_(round_up(plan_.batch, kFewTiles)),
+        in_middles_(transform_.squares && plan_.tile_depth == 1),
+        product_step_(odd_lines(most_tiles_ * plan_.columns * kParts)),
         row_pitch_(odd_lines(strip_inputs_)),
-        inputs_size_(plan_.fused_product ? plan_.strip * slot_size_ * plane_step_
-                                         : points_ * kParts * part_step_ * L),
         guard_(call, guarded_tiles(), most_strips_, arena),
-        streamed_(plan_, arena) {
-    const bool fused = plan_.fused_product;
-    spectrum_ = arena.take<V>(fused ? kParts * points_ : 0);
-    own_spectra_ = arena.take<V>(plan_.keep_spectra ? 0 : spectra_size(plan_));
-    products_ =
-        arena.take<V>(fused ? 0 : (plan_.stream_filters ? points_ : column_points(plan_)) * product_step_);
-    spill_ =
-        arena.take<V>(planes_.count > kChunk * kChunksInBundle ? column_points(plan_) * product_step_ : 0);
-    middles_ = arena.take<V>(plan_.batch * plan_.columns * transform_.middle_size());
-    rows_ = arena.take<V>(most_sums());
-    sites_ = arena.take<const T*>(round_up(plan_.batch * kParts, 2));
-    offsets_ = arena.take<Index>(planes_.count);
-    for (Index plane = 0; offsets_ && plane < planes_.count; ++plane)
-      offsets_[plane] = plane / L * block_step_ + plane % L;
-    // Last, so that ordinary data never touches the pages of the later passes.
-    inputs_ = arena.take<T>((1 + guarded_tiles().later_passes) * inputs_size_);
-    later_middles_ = arena.take<V>(plan_.strip * plan_.columns * transform_.middle_size());
-  }
+        streamed_(plan_, arena),
+        own_spectra_(arena.take<V>(plan_.keep_spectra ? 0 : spectra_size(plan_))),
+        products_(arena.take<V>(plan_.fused_product || in_middles_ ? 0 : products_size())),
+        spill_(arena.take<V>(planes_.count > kChunk * kChunksInBundle ? products_size() : 0)),
+        middles_(arena.take<V>(middles_size(in_middles_ ? most_tiles_ : plan_.batch))),
+        rows_(arena.take<V>(most_sums())),
+        sites_(arena.take<const T*>(most_tiles_ * kParts)),
+        // Last, so that ordinary data never touches the pages of the later passes.
+        inputs_(plan_, layout_, {points_, steps_[1], 1 + guarded_tiles().later_passes}, transform_, planes_,
+                guard_, arena),
+        later_middles_(
+            arena.take<V>(middles_size(in_middles_ ? round_up(plan_.strip, kFewTiles) : plan_.strip))) {}
 
   static Index strip_rows(const LayerPlan& plan) { return step(plan, 0); }
   static Index strip_width(const LayerPlan& plan) { return plan.strip * step(plan, 1); }
@@ -99,7 +89,6 @@ class TiledStage {
   }
 
   void load(Index set, const Wave& wave) {
-    strips_ = wave.strips;
     planes_.select(set, wave);
     guard_.start(set, wave);
     transform_inputs(wave, 0);
@@ -125,12 +114,20 @@ class TiledStage {
       has_floors_ |= any_bits(traits_[column].floor == 0), has_scales_ |= any_bits(traits_[column].root != 1);
   }
 
-  Computed compute(const Strip* strips, Index count, const Output<T>&) {
+  Computed compute(const Strip* strips, Index count, const Output<T>& output) {
     const T** site = sites_;
-    for (const Strip* strip = strips; strip < strips + count; ++strip)
-      site = list_sites(*strip, strip->tiles, 0, site);
+    bool stores = transform_.squares && output.one_pass && !has_floors_ && !has_scales_;
+    for (const Strip* strip = strips; strip < strips + count; ++strip) {
+      site = inputs_.list_sites(*strip, strip->tiles, 0, site);
+      stores &= guard_.verdict(*strip).plain;
+    }
     if (site > sites_) multiply_and_invert_columns(site - sites_, middles_);
-    return Computed::sums;
+    if (!stores) return Computed::sums;
+    const V* middles = middles_;
+    for (const Strip* strip = strips; strip < strips + count;
+         middles += strip++->tiles * columns_ * transform_.middle_size())
+      store(*strip, middles, output);
+    return Computed::stored;
   }
 
   Sums<T> sums(const Strip& strip, Index first_tile, Index column, Index y) {
@@ -161,7 +158,7 @@ class TiledStage {
   typename StripGuard<T>::Tiles guarded_tiles() const {
     constexpr Index kRoomBytes = 5 << 20;
     constexpr bool kFourier = kParts == 2;
-    const Index fit = max<Index>(kRoomBytes / (inputs_size_ * sizeof(T)), 1);
+    const Index fit = max<Index>(kRoomBytes / (layout_.size * sizeof(T)), 1);
     return {.rows = steps_[0],
             .step = steps_[1],
             .length = plan_.tile[1],
@@ -170,87 +167,32 @@ class TiledStage {
             .later_passes = kFourier ? min(fit, kMostLayerPasses) : 1};
   }
 
-  // Input spectra are [point][part][tile of the strip][strip][plane]. The fused product walks one tile
-  // alone, so for it they are [tile of the strip][strip][plane][point][part].
+  Index middles_size(Index tiles) const { return tiles * plan_.columns * transform_.middle_size(); }
+  Index products_size() const {
+    return in_middles_ ? middles_size(most_tiles_)
+                       : (plan_.stream_filters ? points_ : column_points(plan_)) * product_step_;
+  }
+
   void transform_inputs(const Wave& wave, Index pass) {
-    T* const inputs = inputs_ + pass * inputs_size_;
-    const Index total = wave.strip_count * planes_.count;
-    for (Index first = 0; first < total && !interrupted(); first += L) {
-      const Index lanes = min(L, total - first);
-      const auto [rows, width] = pass ? gather_limited(first, lanes, pass) : gather_screened(first, lanes);
-      const Index tiles = ceil_div(width - plan_.tile[1] + steps_[1], steps_[1]);
-      transform_.begin_strip(planes_.buffer, planes_.pitch, width);
-      if (!plan_.fused_product) {
-        transform_.forward({planes_.buffer, planes_.pitch, steps_[1]}, tiles, rows,
-                           {reinterpret_cast<V*>(inputs + (blocked_ ? slot(first / planes_.count, 0) +
-                                                                          offsets_[first % planes_.count]
-                                                                    : first)),
-                            kParts * part_step_, tile_step_ / L},
-                           part_step_);
-      }
-      for (Index tile = 0; plan_.fused_product && tile < tiles; ++tile) {
-        transform_.forward({planes_.buffer + tile * steps_[1], planes_.pitch, 0}, 1, rows,
-                           {spectrum_, kParts, 0}, 1);
-        deinterleave<T>(spectrum_, kParts * points_, lanes,
-                        reinterpret_cast<char*>(inputs + (tile * slot_size_ + first) * plane_step_),
-                        plane_step_ * sizeof(T), sizeof(T));
+    for (Index first = 0; first < wave.strip_count * planes_.count && !interrupted(); first += L)
+      inputs_.transform(wave, first, pass);
+  }
+
+  void store(Strip strip, const V* middles, const Output<T>& output) const {
+    for (Index z = 0; z < strip.depth; ++z, ++strip.z, middles += transform_.slice_size()) {
+      for (Index column = 0; column < columns_; ++column) {
+        const auto job = output.pixel_store(strip, 0, {column, column + 1}, {nullptr, strip.rows, 0}, 0);
+        (job.residual.first ? store_squares<true, T>
+                            : store_squares<false, T>)(middles + column * transform_.middle_size(),
+                                                       columns_ * transform_.middle_size(), job);
       }
     }
-  }
-
-  // Calls visit(lane, its strip's verdict) for the planes from `first` on.
-  template <class Visitor>
-  FC_INLINE void for_each_lane(Index first, Index lanes, Visitor visit) const {
-    for (Index lane = 0, strip = first / planes_.count, plane = first % planes_.count; lane < lanes; ++lane) {
-      visit(lane, guard_.verdict(strips_[strip]));
-      if (++plane == planes_.count) plane = 0, ++strip;
-    }
-  }
-
-  typename Planes<T>::Gathered gather_screened(Index first, Index lanes) {
-    const auto gathered = planes_.gather(first, lanes);
-    Screen<T> screen;
-    for (Index y = 0; y < gathered.rows; ++y) screen.add(planes_.buffer + y * planes_.pitch, gathered.width);
-    if (first % planes_.count + L <= planes_.count) {
-      guard_.verdict(strips_[first / planes_.count]).data.add(screen.all());
-    } else {
-      for_each_lane(first, lanes, [&](Index lane, auto& verdict) { verdict.data.add(screen.lane(lane)); });
-    }
-    return gathered;
-  }
-
-  FC_NOINLINE typename Planes<T>::Gathered gather_limited(Index first, Index lanes, Index pass) {
-    Limiter<T> limiter;
-    for_each_lane(first, lanes, [&](Index lane, const auto& verdict) {
-      if (pass <= verdict.remedies.later_passes) limiter.set(lane, verdict.passes[pass - 1].ceiling);
-    });
-    if (!any_bits(limiter.scale)) return {};
-    const auto gathered = planes_.gather(first, lanes);
-    for (V *row = planes_.buffer, *end = row + gathered.rows * planes_.pitch; row < end;
-         row += planes_.pitch) {
-      for (Index x = 0; x < gathered.width; ++x) row[x] = limiter(row[x]);
-    }
-    return gathered;
-  }
-
-  Index slot(Index strip, Index tile) const {
-    return tile * tile_step_ + strip * (blocked_ ? plan_.strip * L : planes_.count);
-  }
-
-  const T** list_sites(const Strip& strip, Index tiles, Index pass, const T** site) const {
-    const T* inputs = inputs_ + pass * inputs_size_;
-    for (Index tile = 0; tile < tiles; ++tile) {
-      const Index slot = this->slot(&strip - strips_, tile);
-      *site++ = inputs + (plan_.fused_product ? slot * plane_step_ : slot);
-      if (kParts == 2 && !plan_.fused_product) *site++ = inputs + slot + part_step_ * L;
-    }
-    return site;
   }
 
   void multiply_and_invert_columns(Index sites, V* middles) {
     if (!plan_.fused_product) return multiply_as_matrices(sites / kParts, middles);
     transform_.multiply_and_invert_columns(
-        {sites_, sites, planes_.count, plane_step_, spectra_, odd_lines(kParts * points_)}, middles);
+        {sites_, sites, planes_.count, layout_.plane_step, spectra_, odd_lines(kParts * points_)}, middles);
   }
 
   Sums<T> inverse_rows(const Strip& strip, Index tiles, const V* middles, Index column, Index y) const {
@@ -265,7 +207,8 @@ class TiledStage {
   FC_NOINLINE void run_remedies(const Strip& strip) {
     const Remedies& remedies = guard_.verdict(strip).remedies;
     for (Index pass = 1; pass <= remedies.later_passes; ++pass) {
-      multiply_and_invert_columns(list_sites(strip, tiles(strip), pass, sites_) - sites_, later_middles_);
+      multiply_and_invert_columns(inputs_.list_sites(strip, tiles(strip), pass, sites_) - sites_,
+                                  later_middles_);
       for (Index y = 0; y < strip.depth * strip.rows; y += rows_from(strip, y % strip.rows)) {
         if (!guard_.uses_pass(strip, pass, y, rows_from(strip, y % strip.rows))) continue;
         for (Index column = 0; column < columns_; ++column)
@@ -288,11 +231,11 @@ class TiledStage {
   void multiply_as_matrices(Index tiles, V* middles) {
     const Index height = column_points(plan_), width = columns_ * kParts, rows = round_up(tiles * kParts, 2);
     if (rows > tiles * kParts) sites_[rows - 1] = sites_[0];
-    const Index site_step = kParts * part_step_ * L,
+    const Index site_step = kParts * layout_.part_step * L,
                 weight_step = odd_lines(planes_.count * plan_.columns * kParts);
     Product<T> product{.sites = sites_,
                        .rows = rows,
-                       .offsets = offsets_,
+                       .offsets = inputs_.offsets,
                        .depth = planes_.count,
                        .weights = spectra_,
                        .columns = width,
@@ -305,20 +248,25 @@ class TiledStage {
                        .site_point_step = site_step,
                        .weight_point_step = weight_step,
                        .out_point_step = product_step_};
-    if (kParts == 1 && plan_.stream_filters) {
+    if (in_middles_) {
+      product.out = middles, product.points = points_, product.out_point_step = 1;
+      product.column_step = transform_.middle_size(), product.row_step = columns_ * product.column_step;
+      product.out_size = rows * product.row_step;
+    }
+    const bool streams = kParts == 1 && plan_.stream_filters;
+    if (streams) {
       V factors[kMaxColumns];
       for (Index column = 0; column < columns_; ++column)
         factors[column] = 1 / traits_[column].root / traits_[column].root;
       product.weights = packed_;
       streamed_.multiply_all(product, has_scales_ ? factors : nullptr);
-      for (Index u = 0; u < Transform::columns(plan_); ++u)
-        transform_.inverse_columns(products_ + u * height * product_step_, product_step_, tiles * columns_, u,
-                                   middles);
-      return;
-    }
-    for (Index u = 0; u < Transform::columns(plan_) && !interrupted(); ++u) {
+    } else if (in_middles_) {
       multiply<Operand::scalar, kParts == 2>(product);
-      transform_.inverse_columns(products_, product_step_, tiles * columns_, u, middles);
+    }
+    for (Index u = 0; !in_middles_ && u < Transform::columns(plan_) && !interrupted(); ++u) {
+      if (!streams) multiply<Operand::scalar, kParts == 2>(product);
+      transform_.inverse_columns(products_ + (streams ? u * height * product_step_ : 0), product_step_,
+                                 tiles * columns_, u, middles);
       product.weights += height * weight_step;
       product.shift += height * site_step;
     }
@@ -329,16 +277,17 @@ class TiledStage {
   const Index most_strips_, strip_inputs_;
   const Transform transform_;
   Planes<T> planes_;
-  const Index points_, slot_size_;
-  const bool blocked_;
-  const Index tile_step_, block_step_, part_step_, plane_step_, product_step_, row_pitch_, inputs_size_;
+  const Index points_;
+  const SpectraLayout<T> layout_;
+  const Index most_tiles_;
+  const bool in_middles_;  // the products need no pass before the last, and are made where that reads them
+  const Index product_step_, row_pitch_;
   StripGuard<T> guard_;
   const StreamedFilters<T> streamed_;
-  T* inputs_;
-  V *spectrum_, *own_spectra_, *products_, *spill_, *middles_, *later_middles_, *rows_;
-  const T** sites_;
-  Index* offsets_;
-  const Strip* strips_;
+  V *const own_spectra_, *const products_, *const spill_, *const middles_, *const rows_;
+  const T** const sites_;
+  InputSpectra<T, Transform> inputs_;
+  V* const later_middles_;
   const V *packed_, *spectra_;
   Index transformed_ = -1;  // the first filter in own_spectra_
   const FilterTraits<V>* traits_;

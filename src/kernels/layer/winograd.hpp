@@ -1,77 +1,10 @@
-// Winograd's minimal filtering: a tile is evaluated at 0, at pairs of opposite points, and at infinity.
-// Each axis has 6 points (F(4, 3), F(3, 4), F(2, 5), F(5, 2)), 4, or 1 for no transform. More points
-// than 6 would break the accuracy contract.
+// Winograd tiles of every size, as passes along one axis at a time.
 #pragma once
 
-#include "kernels/arena.hpp"
-#include "kernels/layer/work.hpp"
+#include "kernels/layer/squares.hpp"
 
 namespace fastconv {
 namespace {
-
-// Points near 0.7 and 1.4 lose the least accuracy; these two are exact in binary, as are their products.
-constexpr double kInner = 0.625, kOuter = 1.5;
-
-template <int N, class V>
-FC_INLINE void winograd_input(V (&d)[N]) {
-  using T = Element<V>;
-  if constexpr (N == 4) {
-    const V d1 = d[1], d2 = d[2];
-    d[0] = d2 - d[0], d[1] = d2 + d1, d[2] = d2 - d1, d[3] = d[3] - d1;
-  } else if constexpr (N == 6) {
-    constexpr T a = kInner, b = kOuter, aa = a * a, bb = b * b;
-    const V inner_even = d[4] - d[2] * bb, inner_odd = d[3] - d[1] * bb;
-    const V outer_even = d[4] - d[2] * aa, outer_odd = d[3] - d[1] * aa;
-    d[0] = inner_even - (d[2] - d[0] * bb) * aa;
-    d[5] = d[5] - d[3] * bb - inner_odd * aa;
-    d[1] = inner_even + inner_odd * a, d[2] = inner_even - inner_odd * a;
-    d[3] = outer_even + outer_odd * b, d[4] = outer_even - outer_odd * b;
-  }
-}
-
-// What a filter's value at each of the six points is multiplied by.
-constexpr double kInnerFactor = 0.5 / (kInner * kInner * (kInner * kInner - kOuter * kOuter)),
-                 kOuterFactor = 0.5 / (kOuter * kOuter * (kOuter * kOuter - kInner * kInner));
-constexpr double kPointFactors[] = {
-    1 / (kInner * kInner * kOuter * kOuter), kInnerFactor, kInnerFactor, kOuterFactor, kOuterFactor, 1};
-
-// The taps are in the first places.
-template <int Taps, class T, int N, class V>
-FC_INLINE void winograd_filter(V (&g)[N]) {
-  const V last_tap = g[Taps - 1];
-  if constexpr (N == 4) {
-    const V even = (Taps > 2 ? g[0] + g[2] : g[0]) * T(0.5), odd = g[1] * T(0.5);
-    g[0] = -g[0], g[1] = even + odd, g[2] = even - odd, g[3] = last_tap;
-  } else if constexpr (N == 6) {
-    const auto pair = [&](double point, double factor, V& plus, V& minus) FC_LAMBDA_INLINE {
-      const T square = T(point * point);
-      const V high = Taps > 4 ? g[4] * square + g[2] : g[2], odd = Taps > 3 ? g[3] * square + g[1] : g[1];
-      const V even = (Taps > 2 ? high * square + g[0] : g[0]) * T(factor);
-      plus = even + odd * T(point * factor), minus = even - odd * T(point * factor);
-    };
-    V r[4];
-    pair(kInner, kInnerFactor, r[0], r[1]);
-    pair(kOuter, kOuterFactor, r[2], r[3]);
-    g[0] *= T(kPointFactors[0]), g[1] = r[0], g[2] = r[1], g[3] = r[2], g[4] = r[3], g[5] = last_tap;
-  }
-}
-
-// Leaves the M outputs in the first M places.
-template <int M, int N, class V>
-FC_INLINE void winograd_output(V (&m)[N]) {
-  using T = Element<V>;
-  if constexpr (N == 4) {
-    const V sum = m[1] + m[2], difference = m[1] - m[2];
-    m[0] += sum, m[1] = difference, m[2] = sum;
-  } else if constexpr (N == 6) {
-    const V inner[2] = {m[1] + m[2], m[1] - m[2]}, outer[2] = {m[3] + m[4], m[3] - m[4]};
-    m[0] = m[0] + inner[0] + outer[0];
-    T a = kInner, b = kOuter;
-    FC_UNROLL
-    for (int i = 1; i < M; ++i, a *= T(kInner), b *= T(kOuter)) m[i] = inner[i % 2] * a + outer[i % 2] * b;
-  }
-  if constexpr (N > 1) m[M - 1] += m[N - 1];
-}
 
 enum class Pass { input, filter, output };
 
@@ -179,7 +112,7 @@ struct WinogradAxis {
 };
 
 // The same interface as Fourier. A tile's middle is [slice][column][row], and its spectrum
-// [column][row][slice].
+// [column][row][slice]. Squares put off their pass down until the one across.
 template <class T>
 class Winograd {
   using V = Vec<T>;
@@ -191,11 +124,13 @@ class Winograd {
   static Index columns(const LayerPlan& plan) { return plan.tile[1]; }
 
   Winograd(const LayerPlan& plan, const Index* steps, Arena&)
-      : deep_(plan.tile_depth, strip_depth(plan)),
+      : squares(!plan.fused_product && plan.tile[0] == kSquareInputs && plan.tile[1] == kSquareInputs &&
+                steps[0] == kSquareOutputs && steps[1] == kSquareOutputs),
+        deep_(plan.tile_depth, strip_depth(plan)),
         down_(plan.tile[0], steps[0]),
         across_(plan.tile[1], steps[1]) {}
 
-  Index slice_size() const { return across_.size * down_.outputs; }
+  Index slice_size() const { return across_.size * (squares ? down_.size : down_.outputs); }
   Index middle_size() const { return deep_.outputs * slice_size() + 1; }
   T filter_scale() const { return 1; }
 
@@ -239,6 +174,10 @@ class Winograd {
 
   void inverse_columns(V* products, Index point_step, Index count, Index u, V* middle) const {
     const Index row_step = deep_.size * point_step;
+    for (Index y = 0; squares && y < down_.size; ++y)
+      deep_.output({products + y * row_step, point_step, 1},
+                   {middle + u * down_.size + y, slice_size(), middle_size()}, count);
+    if (squares) return;
     for (V* row = products; deep_.size > 1 && row < products + down_.size * row_step; row += row_step)
       deep_.output({row, point_step, 1}, {row, point_step, 1}, count);
     middle += u * down_.outputs;
@@ -253,11 +192,14 @@ class Winograd {
 
   void inverse_rows(const V* middle, Index tile_step, Index count, Index, V* target, Index pitch,
                     Index step) const {
+    if (squares) return invert_squares(middle, tile_step * middle_size(), count, target, pitch);
     for (Index y = 0; y < down_.outputs; ++y) {
       across_.output({middle + y, down_.outputs, tile_step * middle_size()}, {target + y * pitch, 1, step},
                      count);
     }
   }
+
+  const bool squares;
 
  private:
   const WinogradAxis<V> deep_, down_, across_;

@@ -1,4 +1,4 @@
-"""Winograd with filters that are transformed as they are multiplied."""
+"""Winograd's short cuts for 3x3 filters: streaming them, and reading and writing pixels in place."""
 
 from dataclasses import replace
 
@@ -44,6 +44,29 @@ def test_each_output_is_as_good_as_its_window(small_cache, name, seed):
     x, weight = np.moveaxis(x, 1, -1).copy() if seed % 2 else x, weight.astype(dtype)
     result = plans.run_any_plan(x, weight, None, rng, accept=streams, algorithm="winograd", **options)
     reference.assert_local(result, x, weight, None, **options)
+
+
+@pytest.mark.parametrize("name", [*SHAPES, "long sums"])
+@pytest.mark.parametrize("seed", range(6))
+def test_square_tiles_between_views_with_channels_last(isa, name, seed):
+    rng, dtype = np.random.default_rng(seed), "ffd"[seed % 3]
+    (images, channels, *sizes), filters = SHAPES.get(name, ((1, 4100, 5, 6), 3))
+    x = rng.standard_normal((images, *sizes, channels + seed % 2 * 5)).astype(dtype)[..., :channels]
+    x = x[:, ::-1, ::-1] if seed == 4 else x
+    weight = rng.uniform(1, 1.1, (filters, channels, *[3] * len(sizes))).astype(dtype)
+    weight *= rng.choice([-1, 1], weight.shape)
+    bias, padding = rng.standard_normal(filters).astype(dtype), [1, 1, 0, 7, 2, 1][seed]
+    options = {"padding": padding, "layout": "NHWC", "activation": [None, "relu", "relu6"][seed // 2]}
+    options["padding_mode"] = "replicate" if seed == 5 else "zeros"
+    if seed % 2:
+        options["residual"] = rng.random((images, *[n + 2 * padding - 2 for n in sizes], filters), dtype)
+
+    def is_square(candidate):
+        return candidate.build.args[1].tile[-2:] == (6, 6)
+
+    result = plans.run_any_plan(x, weight, bias, rng, accept=is_square, algorithm="winograd", **options)
+    allowed = reference.contract(x.dtype, x, weight, bias)
+    np.testing.assert_allclose(result, reference.layer(x, weight, bias, **options), rtol=0, atol=allowed)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-30])
