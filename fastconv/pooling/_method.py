@@ -54,7 +54,7 @@ def _direct_pass(axes: list[_Arranged], lanes: int, shuffles: int) -> tuple[kern
             if vectors == 1 and slides and across.kernel == down.kernel:
                 step, method = step - 3 * (taps - taps // down.kernel), DirectPass.sliding
             # Windows of unusual sizes have loops, which only long steps along long rows repay.
-            usual = taps == 1 or taps == across.kernel <= 3 or method == DirectPass.sliding
+            usual = taps == 1 or taps == across.kernel <= 5 or method == DirectPass.sliding
             if usual or (vectors == 2 and columns.size * channels.size > lanes):
                 best = min(best, (step * ceil_div(columns.outputs, count), method, count))
     return best[1:]

@@ -42,6 +42,12 @@ def _accumulator(dtype: np.dtype, operation: Operation, area: int) -> np.dtype:
     return np.dtype("i8")
 
 
+@functools.lru_cache(256)
+def _stored_as(shape: Shape, *order: int) -> tuple[Shape, Shape]:
+    """The shape with its axes in this order, and the transposition that undoes that."""
+    return tuple([shape[axis] for axis in order]), tuple(map(order.index, range(len(order))))
+
+
 class Reducer:
     """One operation on arrays of one type and rank, with any shape and strides."""
 
@@ -88,8 +94,7 @@ class Reducer:
         if out is None and x.flags.c_contiguous:
             out = empty_result(shape, self.dtype)
         elif out is None:
-            order = kernels.memory_order(x)
-            stored = empty_result(tuple([shape[axis] for axis in order]), self.dtype)
-            out = stored.transpose(list(map(order.index, range(len(order)))))
+            stored, back = _stored_as(shape, *kernels.memory_order(x))
+            out = empty_result(stored, self.dtype).transpose(back)
         self._run(x, out, threads)
         return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -56,16 +57,17 @@ def _whole_maps(axes: int, layout: str) -> Pooling:
     return Pooling((WHOLE,) * axes, False, is_channels_last(layout), False)
 
 
+@lru_cache(PLANS_KEPT, typed=True)
 def _plan_whole_maps(
-    x: np.ndarray, arguments: tuple[Any, ...], mean: Mean | None
+    shape: Shape, dtype: np.dtype, mean: Mean | None, on: Machine, *arguments: Any
 ) -> tuple[Reducer, Shape] | None:
-    """A window as large as its map changes with each call's shape, so all such windows share a plan."""
+    """A window as large as its map changes with each call's shape, so all such windows share a reducer."""
     axes, kernel_size, stride, padding, dilation, _, layout = arguments
-    exact = are_plain(arguments) and float not in map(type, arguments)
+    exact = float not in map(type, arguments)
     usual = exact and stride in (None, kernel_size) and type(padding) is type(dilation) is int
-    if not (usual and (padding, dilation) == (0, 1) and x.dtype.kind == "f" and 0 < x.size < 2**31):
+    if not (usual and (padding, dilation) == (0, 1) and dtype.kind == "f" and 0 < math.prod(shape) < 2**31):
         return None
-    shape, pooling = x.shape, _whole_maps(axes, layout)
+    pooling = _whole_maps(axes, layout)
     stop = len(shape) - pooling.channels_last
     sizes = shape[stop - axes : stop]
     if not axes < len(shape) <= axes + 2 or sizes != (
@@ -73,7 +75,7 @@ def _plan_whole_maps(
     ):
         return None
     pooled = shape[: stop - axes] + (1,) * axes + shape[stop:]
-    return _reducer(len(shape), x.dtype, pooling, mean, machine.active), pooled
+    return _reducer(len(shape), dtype, pooling, mean, on), pooled
 
 
 def _pool(
@@ -83,7 +85,8 @@ def _pool(
     x = x if type(x) is np.ndarray and x.itemsize > 2 else _readable(x)
     shape, side = x.shape, arguments[1]
     side = side[-1] if type(side) is tuple and side else side
-    whole = type(side) is int and side in shape[-2:] and _plan_whole_maps(x, arguments, mean)
+    may_be_whole = type(side) is int and side in shape[-2:] and are_plain(arguments)
+    whole = may_be_whole and _plan_whole_maps(shape, x.dtype, mean, machine.active, *arguments)
     reducer, shape = whole or plan_pooling(shape, x.dtype, options(*arguments), mean, machine.active)
     if out is not None:
         check_out(out, shape, reducer.dtype, x)

@@ -179,7 +179,9 @@ template <class Op, int Vectors>
 bool reduce_small_windows(const Direct& direct) {
   const Index side = direct.fold.tap_count == direct.windows.kernel ? direct.fold.tap_count : 0;
   if (side == 2) return reduce_square<Op, Vectors, 2>(direct);
-  return side == 3 ? reduce_square<Op, Vectors, 3>(direct) : reduce_square<Op, Vectors, 0>(direct);
+  if (side == 3) return reduce_square<Op, Vectors, 3>(direct);
+  if (side == 4) return reduce_square<Op, Vectors, 4>(direct);
+  return side == 5 ? reduce_square<Op, Vectors, 5>(direct) : reduce_square<Op, Vectors, 0>(direct);
 }
 
 }  // namespace

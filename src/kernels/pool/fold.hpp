@@ -75,6 +75,11 @@ FC_INLINE void fold_lines_through(const Fold& given, Finish& finish) {
     // The last vector steps back to end with the line, and so needs no mask.
     const Index last = width - L;
     Index x = 0;
+    if (width >= 16 * L) {  // a long line repays a step that lets its loads start on cache lines
+      x = -reinterpret_cast<std::uintptr_t>(source) % (L * sizeof(Stored)) / sizeof(Stored);
+      fold_vectors<Op, Loader>(fold, source, target, {0, x}, whole, L, finish);
+      x += L;
+    }
     for (; x + 4 * L <= width; x += 4 * L) {
       fold_vectors<Op, Loader>(fold, source, target, {x, x + L, x + 2 * L, x + 3 * L}, whole, L, finish);
     }
