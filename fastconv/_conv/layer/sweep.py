@@ -50,14 +50,14 @@ def _slots_for_a_pixel(job: Job) -> float:
 
 def schedule(job: Job) -> Schedule:
     (deep, down, across), (depth, height, width), images = job.windows, job.outputs, job.images or 1
-    most = max(TASK_CYCLES / 4 / (job.taps / 2 + 4) / _slots_for_a_pixel(job), 1)  # pixels in a task
+    pixel_cycles = (job.taps / 2 + 4) * _slots_for_a_pixel(job)
+    most = max(TASK_CYCLES / 4 / pixel_cycles, 1)  # pixels in a task
     least = min(height, _TILE_ROWS * _sharing(down, height)[0])
     # The input that a tile shares with the next, or a plane of tiles with the next plane, stays in L2.
     pixel_bytes = job.itemsize * job.groups * job.channels * deep.kernel * across.stride
     room = job.machine.l2_bytes / 2 / pixel_bytes
-    width = min(
-        width, max(int(min(room / down.reach(least), most * (2 if least > 1 else 1))), 4 * across.span)
-    )
+    wanted = max(min(room / down.reach(least), most * (2 if least > 1 else 1)), 4 * across.span)
+    width = max(1, int(min(width, wanted, job.machine.longest_task_cycles / pixel_cycles / least)))
     rows = min(room / width / down.stride if depth > 1 else height, most / width)
     height = even_part(height, int(rows), least)
     depth = max(1, min(depth, int(4 * most / (width * height))))
