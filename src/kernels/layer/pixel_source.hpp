@@ -23,7 +23,8 @@ class PixelSource {
   static constexpr Index L = kLanes<T>;
 
  public:
-  PixelSource(const LayerCall& call, Arena& arena)
+  // With `keeps_rows`, a copy has each row once, so that outputs can share it.
+  PixelSource(const LayerCall& call, Arena& arena, bool keeps_rows = false)
       : plan_(*call.plan),
         source_(call.x),
         channels_(plan_.channels * (plan_.lanes == Lanes::outputs ? plan_.groups : 1)) {
@@ -37,7 +38,7 @@ class PixelSource {
       const Window& window = plan_.windows[a];
       const Index extent = plan_.regions[a].extent, whole = reach(window, extent);
       const Index length = a == 2 && plan_.joined_taps ? whole : min(x.shape[2 + a], whole);
-      by_tap_[a] = copies && a < (plan_.lanes == Lanes::outputs ? 1 : 2) && window.kernel * extent < length;
+      by_tap_[a] = copies && a < (keeps_rows ? 1 : 2) && window.kernel * extent < length;
       strides_[a] = copies || (dense && a == 2) ? bytes : x.strides[2 + a];
       output_bytes[a] = Address(strides_[a]) * (by_tap_[a] ? 1 : window.stride);
       tap_bytes[a] = Address(strides_[a]) * (by_tap_[a] ? extent : window.dilation);

@@ -19,8 +19,6 @@ class SweepStage : public WholeUnits {
   SweepStage(const LayerCall& call, Arena& arena)
       : call_(call),
         plan_(*call.plan),
-        source_(call, arena),
-        lanes_(call, source_.copies, arena),
         residual_(call.residual),
         epilogue_(plan_.activation, plan_.activation_parameter),
         deep_(plan_.windows[0]),
@@ -30,11 +28,12 @@ class SweepStage : public WholeUnits {
         filters_(plan_.groups * plan_.filters),
         steps_(across_.kernel * plan_.channels),
         phases_(phases_of(down_)),
-        folds_(plan_.regions[1].extent < kFewestSweepRows && plan_.regions[2].extent >= 2 * kSweepRows) {
-    // Rows that lie a dilation apart share their loads, if there are enough of them for a tile.
-    const Index spacing = down_.dilation / gcd(down_.stride, down_.dilation);
-    shares_ = !folds_ && down_.kernel > phases_ && plan_.regions[1].extent / 3 >= spacing;
-    spacing_ = shares_ ? spacing : 1, lists_in_a_plane_ = shares_ ? phases_ : down_.kernel;
+        folds_(plan_.regions[1].extent < kFewestSweepRows && plan_.regions[2].extent >= 2 * kSweepRows),
+        shares_(!folds_ && down_.kernel > phases_ && plan_.regions[1].extent / 3 >= phase_dilation(down_)),
+        spacing_(shares_ ? phase_dilation(down_) : 1),
+        lists_in_a_plane_(shares_ ? phases_ : down_.kernel),
+        source_(call, arena, shares_),
+        lanes_(call, source_.copies, arena) {
     list_length_ = round_up(kSweepRows - 1 + ceil_div(down_.kernel, lists_in_a_plane_), kWords);
     const Index row_values = min(reach(across_, plan_.regions[2].extent), call.x.shape[4]) * channels_;
     zeros_ = arena.take<T>(row_values);
@@ -148,6 +147,10 @@ class SweepStage : public WholeUnits {
     }
   }
 
+  static Index phase_dilation(const Window& window) {
+    return window.dilation / gcd(window.stride, window.dilation);
+  }
+
   static bool is_large(const Array& array) {
     constexpr Index kCachedBytes = 1 << 19;
     const Index* shape = array.shape;
@@ -190,6 +193,7 @@ class SweepStage : public WholeUnits {
     const Address step = tile.down * down_.stride,
                   step_bytes = tile.down * source_.output_bytes[1] + tile.across * source_.output_bytes[2];
     origin += z * source_.output_bytes[0] + y * source_.output_bytes[1];
+    const Address needed = shares_ ? list_length_ : tile.rows;
     Address* list = lists_;
     for (Index plane = 0; plane < deep_.kernel; ++plane, origin += source_.tap_bytes[0]) {
       const Index depth = input_position(deep_, z, plane);
@@ -198,7 +202,7 @@ class SweepStage : public WholeUnits {
         Words places = lanes * step + Address(input_position(down_, y, tap) - read[1].first);
         Words rows = lanes * step_bytes + (origin + tap * source_.tap_bytes[1]);
         for (Index i = 0; i < list_length_; i += kWords, list += kWords) {
-          store(list, places < count ? rows : zeros);
+          store(list, places < count && lanes + i < needed ? rows : zeros);
           places += kWords * step, rows += kWords * step_bytes;
         }
       }
@@ -207,15 +211,16 @@ class SweepStage : public WholeUnits {
 
   const LayerCall& call_;
   const LayerPlan& plan_;
-  const PixelSource<T> source_;
-  const SweepLanes<T> lanes_;
   const Source<T> residual_;
   const Epilogue<T> epilogue_;
   const Window deep_, down_, across_;
   const Index channels_, filters_, steps_, phases_;
-  const bool folds_;  // the rows are too few for a tile, which takes stretches of one instead
-  bool shares_;
-  Index spacing_, lists_in_a_plane_, list_length_;
+  const bool folds_;   // the rows are too few for a tile, which takes stretches of one instead
+  const bool shares_;  // a tile's rows lie a dilation apart, and share their loads
+  const Index spacing_, lists_in_a_plane_;
+  const PixelSource<T> source_;
+  const SweepLanes<T> lanes_;
+  Index list_length_;
   T* zeros_;
   const T* weights_;
   Address* lists_;
