@@ -171,6 +171,8 @@ class _Tiled:
         middle_bytes = (
             self.values * schedule.columns * schedule.batch * machine.vector_bytes * self.slices / self.depth
         )
+        if self.fourier and not schedule.fused_product:  # its products hide half of the waiting
+            middle_bytes /= 2
         lines = waves * spectra_bytes / LINE_BYTES
         counted = {"middle_overflow": self.results * share(middle_bytes / l2_bytes - 0.4)}
         if schedule.stream_filters:

@@ -14,8 +14,7 @@ from fastconv._core.window import ceil_div, even_part
 
 MOST_FUSED_PLANES, _FEW_TILES = 8, 4  # as in the kernels
 _MOST_STREAMED_PLANES = 4096  # a longer sum could drift past the accuracy contract
-# By the tile's axes. A network's layer streams its filters if their spectra pass this, and dwarf its maps.
-_NETWORK_SPECTRA_BYTES = {2: 4 << 20, 3: 16 << 20}
+_NETWORK_SPECTRA_BYTES = 4 << 20  # past this, and twice its maps, a network's layer streams its filters
 _KEPT_SPECTRA_BYTES = 44 << 20  # a bank with more than this remakes its spectra as it goes
 _DEPTH_TILES = (4, 6)
 _STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their rows
@@ -116,16 +115,20 @@ def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
     middle_bytes //= 2 if depth else 1
 
     near_bytes = max(l2_bytes * 0.7, machine.l3_bytes / 48)  # past a small L2, L3 still beats a longer wave
+    spectra_bytes = panel_bytes * ceil_div(blocks, columns)
+    # Every batch then fetches its filters from L3, and a longer wave would only push its input out too.
+    from_l3 = job.reused and not (fused or streamed) and near_bytes < panel_bytes <= spectra_bytes < machine.l3_bytes / 2
     if fused:
         batch = 16 if parts == 1 else 2 if takes_pairs(job, down) else 1
     elif streamed or panel_bytes > near_bytes:  # each pass over the filters must serve many tiles
-        batch = max(3, min(72, int(l2_bytes * 0.6 / middle_bytes)))
+        batch = max(3 * parts, min(72, int(l2_bytes * 0.6 * parts / middle_bytes)))
     else:
         batch = max(3, min(24, int(l2_bytes * 0.2 / middle_bytes)))
     strip = even_part(row_tiles, batch)
     unit_bytes = unit_tiles * values * count * job.itemsize
-    spectra_bytes = panel_bytes * ceil_div(blocks, columns)
-    if streamed or (spectra_bytes > near_bytes and blocks > columns):
+    if from_l3:
+        wave = min(batch // unit_tiles, wave_bytes // unit_bytes)
+    elif streamed or (spectra_bytes > near_bytes and blocks > columns):
         wave = wave_bytes // unit_bytes
     else:  # the filters stay near, so a wave need only fill a batch and the forward transform's lanes
         lane_fill = ceil_div(4 * job.lanes * strip, count * unit_tiles) if count % job.lanes else 1
@@ -167,7 +170,7 @@ def _forms(job: Job, tile: Tile) -> list[Tile]:
     if not can_stream or spectra_bytes < 2 * job.machine.l2_bytes:
         return [tile]
     maps_bytes = (job.input_values + job.output_values) * job.itemsize
-    room = max(_NETWORK_SPECTRA_BYTES[len(tile.sizes)], 2 * maps_bytes)
+    room = max(_NETWORK_SPECTRA_BYTES, 2 * maps_bytes)
     too_large = job.options.in_network and spectra_bytes > room
     return [tile] * (not too_large) + [tile._replace(stream_filters=True)]
 
