@@ -117,7 +117,11 @@ def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
     near_bytes = max(l2_bytes * 0.7, machine.l3_bytes / 48)  # past a small L2, L3 still beats a longer wave
     spectra_bytes = panel_bytes * ceil_div(blocks, columns)
     # Every batch then fetches its filters from L3, and a longer wave would only push its input out too.
-    from_l3 = job.reused and not (fused or streamed) and near_bytes < panel_bytes <= spectra_bytes < machine.l3_bytes / 2
+    from_l3 = (
+        job.reused
+        and not (fused or streamed)
+        and near_bytes < panel_bytes <= spectra_bytes < machine.l3_bytes / 2
+    )
     if fused:
         batch = 16 if parts == 1 else 2 if takes_pairs(job, down) else 1
     elif streamed or panel_bytes > near_bytes:  # each pass over the filters must serve many tiles

@@ -41,7 +41,7 @@ FC_INLINE void multiply_tile(const T* const* sites, Index shift, const Index* of
   FC_UNROLL
   for (int i = 0; i < Rows * Columns; ++i) sums[i / Columns][i % Columns] = Vec<T>{};
   // Narrow tiles have no loads or pointer registers to spare.
-  if constexpr (Columns > kMaxColumns / 2) {
+  if constexpr (Columns > 1) {
     accumulate<Data, Operand::vector>(sums, data, offsets, depth, reinterpret_cast<const T*>(weights),
                                       prefetch);
   } else if constexpr (Columns == 1 && kRegisters > 16) {
