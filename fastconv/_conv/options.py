@@ -40,7 +40,7 @@ class Options(NamedTuple):
     negative_slope: float = 0.0
     residual: bool = False  # whether calls come with one
     padding_follows_size: bool = False  # as "same" does under a stride; see `for_input`
-    in_network: bool = False  # many other layers take the caches between its calls, and want memory too
+    network_bytes: int = 0  # of all the weights of a network whose other layers run between its calls
 
     @property
     def weight_shape(self) -> Shape:

@@ -49,6 +49,7 @@ class Convolution(Step):
         # Where an input's own strides may mislead: the step whose layout torch would pass on, or a plain no.
         self.follows: dict[Node, Convolution | Literal[False] | None] = {}
         self.layout_matters = False  # whether the layout that torch would give shows, here or further on
+        self.network_bytes = weight.nbytes  # of all the weights that a call of its program reads
         self._layers: dict[bool, Any] = {}  # made when needed, as most modules only run inside their parents
         self._least_sizes: list[int] = []  # torch reflects or wraps an axis once at most
         if (mode := options.get("padding_mode")) in ("reflect", "circular"):
@@ -75,7 +76,9 @@ class Convolution(Step):
         else:
             parsed = parse_options(tuple(self.weight.shape), axes, **options)
             layer = _LeanBank(
-                self._filters, parsed._replace(residual=len(self.inputs) > 1, in_network=True), dtype
+                self._filters,
+                parsed._replace(residual=len(self.inputs) > 1, network_bytes=self.network_bytes),
+                dtype,
             )
         return self._layers.setdefault(channels_last, layer)
 

@@ -235,4 +235,8 @@ def fuse(nodes: list[Node]) -> list[Any]:
         if step:
             fresh.add(step.nodes[-1])
     arrange(steps)
+    total = sum(step.weight.nbytes for step in steps if isinstance(step, (Convolution, Linear)))
+    for step in steps:
+        if isinstance(step, Convolution):
+            step.network_bytes = total
     return steps

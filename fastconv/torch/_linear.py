@@ -15,9 +15,9 @@ from fastconv.torch._steps import Step, as_array
 from fastconv.torch._threads import take_cores
 
 _MOST_INPUTS = 16
-_LEAST_SPARSE_WEIGHTS = 1 << 23  # fewer may stay in a cache
+_LEAST_SPARSE_WEIGHTS = 1 << 21  # fewer may stay in a cache
 _MOST_DENSITY = 0.7  # of an input whose zeros are worth skipping
-_TERMS_IN_A_BAG = 64  # threads take whole bags, so their number does not change the sums
+_TERMS_IN_A_BAG = 128  # threads take whole bags, so their number does not change the sums
 _ROWS_AT_ONCE = 64
 
 

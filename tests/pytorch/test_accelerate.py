@@ -2,6 +2,7 @@
 
 import copy
 import re
+import tracemalloc
 
 import pytest
 
@@ -184,7 +185,7 @@ def test_a_large_classifier_for_a_few_images(bias, dtype):
 
 @pytest.mark.parametrize("spoiled", [None, "weight", "input"])
 def test_a_huge_classifier_skips_zeros_unless_they_meet_an_infinity(spoiled):
-    model = nn.Sequential(conv(), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 40 * 41, 1300)).eval()
+    model = nn.Sequential(conv(), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 40 * 41, 330)).eval()
     model[0].bias.data.zero_()
     x = torch.randn(1, 4, 40, 41)
     if spoiled == "weight":
@@ -195,6 +196,16 @@ def test_a_huge_classifier_skips_zeros_unless_they_meet_an_infinity(spoiled):
     torch.testing.assert_close(fast(x), model(x), equal_nan=True)
     assert ("embedding_bag" in torch_calls(fast, x)) == (spoiled != "weight")
     torch.testing.assert_close(fast(0 * x), model(0 * x), equal_nan=True)
+
+
+def test_deep_filters_are_not_kept_in_their_largest_form():
+    model, x = nn.Sequential(nn.Conv2d(256, 256, 3, padding=1)).eval(), torch.randn(1, 256, 14, 14)
+    fast = accelerate(model)
+    tracemalloc.start()
+    result, held = fast(x), tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert_same(result, model(x))
+    assert model[0].weight.nbytes < held < 3.2 * model[0].weight.nbytes
 
 
 def test_a_norm_leaves_an_input_that_is_read_again():

@@ -178,7 +178,7 @@ class _Tiled:
         if schedule.stream_filters:
             return counted
         far = share(job.groups * spectra_bytes / machine.l3_bytes)
-        if job.options.in_network:  # the first wave finds none of them in a cache
+        if job.options.network_bytes:  # the first wave finds none of them in a cache
             far += (1 - far) * job.groups / waves
         counted["filters_from_memory"] = lines * schedule.keep_spectra * far
         # With a tile or two in a wave, no arithmetic hides the wait for the filters.

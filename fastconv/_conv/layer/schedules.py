@@ -14,7 +14,9 @@ from fastconv._core.window import ceil_div, even_part
 
 MOST_FUSED_PLANES, _FEW_TILES = 8, 4  # as in the kernels
 _MOST_STREAMED_PLANES = 4096  # a longer sum could drift past the accuracy contract
-_NETWORK_SPECTRA_BYTES = 4 << 20  # past this, and twice its maps, a network's layer streams its filters
+# A network's layer must stream its filters if their spectra pass this, and are large beside its maps and the
+# network's weights.
+_NETWORK_SPECTRA_BYTES = 4 << 20
 _KEPT_SPECTRA_BYTES = 44 << 20  # a bank with more than this remakes its spectra as it goes
 _DEPTH_TILES = (4, 6)
 _STRIP_WIDTH = 96  # outputs: enough tiles to share the cost of gathering their rows
@@ -174,8 +176,8 @@ def _forms(job: Job, tile: Tile) -> list[Tile]:
     if not can_stream or spectra_bytes < 2 * job.machine.l2_bytes:
         return [tile]
     maps_bytes = (job.input_values + job.output_values) * job.itemsize
-    room = max(_NETWORK_SPECTRA_BYTES, 2 * maps_bytes)
-    too_large = job.options.in_network and spectra_bytes > room
+    room = max(_NETWORK_SPECTRA_BYTES, 2 * maps_bytes, job.options.network_bytes // 10)
+    too_large = job.options.network_bytes > 0 and spectra_bytes > room
     return [tile] * (not too_large) + [tile._replace(stream_filters=True)]
 
 
