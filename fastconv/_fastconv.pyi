@@ -189,9 +189,14 @@ class ChannelGradientKernel:
         threads: int,
     ) -> None: ...
 
+class UnpoolingMethod(enum.IntEnum):
+    blocks = 0
+    strips = 1
+    pixels = 2
+
 class UnpoolingKernel:
     def __init__(
-        self, isa: Isa, by_strips: bool, threads: int, divisors: object, /, **plan: object
+        self, isa: Isa, method: UnpoolingMethod, threads: int, divisors: object, /, **plan: object
     ) -> None: ...
     def run(self, x: object, dy: object, dx: object) -> None: ...
 

@@ -149,24 +149,46 @@ def torch_pool_backward(
     return lambda: aten.max_pool2d_with_indices_backward.default(*arguments).numpy()
 
 
-def pool_trial(kind: str, shape: tuple[int, ...], window: tuple[int, int, int], threads: int) -> Trial:
+def torch_pool_step(dy: np.ndarray, x: np.ndarray, window: tuple[int, ...], last: bool) -> Call:
+    import torch
+
+    dy, x = tensors(last, dy, x)
+    aten, geometry = torch.ops.aten, [[value] * 2 for value in window]
+
+    def step() -> np.ndarray:
+        places = aten.max_pool2d_with_indices.default(x, *geometry)[1]
+        return aten.max_pool2d_with_indices_backward.default(dy, x, *geometry, [1, 1], False, places).numpy()
+
+    return step
+
+
+def max_pool_step(dy: np.ndarray, x: np.ndarray, *window: int) -> np.ndarray:
+    fc.max_pool2d(x, *window)
+    return fc.max_pool2d_backward(dy, x, *window)
+
+
+def pool_trial(
+    kind: str, shape: tuple[int, ...], window: tuple[int, int, int], step: bool, threads: int
+) -> Trial:
+    """A step is the forward pass and then the backward one."""
     rng, (size, stride, pad) = np.random.default_rng(0), window
     x = rng.random(shape, np.float32)
     dy = rng.random((*shape[:2], *((side + 2 * pad - size) // stride + 1 for side in shape[2:])), np.float32)
-    backward = getattr(fc, f"{kind}_pool2d_backward")
+    backward = max_pool_step if step else getattr(fc, f"{kind}_pool2d_backward")
     ways = {
         "NCHW": Way(ready(backward, dy, x, *window)),
         "NHWC": Way(ready(backward, channels_last_view(dy), channels_last_view(x), *window)),
     }
     part = np.s_[-1, -SAMPLE:]
     error = error_against(pool_gradient(kind, dy[part], x[part], *window), part)
-    return Trial(ways, in_both_layouts(partial(torch_pool_backward, kind, dy, x, window)), error)
+    peer = torch_pool_step if step else partial(torch_pool_backward, kind)
+    return Trial(ways, in_both_layouts(partial(peer, dy, x, window)), error)
 
 
-def pool_cases(seed: int) -> Iterator[Case]:
-    for (shape, *window), kind in product(POOLS + pools(seed), ("max", "avg")):
+def pool_cases(seed: int, step: bool = False) -> Iterator[Case]:
+    for (shape, *window), kind in product(POOLS + pools(seed), ("max",) if step else ("max", "avg")):
         name = "{}, {} {}, stride {}, padding {}".format("x".join(map(str, shape)), kind, *window)
-        yield Case(name, partial(pool_trial, kind, shape, tuple(window)), target=1)
+        yield Case(name, partial(pool_trial, kind, shape, tuple(window), step), target=1)
 
 
 SUITES = [
@@ -175,4 +197,5 @@ SUITES = [
         "gradients-mobile", "Gradients of depthwise and strided layers", depthwise_and_strided, mean_target=2
     ),
     Suite("unpooling", "Gradients of pooling", pool_cases, mean_target=2, effort=0.5),
+    Suite("pooling-steps", "Max pooling and then its gradient", partial(pool_cases, step=True), effort=0.5),
 ]

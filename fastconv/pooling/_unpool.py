@@ -1,6 +1,6 @@
-"""Plans the two kernels that are made for the gradients of pooling. Their arrays are dense.
+"""Plans the kernels that are made for the gradients of pooling. Their arrays are dense.
 
-Both cut the padded input into cells, one stride on a side. The windows that read a cell are its covers.
+They cut the padded input into cells, one stride on a side. The windows that read a cell are its covers.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from fastconv._core.dtypes import kernel_type
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
 from fastconv._core.window import POINT, Window, ceil_div, even_part
+
+Kernel = kernels.UnpoolingMethod
 
 _MOST_COVERS = 32  # along an axis
 _LONGEST = 1 << 11  # of a span or a stride
@@ -36,7 +38,7 @@ class Maps(NamedTuple):
 
 class _Method(NamedTuple):
     cycles: float
-    by_strips: bool
+    kernel: kernels.UnpoolingMethod
     scatters: bool
     band_planes: int
     band_rows: int
@@ -51,7 +53,7 @@ def covers(window: Window) -> int:
 def _is_common(maps: Maps) -> bool:
     """Whether the kernels have code for just this window."""
     down, across = (window[:3] for window in maps.windows)
-    return down == across and down in ((2, 2, 1), (3, 2, 1), (3, 1, 1))
+    return down == across and down in ((3, 2, 1), (3, 1, 1))
 
 
 def _cells(maps: Maps) -> list[int]:
@@ -63,6 +65,30 @@ def _tasks(cycles: float, machine: Machine, threads: int) -> int:
     useful = min(threads, machine.threads_worth(2 * cycles))
     return max(
         1 if useful == 1 else min(4 * useful, machine.threads_worth(2 * cycles)), int(cycles / _TASK_CYCLES)
+    )
+
+
+def _by_blocks(maps: Maps, machine: Machine) -> _Method | None:
+    (down, across), (height, width), channels = maps.windows, maps.sizes, maps.channels
+    lanes, largest = machine.vector_bytes // maps.dtype.itemsize, maps.divisors is None
+    axes = zip(maps.windows, maps.sizes, maps.outputs, strict=True)
+    if (
+        not all(
+            not w.before and w.kernel == w.span == w.stride and n == size // w.kernel for w, size, n in axes
+        )
+        or (largest and not down.kernel == across.kernel == 2)
+        or (channels < lanes and (across.kernel * channels > lanes or machine.vector_bytes < 32))
+    ):
+        return None
+    pixels = lanes // (across.kernel * channels) * across.kernel
+    vectors = ceil_div(width, pixels) if pixels else width * ceil_div(channels, lanes)
+    row, rows = width * channels, _cells(maps)[0]
+    band = max(machine.l1_bytes // (down.kernel * row * maps.dtype.itemsize), 1)
+    # In long rows it fetches further along each, and in short ones the same place in a later window.
+    ahead = 512 if row > 2048 else ceil_div(2048, down.kernel * row) * down.kernel * row
+    cycles = maps.planes * height * (vectors + 1) * (2 + 2 * largest)
+    return _Method(
+        cycles, Kernel.blocks, False, even_part(maps.planes, band // rows), even_part(rows, band), 0, ahead
     )
 
 
@@ -86,15 +112,15 @@ def _by_strips(maps: Maps, machine: Machine) -> _Method | None:
     gather = ceil_div(width, pixels) * (down.stride + (down.kernel / 2 + 1) * covers(across)) + 3
     # Two short rows of windows share a step of the search, but only if it scatters.
     pairs = width * channels <= lanes >= 2 * maps.outputs[1] * channels
-    scatters = largest and (
-        not _is_common(maps) or (pairs and (down.kernel > 2 or 2 * width * channels <= lanes))
-    )
+    scatters = largest and (pairs or not _is_common(maps))
     step = down.stride * width * channels
     band = max(machine.l1_bytes // 4 // (step * itemsize), 8 * (covers(down) - 1), 16 // down.stride, 1)
     band = min(band, max(machine.l2_bytes // 4 // (step * itemsize), 2 * covers(down) - 1))
     planes, band = even_part(maps.planes, band // rows), even_part(rows, band)
     ahead = min(planes * min(band * step, height * width * channels), 1 << 15)
-    return _Method(maps.planes * rows * (search + gather), True, scatters, planes, band, per_step, ahead)
+    return _Method(
+        maps.planes * rows * (search + gather), Kernel.strips, scatters, planes, band, per_step, ahead
+    )
 
 
 def _by_pixels(maps: Maps, machine: Machine, threads: int) -> _Method | None:
@@ -118,7 +144,7 @@ def _by_pixels(maps: Maps, machine: Machine, threads: int) -> _Method | None:
         ahead = min(ceil_div(256, pixel_step) * pixel_step, 1 << 15)
         band = ceil_div(rows * blocks, _tasks(blocks * cycles, machine, threads))
     band = even_part(rows, max(band, 4 * (covers(down) - 1)))
-    return _Method(blocks * cycles, False, largest and not _is_common(maps), planes, band, 0, ahead)
+    return _Method(blocks * cycles, Kernel.pixels, largest and not _is_common(maps), planes, band, 0, ahead)
 
 
 def _with_long_rows(maps: Maps) -> Maps:
@@ -169,7 +195,11 @@ def plan_unpooling(maps: Maps, machine: Machine, threads: int) -> kernels.Unpool
     if not _suits(maps):
         return None
     tall = _as_one_plane(_with_long_rows(maps))
-    offers = (_by_strips(tall, machine), tall), (_by_pixels(maps, machine, threads), maps)
+    offers = (
+        (_by_blocks(tall, machine), tall),
+        (_by_strips(tall, machine), tall),
+        (_by_pixels(maps, machine, threads), maps),
+    )
     found = [(method, shaped) for method, shaped in offers if method]
     if not found:
         return None
@@ -177,13 +207,13 @@ def plan_unpooling(maps: Maps, machine: Machine, threads: int) -> kernels.Unpool
     divisors = None
     if maps.divisors is not None:
         rows, columns = maps.divisors
-        parts = rows, columns.repeat(maps.channels if method.by_strips else 1), np.ones(_LANES)
+        parts = rows, columns.repeat(maps.channels if method.kernel == Kernel.strips else 1), np.ones(_LANES)
         divisors = np.concatenate(parts, dtype=maps.dtype)
     far = maps.planes * maps.channels * math.prod(maps.sizes) * maps.dtype.itemsize > machine.l3_bytes // 16
     bands = ceil_div(maps.planes, method.band_planes) * ceil_div(_cells(maps)[0], method.band_rows)
     return kernels.UnpoolingKernel(
         machine.isa,
-        method.by_strips,
+        method.kernel,
         min(threads, machine.threads_worth(2 * method.cycles)),
         divisors,
         type=kernel_type(maps.dtype),

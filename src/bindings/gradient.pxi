@@ -46,6 +46,9 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         Index first_slice, slices
         int threads
 
+    cpdef enum class UnpoolingMethod:
+        blocks, strips, pixels
+
     cdef struct UnpoolingPlan:
         DType type
         Window vertical, horizontal
@@ -63,6 +66,7 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
 
     Status c_swap_channels "fastconv::swap_channels" (Isa isa, const SwappedFilters& job)
     Status c_merge_phases "fastconv::merge_phases" (Isa isa, const MergedPhases& job)
+    Status unpool_blocks(Isa isa, const Unpooling& job)
     Status unpool_strips(Isa isa, const Unpooling& job)
     Status unpool_pixels(Isa isa, const Unpooling& job)
     Status depthwise_gradients(Isa isa, const ChannelGradient& job)
@@ -120,11 +124,11 @@ def merge_phases(phases, out, *, Isa isa, int threads):
 cdef class UnpoolingKernel:
     cdef Unpooling job
     cdef Isa isa
-    cdef bint by_strips
+    cdef UnpoolingMethod method
     cdef object divisors  # keeps the array alive
 
-    def __init__(self, Isa isa, bint by_strips, int threads, divisors, /, **plan):
-        self.job.plan, self.isa, self.by_strips, self.job.threads = plan, isa, by_strips, threads
+    def __init__(self, Isa isa, UnpoolingMethod method, int threads, divisors, /, **plan):
+        self.job.plan, self.isa, self.method, self.job.threads = plan, isa, method, threads
         self.divisors, self.job.divisors = divisors, first_element(divisors)
 
     def run(self, x, dy, dx):
@@ -132,7 +136,12 @@ cdef class UnpoolingKernel:
         cdef Status status
         job.x, job.dy, job.dx = first_element(x), first_element(dy), first_element(dx)
         with nogil:
-            status = unpool_strips(self.isa, job) if self.by_strips else unpool_pixels(self.isa, job)
+            if self.method == UnpoolingMethod.blocks:
+                status = unpool_blocks(self.isa, job)
+            elif self.method == UnpoolingMethod.strips:
+                status = unpool_strips(self.isa, job)
+            else:
+                status = unpool_pixels(self.isa, job)
         check(status)
 
 

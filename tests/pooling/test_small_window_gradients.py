@@ -92,10 +92,19 @@ def test_ties_go_to_the_first_in_row_order(isa, kernel, stride, last):
     np.testing.assert_array_equal(dx, ref.scatter(dy, where, x.shape))
 
 
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("channels", [1, 3, 7, 20])
+@pytest.mark.parametrize("kernel", [(2, 2), (3, 4)])
+@pytest.mark.parametrize("sides", [(12, 16), (141, 39)])
+def test_whole_windows_that_abut(isa, sides, kernel, channels, special):
+    check(ref.Case((3, channels, *sides), kernel, kernel, (0, 0), (1, 1)), "f4", True, special)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("channels", [1, 3])
-def test_ties_in_two_by_two_windows(isa, dtype, channels):
-    case = ref.Case((2, channels, 21, 37), (2, 2), (2, 2), ((0, 0), (1, 0)), (1, 1))
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize("channels", [1, 3, 20])
+def test_ties_in_two_by_two_windows(isa, dtype, channels, padding):
+    case = ref.Case((2, channels, 21, 37), (2, 2), (2, 2), ((0, 0), (padding, 0)), (1, 1))
     x = np.random.default_rng(0).integers(0, 2, case.shape).astype(dtype)
     _, where = ref.max_pool(x, case)
     dy = ref.random_array(1, where.shape, dtype)

@@ -176,15 +176,20 @@ class PhaseTasks {
     const T* source = reinterpret_cast<const T*>(job_.weight.data) +
                       (group * filters * channels_ + first_channel(tile)) * area;
     T* const packed = packed_weights(group, tile);
-    for (Index k = 0; k < filters; ++k, source += channels_ * area) {
-      for (Index i = 0; i < channels * area; i += L) __builtin_prefetch(source + 8 * channels_ * area + i);
+    // A few filters at a time, so that their lines stay in L1 from tap to tap.
+    for (Index first_filter = 0; first_filter < filters; first_filter += 8) {
+      const Index count = min<Index>(8, filters - first_filter), step = channels_ * area;
       for (Index phase = 0; phase < phases_; ++phase) {
-        const Index first = buffers.starts[phase], last = buffers.starts[phase + 1];
-        T* target = packed + (first * filters + k * (last - first)) * channels;
-        for (Index t = first; t < last; ++t, target += channels) {
-          FC_UNROLL
-          for (int c = 0; c < kMostChannels; ++c) {
-            if (c < channels) target[c] = source[c * area + buffers.taps[t]];
+        const Index first = buffers.starts[phase], taps = buffers.starts[phase + 1] - first;
+        for (Index t = 0; t < taps; ++t) {
+          const T* from = source + first_filter * step + buffers.taps[first + t];
+          T* to = packed + (first * filters + first_filter * taps + t) * channels;
+          for (Index k = 0; k < count; ++k, from += step, to += taps * channels) {
+            __builtin_prefetch(from + 8 * step + (first + t) * (channels - 1));
+            FC_UNROLL
+            for (int c = 0; c < kMostChannels; ++c) {
+              if (c < channels) to[c] = from[c * area];
+            }
           }
         }
       }

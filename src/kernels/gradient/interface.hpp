@@ -73,16 +73,18 @@ struct ChannelGradient {
   int threads;
 };
 
+enum class UnpoolingMethod { blocks, strips, pixels };
+
 // For dense (plane, row, column, channel) arrays. gradient/unpool.hpp explains cells.
 struct UnpoolingPlan {
   DType type;
   Window vertical, horizontal;
   Index planes, channels, rows, columns, output_rows, output_columns;
   Index band_planes, band_rows, bands_per_task;  // rows of cells; a band of several planes has them whole
-  bool scatters;           // maxima must, unless windows are 2x2 with stride 2, or 3x3 with stride 1 or 2
-  Index row_divisors;      // how many are given; later rows have the last
-  Index windows_per_step;  // of a search by strips
-  Index ahead;             // how many elements further on to fetch for later
+  bool scatters;                                 // maxima must, unless windows are 3x3 with stride 1 or 2
+  Index row_divisors;                            // how many are given; later rows have the last
+  Index windows_per_step;                        // of a search by strips
+  Index ahead;                                   // how many elements further on to fetch for later
 };
 
 struct Unpooling {
@@ -96,6 +98,7 @@ struct Unpooling {
 
 FC_DECLARE_KERNEL(swap_channels, SwappedFilters)
 FC_DECLARE_KERNEL(merge_phases, MergedPhases)
+FC_DECLARE_KERNEL(unpool_blocks, Unpooling)
 FC_DECLARE_KERNEL(unpool_strips, Unpooling)
 FC_DECLARE_KERNEL(unpool_pixels, Unpooling)
 FC_DECLARE_KERNEL(depthwise_gradients, ChannelGradient)

@@ -1,10 +1,10 @@
-// What the two kernels for the gradients of pooling share.
+// What the kernels for the gradients of pooling share.
 //
 // The padded input is cut into cells, one stride on a side. Cell (r, q) is read only by window (r, q) and a
-// few before it, its covers. Both kernels first stage rows of windows between margins of zeros: each one's
-// share, and for maxima the place of its winner. Each element of a cell then gathers from its covers, and is
-// written once. Where that would take more comparisons than it is worth, the winners' shares are scattered
-// instead.
+// few before it, its covers. Strips and pixels first stage rows of windows between margins of zeros: each
+// one's share, and for maxima the place of its winner. Each element of a cell then gathers from its covers,
+// and is written once. Where that would take more comparisons than it is worth, the winners' shares are
+// scattered instead.
 #pragma once
 
 #include "kernels/arena.hpp"
@@ -109,8 +109,7 @@ auto with_form(const UnpoolingPlan& plan, Pick pick) {
     };
     return along(plan.vertical) && along(plan.horizontal);
   };
-  return is(2, 2)   ? pick(Known<2>(), Known<2>())
-         : is(3, 2) ? pick(Known<3>(), Known<2>())
+  return is(3, 2)   ? pick(Known<3>(), Known<2>())
          : is(3, 1) ? pick(Known<3>(), Known<1>())
                     : pick(Known<0>(), Known<0>());
 }
