@@ -77,6 +77,9 @@ def _by_blocks(maps: Maps, machine: Machine) -> _Method | None:
             not w.before and w.kernel == w.span == w.stride and n == size // w.kernel for w, size, n in axes
         )
         or (largest and not down.kernel == across.kernel == 2)
+        or (
+            across.kernel > 4 and channels * maps.dtype.itemsize >= 1024
+        )  # its stores would crowd a set of L1
         or (channels < lanes and (across.kernel * channels > lanes or machine.vector_bytes < 32))
     ):
         return None
@@ -85,8 +88,8 @@ def _by_blocks(maps: Maps, machine: Machine) -> _Method | None:
     row, rows = width * channels, _cells(maps)[0]
     band = max(machine.l1_bytes // (down.kernel * row * maps.dtype.itemsize), 1)
     # In long rows it fetches further along each, and in short ones the same place in a later window.
-    ahead = 512 if row > 2048 else ceil_div(2048, down.kernel * row) * down.kernel * row
-    cycles = maps.planes * height * (vectors + 1) * (2 + 2 * largest)
+    ahead = 512 if row > 2048 else ceil_div(1024, down.kernel * row) * down.kernel * row
+    cycles = maps.planes * height * (vectors + 1) * (1.5 + 2 * largest)
     return _Method(
         cycles, Kernel.blocks, False, even_part(maps.planes, band // rows), even_part(rows, band), 0, ahead
     )
@@ -114,7 +117,12 @@ def _by_strips(maps: Maps, machine: Machine) -> _Method | None:
     pairs = width * channels <= lanes >= 2 * maps.outputs[1] * channels
     scatters = largest and (pairs or not _is_common(maps))
     step = down.stride * width * channels
-    band = max(machine.l1_bytes // 4 // (step * itemsize), 8 * (covers(down) - 1), 16 // down.stride, 1)
+    band = max(
+        machine.l1_bytes // 4 // (step * itemsize),
+        8 * (covers(down) - 1),
+        16 // down.stride * (not scatters),
+        1,
+    )
     band = min(band, max(machine.l2_bytes // 4 // (step * itemsize), 2 * covers(down) - 1))
     planes, band = even_part(maps.planes, band // rows), even_part(rows, band)
     ahead = min(planes * min(band * step, height * width * channels), 1 << 15)
@@ -143,7 +151,9 @@ def _by_pixels(maps: Maps, machine: Machine, threads: int) -> _Method | None:
         pixel_step = across.stride * maps.channels
         ahead = min(ceil_div(256, pixel_step) * pixel_step, 1 << 15)
         band = ceil_div(rows * blocks, _tasks(blocks * cycles, machine, threads))
-    band = even_part(rows, max(band, 4 * (covers(down) - 1)))
+    # Each band stages the windows above it again, so it is tall unless that leaves a thread idle.
+    tall = max(min(12 * (covers(down) - 1), ceil_div(rows * blocks, threads)), 4 * (covers(down) - 1))
+    band = even_part(rows, max(band, 4 * (covers(down) - 1) if transposes else tall))
     return _Method(blocks * cycles, Kernel.pixels, largest and not _is_common(maps), planes, band, 0, ahead)
 
 
@@ -195,11 +205,8 @@ def plan_unpooling(maps: Maps, machine: Machine, threads: int) -> kernels.Unpool
     if not _suits(maps):
         return None
     tall = _as_one_plane(_with_long_rows(maps))
-    offers = (
-        (_by_blocks(tall, machine), tall),
-        (_by_strips(tall, machine), tall),
-        (_by_pixels(maps, machine, threads), maps),
-    )
+    along_rows = _by_blocks(tall, machine) or _by_strips(tall, machine)
+    offers = (along_rows, tall), (_by_pixels(maps, machine, threads), maps)
     found = [(method, shaped) for method, shaped in offers if method]
     if not found:
         return None
