@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import mmap
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -67,6 +69,18 @@ def check_result_size(shape: Shape, dtype: np.dtype) -> None:
 def aligned_empty(shape: Shape, dtype: np.dtype, alignment: int = _CACHE_LINE) -> np.ndarray:
     memory = np.empty(math.prod(shape) * dtype.itemsize + 2 * alignment, np.uint8)
     return np.ndarray(shape, dtype, memory, -kernels.data_address(memory) % alignment)
+
+
+def lasting_bytes(size: int) -> np.ndarray:
+    """Memory that every call reads through, in huge pages where they fit whole."""
+    if size >= _HUGE_PAGE and (advice := getattr(mmap, "MADV_HUGEPAGE", None)) is not None:
+        with suppress(OSError, OverflowError):  # the system has no such pages, or no room
+            mapping = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+            memory = np.frombuffer(mapping, np.uint8)
+            start = -memory.ctypes.data % _HUGE_PAGE
+            mapping.madvise(advice, start, size - size % _HUGE_PAGE)
+            return memory[start : start + size]
+    return aligned_empty((size,), np.dtype(np.uint8))
 
 
 def empty_result(shape: Shape, dtype: np.dtype, threads: int = 1) -> np.ndarray:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fastconv as fc
+from fastconv._core.arrays import lasting_bytes
 
 IMAGE = np.ones((1, 1, 4, 4))
 CALLS = [
@@ -51,3 +52,11 @@ def test_every_half_precision_value_is_read_exactly(isa, order):
     values = np.arange(2**16, dtype=np.uint16).view(np.float16)
     result = fc.conv1d(values.astype(f"{order}f2")[None], np.ones((1, 1, 1), "f"))
     np.testing.assert_array_equal(result[0], values.astype("f"))
+
+
+@pytest.mark.parametrize("size", [0, 100, 2 << 20, (5 << 20) + 3])
+def test_lasting_memory_is_aligned_and_writable(size):
+    memory = lasting_bytes(size)
+    memory[:] = 7
+    assert memory.shape == (size,) and memory.sum() == 7 * size
+    assert size == 0 or memory.ctypes.data % 64 == 0

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import tracemalloc
 
 import pytest
 
@@ -200,12 +199,9 @@ def test_a_huge_classifier_skips_zeros_unless_they_meet_an_infinity(spoiled):
 
 def test_deep_filters_are_not_kept_in_their_largest_form():
     model, x = nn.Sequential(nn.Conv2d(256, 256, 3, padding=1)).eval(), torch.randn(1, 256, 14, 14)
-    fast = accelerate(model)
-    tracemalloc.start()
-    result, held = fast(x), tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert_same(result, model(x))
-    assert model[0].weight.nbytes < held < 3.2 * model[0].weight.nbytes
+    (bank,) = check(model, x)._model.forward.program.steps[0]._layers.values()
+    plan, _ = bank.plan(tuple(x.shape), x.numpy().dtype)
+    assert plan.method.algorithm == "winograd" and plan.method.filter_bytes < 3 * model[0].weight.nbytes
 
 
 def test_a_norm_leaves_an_input_that_is_read_again():

@@ -14,7 +14,7 @@ from fastconv._conv.layer import costs, direct, direct_costs, schedules, sweep
 from fastconv._conv.layer.schedules import Schedule
 from fastconv._conv.plan import Candidate, Filters, Method, Plan
 from fastconv._conv.wrappers import Joined
-from fastconv._core.arrays import aligned_empty, dense
+from fastconv._core.arrays import dense, lasting_bytes
 from fastconv._core.dtypes import FLOAT64, kernel_type
 from fastconv._core.extension import kernels
 from fastconv._core.fft_sizes import MOST_PASSES
@@ -23,7 +23,6 @@ from fastconv._core.window import BOUNDARIES, ceil_div
 _LONGEST_PLAIN_SUM = 96  # additions into one pooled total, before drift could pass the accuracy contract
 _ROOMY_BYTES = 32 << 20
 _CYCLES_FOR_EACH_COUNT = 5_000_000  # counting one schedule takes about a thirtieth of this
-_BYTE = np.dtype(np.uint8)
 
 
 class LayerPlan(Plan):
@@ -98,7 +97,7 @@ class LayerPlan(Plan):
         bias = None if bias is None else dense(bias, self.dtype)
         if not self.job.reused:
             return weight, bias
-        packed = aligned_empty((self.method.filter_bytes,), _BYTE)
+        packed = lasting_bytes(self.method.filter_bytes)
         self._kernel.prepare(weight, packed, threads)
         return packed, bias
 
