@@ -160,6 +160,7 @@ class _Tiled:
             * (1.5 if self.depth > 1 else 1),
             "streamed_sum": self.results * (self.planes // 64) * self.schedule.stream_filters,
             "matrix_multiply": (rows if self.fourier else rows + self.batches / 2) * self.spectra,
+            "matrix_narrow": rows * self.spectra * (self.schedule.columns == 1),
             "matrix_result": self.results,
             "matrix_call": self.batches * self.depth * self.height * self.columns * self.panels,
         }
@@ -177,6 +178,9 @@ class _Tiled:
         counted = {"middle_overflow": self.results * share(middle_bytes / l2_bytes - 0.4)}
         if schedule.stream_filters:
             return counted
+        inputs = self.forward * self.values
+        wave_bytes = inputs * machine.vector_bytes / waves + spectra_bytes
+        counted["wave_overflow"] = inputs * share(2 * wave_bytes / machine.l3_bytes)
         far = share(job.groups * spectra_bytes / machine.l3_bytes)
         if job.options.network_bytes:  # the first wave finds none of them in a cache
             far += (1 - far) * job.groups / waves
