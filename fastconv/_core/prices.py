@@ -112,6 +112,7 @@ PRICES = {
     # The row kernels.
     "row_activate": 6.04,
     "row_deep": 8.68,
+    "row_reread": 0.2,
     "row_direct": 0.885,
     "row_scattered_far": 2.47,
     "row_gathered_far": 1.61,

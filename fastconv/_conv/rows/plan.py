@@ -53,6 +53,13 @@ def _counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
         "row_deep": memory["read_line"]
         * share((job.channels - 16) / 128)
         * share(job.filters / 32),  # so many streams defeat prefetching
+        # The packed input of many channels is past L1, and each tile of filters reads it again.
+        "row_reread": inputs
+        / job.lanes
+        * job.filters
+        / job.machine.tile_columns
+        * share(job.channels / 128)
+        * (algorithm == "direct"),
         "row_scattered": scattered * job.options.channels_last,
         "row_gathered_far": inputs * share(job.channels * job.groups / 64) * job.options.channels_last,
         "row_scattered_far": outputs * share(job.options.filters / 128) * job.options.channels_last,
