@@ -80,3 +80,20 @@ def test_a_deep_bank_on_a_small_map_keeps_only_its_taps(isa, scale, groups):
         assert bank.explain(x.shape).filter_bytes < 1.1 * weight.nbytes
     reference.assert_local(result := bank(x, workers=1), x, weight, padding=1, groups=groups)
     np.testing.assert_array_equal(bank(x, workers=3), result)
+
+
+@pytest.mark.parametrize("name", ["several batches", "volume"])
+@pytest.mark.parametrize("kind", [uneven.stars, uneven.black_border, uneven.not_finite])
+def test_threads_and_strides_change_no_bit(isa, monkeypatch, name, kind):
+    """They decide which tiles are stored straight from the transform."""
+    monkeypatch.setattr(machine, "active", replace(machine.active, cycles_worth_a_thread=1))
+    rng, (shape, filters) = np.random.default_rng(0), SHAPES[name]
+    shape = (3, shape[1], *[2 * side for side in shape[2:]])
+    x = np.moveaxis(kind(rng, shape, len(shape) - 2), 1, -1).astype("f", order="C")
+    weight = rng.uniform(-1, 1, (filters, shape[1], *[3] * (len(shape) - 2))).astype("f")
+    bank = fc.FilterBank(weight, padding=1, layout="NHWC", algorithm="winograd")
+    for images in x, rng.random(x.shape, "f"):
+        expected = bank(images, workers=1)
+        for workers in 2, 3, 7:
+            np.testing.assert_array_equal(bank(images, workers=workers), expected)
+        np.testing.assert_array_equal(bank(images, out=np.empty_like(expected, order="F")), expected)

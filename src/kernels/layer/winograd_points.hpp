@@ -66,8 +66,10 @@ FC_INLINE void winograd_output(V (&m)[N]) {
     const V inner[2] = {m[1] + m[2], m[1] - m[2]}, outer[2] = {m[3] + m[4], m[3] - m[4]};
     m[0] = m[0] + inner[0] + outer[0];
     T a = kInner, b = kOuter;
+    // Left to itself, the compiler fuses now one product and now the other, and the callers round apart.
     FC_UNROLL
-    for (int i = 1; i < M; ++i, a *= T(kInner), b *= T(kOuter)) m[i] = inner[i % 2] * a + outer[i % 2] * b;
+    for (int i = 1; i < M; ++i, a *= T(kInner), b *= T(kOuter))
+      m[i] = in_register(inner[i % 2] * a) + outer[i % 2] * b;
   }
   if constexpr (N > 1) m[M - 1] += m[N - 1];
 }
