@@ -55,12 +55,20 @@ struct Chunk {
   Index windows, channels;
 };
 
-// Chunks of one shape, down the rows and planes of a band. They are the innermost loop, so that the masks for
-// their shape are worked out once.
+// So many chunks, each this far from the last.
+struct Series {
+  Index count, input, output, position;
+  FC_INLINE void advance(Chunk& chunk) const {
+    chunk.input += input, chunk.output += output, chunk.position += position;
+  }
+};
+
+// Chunks of one shape: down the planes and rows of a band, or along a row's pixels and their channels. They
+// are the innermost loops, so that the masks for their shape are worked out once.
 struct Strip {
   Footprint window;
   Chunk first;
-  Index planes, rows;
+  Series outer, inner;
 };
 
 class Sweep {
@@ -90,14 +98,20 @@ class Sweep {
         const Index output = band.first_plane * plane_outputs_ +
                              (band.depth.output * rows.outputs + down.output) * row_outputs_ +
                              along.output * channels;
+        const auto chunk_at = [&](Index x, Index c) FC_LAMBDA_INLINE {
+          const Index position = start + x * stride;
+          return Chunk{band.first_plane * plane_inputs_ + position * channels + c, output + x * channels + c,
+                       position, min(most, along.count - x), min(lanes_, channels - c)};
+        };
+        const Series planes{band.planes, plane_inputs_, plane_outputs_, 0};
+        const Series lines{down.count, row_positions_ * channels, row_outputs_, row_positions_};
+        // Scattering works out its channels once for each strip.
+        if (most == 1 && channels > 1 && plan_->selection != Selection::largest_gradient &&
+            along.count * ceil_div(channels, lanes_) > planes.count * lines.count) {
+          return along_rows(window, chunk_at(0, 0), planes, lines, along.count, visit);
+        }
         for (Index x = 0; x < along.count; x += most) {
-          for (Index c = 0; c < channels; c += lanes_) {
-            const Index position = start + x * stride;
-            const Chunk first{band.first_plane * plane_inputs_ + position * channels + c,
-                              output + x * channels + c, position, min(most, along.count - x),
-                              min(lanes_, channels - c)};
-            visit(Strip{window, first, band.planes, down.count});
-          }
+          for (Index c = 0; c < channels; c += lanes_) visit(Strip{window, chunk_at(x, c), planes, lines});
         }
       });
     });
@@ -113,15 +127,13 @@ class Sweep {
       }
       window = {{1, Unrolled, Unrolled}, {0, window.steps[1], window.steps[2]}};
     }
-    const Chunk first = strip.first;
-    for (Index p = 0, planes = strip.planes, rows = strip.rows; p < planes; ++p) {
+    const Series outer = strip.outer, inner = strip.inner;
+    Chunk first = strip.first;
+    for (Index i = outer.count; i > 0; --i, outer.advance(first)) {
       Chunk chunk = first;
-      chunk.input += p * plane_inputs_, chunk.output += p * plane_outputs_;
-      for (Index r = rows; r > 0; --r) {
+      for (Index j = inner.count; j > 0; --j, inner.advance(chunk)) {
         keep_in_register(chunk.input);
         visit(window, chunk);
-        chunk.input += row_positions_ * channels, chunk.output += row_outputs_,
-            chunk.position += row_positions_;
       }
     }
   }
@@ -129,6 +141,22 @@ class Sweep {
   const Index channels, stride, at_once;
 
  private:
+  // Each row is a strip of whole vectors of channels, and another of the channels that those leave.
+  template <class Visit>
+  FC_INLINE void along_rows(const Footprint& window, Chunk first, const Series& planes, const Series& lines,
+                            Index columns, Visit visit) const {
+    const Series pixels{columns, stride * channels, channels, stride};
+    const Index whole = channels / lanes_ * lanes_;
+    for (Index p = 0; p < planes.count; ++p, planes.advance(first)) {
+      Chunk row = first;
+      for (Index y = 0; y < lines.count; ++y, lines.advance(row)) {
+        const Chunk rest{row.input + whole, row.output + whole, row.position, 1, channels - whole};
+        if (whole) visit(Strip{window, row, pixels, {whole / lanes_, lanes_, lanes_, 0}});
+        if (rest.channels) visit(Strip{window, rest, {1, 0, 0, 0}, pixels});
+      }
+    }
+  }
+
   const SelectPlan* const plan_;
   const Index lanes_, row_positions_, row_outputs_, plane_inputs_, plane_outputs_;
 };
