@@ -7,25 +7,48 @@ namespace fastconv {
 namespace {
 
 constexpr Index kTaskValues = 1 << 15;
+constexpr Index kSwappedFilters = 32, kSwappedChannels = 8;  // in a tile
+
+// Copies `Taps` taps, at these offsets, of some filters and channels. Either array's rows may all fall in one
+// set of L1, so only a few are in use at a time.
+template <int Taps, class T>
+FC_NOINLINE void swap_taps(const Array& weight, const char* source, const Index* tap_offsets, Index filters,
+                           Index channels, T* target, Index filter_step, Index channel_step) {
+  const Index filter_stride = weight.strides[0], channel_stride = weight.strides[1];
+  Index offsets[Taps];
+  for (int i = 0; i < Taps; ++i) offsets[i] = tap_offsets[i];
+  for (Index k = 0; k < filters; ++k, source += filter_stride, target += filter_step) {
+    for (Index c = 0; c < channels; ++c) {
+      const char* from = source + c * channel_stride;
+      __builtin_prefetch(from + 2 * kSwappedChannels * channel_stride, 0, 2);
+      FC_UNROLL
+      for (int i = 0; i < Taps; ++i) target[c * channel_step + i] = read_element<T>(from + offsets[i]);
+    }
+  }
+}
 
 template <class T>
 Status swap_channels_as(const SwappedFilters& job) {
-  constexpr Index L = kLanes<T>;
   const Array& weight = job.weight;
   const Index *shape = weight.shape, *strides = weight.strides, taps = shape[2] * shape[3] * shape[4];
-  const Index filters = shape[0] / job.groups, blocks = ceil_div(filters, L);
+  const Index filters = shape[0] / job.groups, blocks = ceil_div(filters, kSwappedFilters);
   const int threads = shape[0] * shape[1] * taps > 2 * kTaskValues ? job.threads : 1;
-  return parallel_for(job.groups * blocks, threads, 0, [&](Index task, Worker&) {
-    const Index group = task / blocks, first = task % blocks * L, count = min(L, filters - first);
-    const char* source = weight.data + (group * filters + first) * strides[0];
-    T* target = reinterpret_cast<T*>(job.swapped.data) + (group * shape[1] * filters + first) * taps;
-    const Index filter_stride = strides[0], channel_stride = strides[1], channels = shape[1];
-    for (Index tap = 0; tap < taps; ++tap) {
-      const char* from = source + tap / shape[4] / shape[3] * strides[2] +
-                         tap / shape[4] % shape[3] * strides[3] + tap % shape[4] * strides[4];
-      T* to = target + tap;
-      for (Index c = 0; c < channels; ++c, from += channel_stride, to += filters * taps) {
-        for (Index k = 0; k < count; ++k) to[k * taps] = read_element<T>(from + k * filter_stride);
+  return parallel_for(job.groups * blocks, threads, taps * sizeof(Index), [&](Index task, Worker& worker) {
+    Index* offsets = reinterpret_cast<Index*>(worker.scratch);
+    for (Index tap = 0, listed = !std::exchange(worker.holds, 0); !listed && tap < taps; ++tap) {
+      offsets[tap] = tap / shape[4] / shape[3] * strides[2] + tap / shape[4] % shape[3] * strides[3] +
+                     tap % shape[4] * strides[4];
+    }
+    const Index group = task / blocks, first = task % blocks * kSwappedFilters,
+                count = min(kSwappedFilters, filters - first);
+    for (Index c = 0; c < shape[1]; c += kSwappedChannels) {
+      const char* source = weight.data + (group * filters + first) * strides[0] + c * strides[1];
+      T* target = reinterpret_cast<T*>(job.swapped.data) + ((group * shape[1] + c) * filters + first) * taps;
+      for (Index tap = 0, step; tap < taps; tap += step) {
+        step = taps - tap >= 4 ? 4 : taps - tap >= 2 ? 2 : 1;
+        const auto swap = step == 4 ? swap_taps<4, T> : step == 2 ? swap_taps<2, T> : swap_taps<1, T>;
+        swap(weight, source, offsets + tap, count, min(kSwappedChannels, shape[1] - c), target + tap, taps,
+             filters * taps);
       }
     }
   });
