@@ -183,6 +183,7 @@ class ChannelGradientKernel:
         dy: object,
         dx: object,
         weight: object,
+        bias: object,
         sums: object,
         first_slice: int,
         slices: int,

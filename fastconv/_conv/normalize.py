@@ -18,9 +18,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fastconv._conv.job import Job
 from fastconv._conv.moments import patch_moments
 from fastconv._conv.options import Options
-from fastconv._conv.plan import CHUNK_BYTES, Filters, Plan, Term
+from fastconv._conv.plan import Filters, Plan, Term
 from fastconv._conv.wrappers import Wrapper
-from fastconv._core.arrays import dense
+from fastconv._core.arrays import CHUNK_BYTES, dense
 from fastconv._core.dtypes import FLOAT64
 from fastconv._core.padding import gather, sources
 from fastconv._core.window import POINT, Window

@@ -11,7 +11,6 @@ import numpy as np
 from fastconv._conv.job import Job
 from fastconv._core.arrays import Shape
 
-CHUNK_BYTES = 8 << 20  # of each temporary array, where images are converted or results combined
 Term = np.ndarray | None  # a value for each sum
 
 

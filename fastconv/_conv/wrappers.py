@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fastconv._conv.job import Job
-from fastconv._conv.plan import CHUNK_BYTES, Filters, Plan, Term
-from fastconv._core.arrays import Shape
+from fastconv._conv.plan import Filters, Plan, Term
+from fastconv._core.arrays import CHUNK_BYTES, Shape
 from fastconv._core.dtypes import FLOAT64
 from fastconv._core.window import Window, ceil_div
 

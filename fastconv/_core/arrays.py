@@ -12,11 +12,13 @@ import numpy as np
 
 from fastconv._core.extension import kernels
 from fastconv._core.overlap import overlaps
+from fastconv._core.window import even_part
 
 Shape = tuple[int, ...]
 
 # No machine holds a larger result (256 TiB): asking for one is a mistake, not a shortage of memory.
 MAX_RESULT_BYTES = 2**48
+CHUNK_BYTES = 8 << 20  # of each temporary array, where images are converted or results combined
 _CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 _HOST_DEVICES = (1, 3)  # DLPack's codes for plain and for pinned memory
 
@@ -59,6 +61,12 @@ def dense(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The array contiguous, aligned and of this type. It is a copy only if it must be."""
     array = np.ascontiguousarray(array, dtype)
     return array if array.flags.aligned else array.copy()
+
+
+def image_chunks(images: int, nbytes: int, grain: int = 1) -> list[slice]:
+    """Cut a batch whose copies would take `nbytes` in all, at multiples of `grain` images."""
+    step = even_part(images, CHUNK_BYTES * images // nbytes, grain)
+    return [slice(start, start + step) for start in range(0, images, step)]
 
 
 def check_result_size(shape: Shape, dtype: np.dtype) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core import machine
-from fastconv._core.arrays import Shape, as_array
+from fastconv._core.arrays import Shape, as_array, image_chunks
 from fastconv._core.checks import Padding, Sizes
 from fastconv._core.dtypes import FLOAT64, check_real, float_type
 from fastconv._core.extension import kernels
@@ -70,6 +70,19 @@ def _plan(dy: Layout, x: Layout, pooling: Pooling, mean: Mean | None, on: Machin
     return _Plan(selector, kernel, pooling, dtype, as_given)
 
 
+def _chunks(array: np.ndarray) -> list[slice]:
+    """For the methods that need more arrays like this one."""
+    return image_chunks(len(array), array.nbytes) if array.ndim == 4 else [slice(None)]
+
+
+def _by_axes(dy: np.ndarray, x: np.ndarray, pooling: Pooling, selector: Selector, threads: int) -> np.ndarray:
+    """The winner is in the first row that holds the maximum, so each axis can be a pool of its own."""
+    down, across = pooling.each_axis()
+    reducer, shape = plan_pooling(x.shape, x.dtype, across, None, machine.active)
+    shares = _to_largest(dy, reducer.run(x, shape, selector.empty(shape, x.dtype), threads), down, threads)
+    return _to_largest(shares, x, across, threads)
+
+
 def _to_largest(dy: np.ndarray, x: np.ndarray, pooling: Pooling, threads: int) -> np.ndarray:
     selector, kernel, pooling, dtype, as_given = _plan(
         (dy.shape, dy.strides, dy.dtype),
@@ -87,13 +100,12 @@ def _to_largest(dy: np.ndarray, x: np.ndarray, pooling: Pooling, threads: int) -
         x = np.unique(x, return_inverse=True)[1].reshape(x.shape)  # ranks are exact in float64
     x, dy = selector.dense(x), selector.dense(dy)
     if _overlaps_much(pooling) and x.size:
-        # The winner is in the first row that holds the maximum, so each axis can be a pool of its own.
-        down, across = pooling.each_axis()
-        reducer, shape = plan_pooling(x.shape, x.dtype, across, None, machine.active)
-        shares = _to_largest(
-            dy, reducer.run(x, shape, selector.empty(shape, x.dtype), threads), down, threads
-        )
-        return _to_largest(shares, x, across, threads).astype(dtype, copy=False)
+        if len(chunks := _chunks(x)) == 1:
+            return _by_axes(dy, x, pooling, selector, threads).astype(dtype, copy=False)
+        dx = selector.empty(x.shape, dtype)
+        for chunk in chunks:
+            dx[chunk] = _by_axes(dy[chunk], x[chunk], pooling, selector, threads)
+        return dx
     dx = selector.empty(x.shape, selector.dtype)
     if kernel:
         kernel.run(x, dy, dx)
@@ -158,14 +170,21 @@ def avg_pool2d_backward(
     elif selector.abutting or dx.size == 0:
         selector.run(None, selector.dense(dy), dx, None, threads)
     else:
-        # With each window's share at the window's start, an element's gradient is a sum over a window too.
-        spaced_shape, starts, divisors, windows = _spacing(x.shape, pooling, *mean)
-        shares = selector.empty(spaced_shape, dx.dtype)
-        if spaced_shape != dy.shape:
-            shares.fill(0)
-        np.divide(dy, divisors, out=shares[starts], dtype=dx.dtype)
-        _summation(windows, dx.dtype, machine.active).run(shares, dx.shape, dx, threads)
+        for chunk in _chunks(dx):
+            _sum_shares(dy[chunk], dx[chunk], pooling, mean, selector, threads)
     return dx if as_given else dx.astype(dtype, copy=False)
+
+
+def _sum_shares(
+    dy: np.ndarray, dx: np.ndarray, pooling: Pooling, mean: Mean, selector: Selector, threads: int
+) -> None:
+    """With each window's share at the window's start, an element's gradient is a sum over a window too."""
+    spaced_shape, starts, divisors, windows = _spacing(dx.shape, pooling, *mean)
+    shares = selector.empty(spaced_shape, dx.dtype)
+    if spaced_shape != dy.shape:
+        shares.fill(0)
+    np.divide(dy, divisors, out=shares[starts], dtype=dx.dtype)
+    _summation(windows, dx.dtype, machine.active).run(shares, dx.shape, dx, threads)
 
 
 def _divisors(

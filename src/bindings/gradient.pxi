@@ -42,7 +42,7 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
 
     cdef struct ChannelGradient:
         ChannelGradientPlan plan
-        Array x, dy, dx, weight, sums
+        Array x, dy, dx, weight, bias, sums
         Index first_slice, slices
         int threads
 
@@ -153,10 +153,11 @@ cdef class ChannelGradientKernel:
     def __init__(self, Isa isa, bint walks, **plan):
         self.plan, self.isa, self.walks = plan, isa, walks
 
-    def run(self, x, dy, dx, weight, sums, Index first_slice, Index slices, int threads):
+    def run(self, x, dy, dx, weight, bias, sums, Index first_slice, Index slices, int threads):
         cdef ChannelGradient job
         cdef Status status
         view_volumes(x, &job.x)
+        view(bias, &job.bias)
         view_volumes(dy, &job.dy)
         view_volumes(dx, &job.dx, False, 0, True)
         view(weight, &job.weight)

@@ -94,3 +94,43 @@ def test_long_sums_of_three_by_three_windows_do_not_drift(isa, shape, last):
     _, dweight, dbias = backward(dy, x, np.ones((16, 1, 3, 3), np.float32), last, groups=16)
     np.testing.assert_allclose(dweight, 250_000 * float(x.flat[0]) * float(dy.flat[0]), 4e-6)
     np.testing.assert_allclose(dbias, 250_000 * float(dy.flat[0]), 4e-6)
+
+
+@settings(max_examples=50)
+@given(cases(), st.sampled_from([np.float32, np.float64]), st.booleans(), st.booleans(), st.booleans())
+def test_the_transpose_is_the_input_gradient(isa, case, dtype, last, one_axis, strided_out):
+    x_shape, weight_shape, options = case
+    if one_axis:
+        x_shape, weight_shape = ((*shape[:2], shape[3]) for shape in (x_shape, weight_shape))
+        options |= {name: options[name][1:] for name in ("stride", "padding", "dilation")}
+    rng, axes = np.random.default_rng(0), len(x_shape) - 2
+    x, weight, bias = (rng.standard_normal(shape, dtype) for shape in (x_shape, weight_shape, x_shape[1]))
+    dy = getattr(fc, f"conv{axes}d")(x, weight, **options)
+    expected = reference.backward(dy, x, weight, **options)[0] + bias.reshape(-1, *[1] * axes)
+    geometry = zip(
+        x_shape[2:], weight_shape[2:], *map(options.get, ("stride", "padding", "dilation")), strict=True
+    )
+    options["output_padding"] = [(n + sum(pads) - (k - 1) * d - 1) % s for n, k, s, pads, d in geometry]
+    if last:
+        dy, expected = np.moveaxis(dy, 1, -1).copy(), np.moveaxis(expected, 1, -1)
+    out = np.full(expected.shape, np.nan, dtype, "F" if strided_out else "C")
+    transpose = getattr(fc, f"conv_transpose{axes}d")
+    transpose(dy, weight, bias, layout="NHWC" if last else "NCHW", out=out, **options)
+    assert_close([out], [expected])
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("shape", [(2, 16, 300, 70), (1, 200, 14, 100), (1, 32, 2, 4000), (300, 16, 4, 4)])
+def test_the_transpose_in_bands_keeps_a_nan_local(isa, shape, last):
+    options = {"stride": (2, 2), "padding": ((1, 1),) * 2, "groups": shape[1]}
+    dy, x, weight = problem(shape, (shape[1], 1, 4, 4), np.float32, **options)
+    dy[0, 3, -1, 1] = np.nan
+    expected = reference.backward(dy, x, weight, **options)[0]
+    if last:
+        dy, expected = np.moveaxis(dy, 1, -1).copy(), np.moveaxis(expected, 1, -1)
+    one, three = (
+        fc.conv_transpose2d(dy, weight, layout="NHWC" if last else "NCHW", workers=n, **options)
+        for n in (1, 3)
+    )
+    assert_close([one], [expected])
+    np.testing.assert_array_equal(one, three)

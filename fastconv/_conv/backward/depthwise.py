@@ -1,4 +1,4 @@
-"""All three gradients of a convolution with one filter for each channel, in one pass over the arrays."""
+"""The gradients of a convolution with one filter for each channel: all three in one pass, or dx alone."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastconv._conv.backward.chunks import dense_maps, run_dense
 from fastconv._conv.backward.filters import split_sums, sum_slices
 from fastconv._core.arrays import Shape, dense
 from fastconv._core.extension import kernels
@@ -68,9 +69,14 @@ def _walking(
 
 
 def _gathering(
-    shape: Shape, windows: tuple[Window, ...], channels_last: bool, itemsize: int, machine: Machine
+    shape: Shape,
+    windows: tuple[Window, ...],
+    channels_last: bool,
+    itemsize: int,
+    machine: Machine,
+    sums: bool,
 ) -> _Cuts | None:
-    """For the kernel that takes any window."""
+    """For the kernel that takes any window. The weights' `sums` limit the size of a band."""
     (images, channels, height, width), (down, across) = shape, windows
     lanes, tile = machine.vector_bytes // itemsize, machine.registers // 4
     row_tiles = ceil_div(ceil_div(width, across.stride), tile)
@@ -79,8 +85,12 @@ def _gathering(
         2 * channels < lanes
         or overlap > 128
         or any(w.stride > _LONGEST_STRIDE or max(w.before, w.after) >= w.span for w in windows)
-        or row_tiles > _BAND_TILES
+        or (sums and row_tiles > _BAND_TILES)
     ):
+        return None
+    # For dx alone, other kernels win where many windows overlap, or where channels leave lanes empty.
+    sparse = 4 * channels < 3 * ceil_div(channels, lanes) * lanes
+    if not sums and (overlap > 36 or (sparse and not channels_last and across.stride <= 2)):
         return None
 
     # Bands overlap by a window, so they are tall enough for that to matter little.
@@ -95,7 +105,8 @@ def _gathering(
     if not channels_last:
         room = machine.l1_bytes * 2 // 3
     rows = max(int(room / row_bytes / block), least_rows)
-    rows = min(rows, _BAND_TILES // row_tiles * down.stride)
+    if sums:
+        rows = min(rows, _BAND_TILES // row_tiles * down.stride)
     threads = machine.threads_worth(images * vectors * height * width * (6 + overlap))
     blocks, wanted = ceil_div(vectors, block), min(_TASKS, threads)
     rows = even_part(height, min(rows, max(height * images * blocks // wanted, least_rows)))
@@ -108,12 +119,17 @@ def _gathering(
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    shape: Shape, windows: tuple[Window, ...], channels_last: bool, itemsize: int, machine: Machine
+    shape: Shape,
+    windows: tuple[Window, ...],
+    channels_last: bool,
+    itemsize: int,
+    machine: Machine,
+    sums: bool,
 ) -> _Plan | None:
     """For dense arrays, of which the input is (N, C, H, W). None where neither kernel suits them."""
     problem = shape, windows, channels_last, itemsize, machine
-    walking = _walking(*problem)
-    if not (cuts := walking or _gathering(*problem)):
+    walking = _walking(*problem) if sums else None
+    if not (cuts := walking or _gathering(*problem, sums)):
         return None
     kernel = kernels.ChannelGradientKernel(
         machine.isa,
@@ -144,16 +160,40 @@ def depthwise_gradients(
     `channels_last` says how dx lies in memory.
     """
     dtype = dy.dtype
-    plan = _plan(x.shape, windows, channels_last, dtype.itemsize, machine)
+    plan = _plan(x.shape, windows, channels_last, dtype.itemsize, machine, True)
     # The kernel multiplies by its margins of zeros, which would spread a value that is not finite.
     if plan is None or not np.isfinite(weight).all():
         return None
-    order, back = ((0, 2, 3, 1), (0, 3, 1, 2)) if channels_last else ((0, 1, 2, 3),) * 2
-    x, dy = (dense(array.transpose(order), dtype).transpose(back) for array in (x, dy))
+    x, dy = dense_maps(x, dtype, channels_last), dense_maps(dy, dtype, channels_last)
     weight, threads = dense(weight, dtype), min(threads, plan.useful_threads)
 
     def run(sums: np.ndarray, first: int) -> None:
-        plan.kernel.run(x, dy, dx, weight, sums, first, len(sums), threads)
+        plan.kernel.run(x, dy, dx, weight, None, sums, first, len(sums), threads)
 
     sums = sum_slices(run, plan.slices, weight.size + len(weight), dtype)
     return split_sums(sums, len(weight), windows) if np.isfinite(sums).all() else None
+
+
+def depthwise_input_gradient(
+    dy: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    dx: np.ndarray,
+    windows: tuple[Window, ...],
+    channels_last: bool,
+    machine: Machine,
+    threads: int,
+) -> bool:
+    """Fill dx and add the bias, or return False. The arrays are (N, C, H, W) and not empty."""
+    problem = windows, channels_last, dx.itemsize, machine, False
+    if not _plan(dx.shape, *problem) or not np.isfinite(weight).all():
+        return False
+    weight, bias = dense(weight, dx.dtype), None if bias is None else dense(bias, dx.dtype)
+
+    def run(dy: np.ndarray, dx: np.ndarray) -> None:
+        plan = _plan(dx.shape, *problem)
+        assert plan  # whether there is one does not depend on the number of images
+        plan.kernel.run(None, dy, dx, weight, bias, None, 0, plan.slices, min(threads, plan.useful_threads))
+
+    run_dense(run, dy, dx, channels_last)
+    return True

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastconv._conv.backward.chunks import is_dense
 from fastconv._core.arrays import Shape
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
@@ -129,9 +130,7 @@ def split_sums(sums: np.ndarray, filters: int, windows: tuple[Window, ...]) -> t
 
 
 def _run(x: np.ndarray, dy: np.ndarray, plan: _Slices, threads: int) -> np.ndarray:
-    flags = dy.flags
-    channels_last = plan.lanes_hold_filters and dy.transpose(0, 2, 3, 1).flags.c_contiguous
-    if not (flags.aligned and (flags.c_contiguous or channels_last)):
+    if not (is_dense(dy, False) or is_dense(dy, True)):
         dy = dy.copy()
     threads = min(threads, plan.useful_threads)
     return sum_slices(

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastconv._core.arrays import Shape, dense
+from fastconv._conv.backward.chunks import run_dense
+from fastconv._core.arrays import Shape, dense, image_chunks
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
 from fastconv._core.window import Window, ceil_div, even_part
@@ -220,23 +221,31 @@ def scatter(
         return False
     by_rows = plan.method == Method.by_rows
     masked = weight if connections is None else np.where(connections[:, :, None, None], weight, 0)
-    result = dx if dx.flags.aligned and (by_rows or dx.flags.c_contiguous) else np.empty(dx.shape, dx.dtype)
     last = by_rows and not dy.flags.c_contiguous and dy.strides[1] == dy.itemsize
-    kernels.input_gradient(
-        dense(dy.transpose(0, 2, 3, 1), dx.dtype).transpose(0, 3, 1, 2) if last else dense(dy, dx.dtype),
+    masked, packed = (
         dense(masked, dx.dtype),
-        result,
         np.empty(weight.size * (plan.method == Method.by_phases), dx.dtype),
-        isa=machine.isa,
-        windows=windows,
-        groups=groups,
-        method=plan.method,
-        channel_parts=plan.channel_parts,
-        channels_last=last,
-        task_size=plan.task_size,
-        threads=min(threads, plan.useful_threads),
     )
-    if result is not dx:
-        dx[...] = result
+
+    def run(dy: np.ndarray, dx: np.ndarray) -> None:
+        kernels.input_gradient(
+            dy,
+            masked,
+            dx,
+            packed,
+            isa=machine.isa,
+            windows=windows,
+            groups=groups,
+            method=plan.method,
+            channel_parts=plan.channel_parts,
+            channels_last=last,
+            task_size=plan.task_size,
+            threads=min(threads, plan.useful_threads),
+        )
+
+    grain = machine.vector_bytes // dx.itemsize if plan.method == Method.by_images else 1
+    run_dense(run, dy, dx, last, grain, any_strides=by_rows)
     # A zero weight stands for a missing connection, unless it has carried a NaN across.
-    return connections is None or bool(np.isfinite(result).all())
+    return connections is None or all(
+        np.isfinite(dx[chunk]).all() for chunk in image_chunks(len(dx), dx.size)
+    )

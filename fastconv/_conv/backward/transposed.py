@@ -15,18 +15,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastconv._conv.backward.depthwise import depthwise_input_gradient
 from fastconv._conv.backward.scatter import scatter
 from fastconv._conv.bank import Bank
 from fastconv._conv.options import Options
 from fastconv._conv.plan import Filters
 from fastconv._core import machine
-from fastconv._core.arrays import empty_result
+from fastconv._core.arrays import empty_result, image_chunks
 from fastconv._core.dtypes import FLOAT32, FLOAT64
 from fastconv._core.extension import kernels
 from fastconv._core.window import POINT, Window, ceil_div
 
 _MOST_BANKS = 256
-_MOST_MERGED_BYTES = 64 << 20  # merging phases needs as much again
+_MOST_MERGED_BYTES = 64 << 20  # of one image; merging phases needs as much again
 
 
 class _Phase(NamedTuple):
@@ -124,8 +125,11 @@ class Transposed:
         """
         forward, (weight, bias, table) = self._forward, self._filters
         last, spatial = forward.channels_last, len(forward.windows)
-        inputs, results = (np.moveaxis(array, -1, 1) if last else array for array in (x, out))
+        order = (0, spatial + 1, *range(1, spatial + 1))
+        inputs, results = (x.transpose(order), out.transpose(order)) if last else (x, out)
         interleaved = last and min(results.shape[1], math.prod(results.shape[2:])) > 1
+        if self._by_channels(inputs, results, interleaved, threads):
+            return
         if (
             spatial == 2
             and not forward.activation
@@ -144,9 +148,34 @@ class Transposed:
             if bias is not None:
                 results += bias[:, None, None]
         elif interleaved or not self._as_matrix_product(inputs, results, threads):
-            self._by_phases(x, out, inputs.shape[2:], results.shape[2:], threads)
+            for chunk in image_chunks(len(out), out.nbytes) if self._may_merge(out) else [slice(None)]:
+                self._by_phases(x[chunk], out[chunk], inputs.shape[2:], results.shape[2:], threads)
             if (unreached := self._table[1]) is not None:
                 results[:, unreached] = 0
+
+    def _by_channels(self, x: np.ndarray, out: np.ndarray, channels_last: bool, threads: int) -> bool:
+        """A depthwise layer does too little in each phase to repay a call, so one kernel takes them all."""
+        forward, (weight, bias, table) = self._forward, self._filters
+        windows = forward.windows
+        if (
+            not forward.groups == len(weight) == out.shape[1]
+            or len(windows) > 2
+            or all(window.stride == 1 for window in windows)
+            or forward.activation
+            or table is not None
+        ):
+            return False
+        if len(windows) == 1:
+            x, out, windows = x[:, :, None], out[:, :, None], (POINT, *windows)
+        return depthwise_input_gradient(x, weight, bias, out, windows, channels_last, machine.active, threads)
+
+    def _may_merge(self, out: np.ndarray) -> bool:
+        forward = self._forward
+        return (
+            not forward.channels_last
+            and [window.stride for window in forward.windows] == [2, 2]
+            and out.nbytes <= _MOST_MERGED_BYTES * len(out)
+        )
 
     def _by_phases(
         self, x: np.ndarray, out: np.ndarray, inputs: tuple[int, ...], results: tuple[int, ...], threads: int
@@ -213,13 +242,7 @@ class Transposed:
 
         Returns where each starts in the result, or nothing if they are to be written in place.
         """
-        forward = self._forward
-        if (
-            forward.channels_last
-            or [window.stride for window in forward.windows] != [2, 2]
-            or out.nbytes > _MOST_MERGED_BYTES
-            or (len(phases) < 4 and not self._unreached_are_zero)
-        ):
+        if not self._may_merge(out) or (len(phases) < 4 and not self._unreached_are_zero):
             return []
         corners = [(down.writes.start % 2, across.writes.start % 2) for down, across in phases]
         shapes = [out[..., i::2, j::2].shape for i, j in corners]

@@ -74,8 +74,8 @@ struct ChannelBand {
 template <class T, class Tasks>
 Status for_each_band(const ChannelGradient& job) {
   const ChannelGradientPlan& plan = job.plan;
-  const Index block = plan.block_vectors * kLanes<T>, blocks = ceil_div(job.x.shape[1], block);
-  const Index height = job.x.shape[3], bands = ceil_div(height, plan.band_rows);
+  const Index block = plan.block_vectors * kLanes<T>, blocks = ceil_div(job.input().shape[1], block);
+  const Index height = job.input().shape[3], bands = ceil_div(height, plan.band_rows);
   Arena size;
   Tasks(job, size);
   return parallel_for(job.slices * blocks, job.threads, size.used(), [&](Index task, Worker& worker) {
@@ -85,9 +85,9 @@ Status for_each_band(const ChannelGradient& job) {
     const Index slice = plan.channels_last ? task / blocks : task % job.slices;
     const Index channel = block * (plan.channels_last ? task % blocks : task / job.slices);
     const Index first = (job.first_slice + slice) * plan.bands_per_slice;
-    ChannelBand<T> band{plan, 0, channel, min(block, job.x.shape[1] - channel), 0, 0, bands == 1};
+    ChannelBand<T> band{plan, 0, channel, min(block, job.input().shape[1] - channel), 0, 0, bands == 1};
     tasks.begin(band);
-    for (Index i = first; i < min(first + plan.bands_per_slice, job.x.shape[0] * bands); ++i) {
+    for (Index i = first; i < min(first + plan.bands_per_slice, job.input().shape[0] * bands); ++i) {
       band.image = i / bands, band.top = i % bands * plan.band_rows;
       band.bottom = min(band.top + plan.band_rows, height);
       tasks.run(band);

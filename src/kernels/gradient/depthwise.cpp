@@ -11,8 +11,8 @@ struct Tap {
   Index offset, number;  // among the shares, and in the kernel
 };
 
-// Each share that is loaded serves both dx and the weight's gradient.
-template <class T>
+// Each share that is loaded serves both dx and the weight's gradient, unless only dx is wanted.
+template <class T, bool Sums>
 class GatherTasks {
   static constexpr Index L = kLanes<T>;
   static constexpr int kTile = kRegisters / 4;  // pixels that gather together
@@ -23,7 +23,7 @@ class GatherTasks {
         plan_(job.plan),
         down_(plan_.vertical),
         across_(plan_.horizontal),
-        width_(job.x.shape[4]),
+        width_(job.input().shape[4]),
         area_(down_.kernel * across_.kernel),
         margin_((reach(across_) - 1) / across_.stride),
         pitch_(margin_ + max(job.dy.shape[4], last_window(across_, width_ - 1) + 1)),
@@ -58,7 +58,10 @@ class GatherTasks {
     for (Index c = 0, i = 0; c < band.channels; c += L, i += area_ + 1) {
       interleave<T>(job_.weight.data + (band.channel + c) * area_ * sizeof(T), area_ * sizeof(T),
                     min(L, band.channels - c), area_, {weights_ + i});
-      clear(sums_ + i, area_ + 1), clear(totals_ + i, area_ + 1);
+      if (Sums) clear(sums_ + i, area_ + 1), clear(totals_ + i, area_ + 1);
+      const T* bias = reinterpret_cast<const T*>(job_.bias.data);
+      weights_[i + area_] =
+          bias ? load_first<T>(bias + band.channel + c, min(L, band.channels - c)) : Vec<T>{};
     }
   }
 
@@ -72,15 +75,15 @@ class GatherTasks {
       clear(plane + (last - top_share_) * pitch_, max<Index>(end - last, 0) * pitch_);
     }
     if (first < last) read_shares(band, first, last);
-    const Maps<T> x = band.read(job_.x, band.top, band.bottom, copy_);
+    const Maps<T> x = Sums ? band.read(job_.x, band.top, band.bottom, copy_) : Maps<T>{};
     gather_rows(band, x, job_.dx.data ? band.maps(job_.dx, band.top, copy_) : Maps<T>{});
     if (job_.dx.data) band.write(job_.dx, copy_);
-    for (Index i = 0; i < ceil_div(band.channels, L) * (area_ + 1); ++i)
+    for (Index i = 0; Sums && i < ceil_div(band.channels, L) * (area_ + 1); ++i)
       totals_[i] += std::exchange(sums_[i], Vec<T>{});
   }
 
   void end(const ChannelBand<T>& band, Index slice) const {
-    for (Index c = 0, i = 0; c < band.channels; c += L, i += area_ + 1) {
+    for (Index c = 0, i = 0; Sums && c < band.channels; c += L, i += area_ + 1) {
       T* target = reinterpret_cast<T*>(job_.sums.data) + slice * job_.sums.shape[1];
       const Index lanes = min(L, band.channels - c), channel = band.channel + c;
       deinterleave<T>(totals_ + i, area_, lanes, reinterpret_cast<char*>(target + channel * area_),
@@ -113,7 +116,7 @@ class GatherTasks {
           *target = load<T>(dy + c), __builtin_prefetch(dy + c + 1024);
         if (c < channels) *target = load_first<T>(dy + c, channels - c);
       }
-      for (Index v = 0; v * L < channels; ++v, shares += plane) {
+      for (Index v = 0; Sums && v * L < channels; ++v, shares += plane) {
         if (row >= first_own) {
           for (Index x = 0; x < columns; x += 64) {
             const Index stop = min<Index>(x + 64, columns);
@@ -174,11 +177,11 @@ class GatherTasks {
     for (Index c = 0; c < channels; c += L, shares += plane, weights += sums, dweights += sums) {
       const Index lanes = min(L, channels - c), start = first * run.step + c;
       Vec<T> dx[Pixels], x[Pixels];
-      const T* source = run.x + start;
+      const T* source = Sums ? run.x + start : nullptr;
       FC_UNROLL
       for (int p = 0; p < Pixels; ++p) {
-        dx[p] = x[p] = Vec<T>{};
-        if (p >= count) continue;
+        x[p] = Vec<T>{}, dx[p] = Sums ? Vec<T>{} : weights[sums - 1];
+        if (!Sums || p >= count) continue;
         x[p] = InPlace ? load_first<T>(source, lanes) : load<T>(source);
         if (InPlace) __builtin_prefetch(source + run.ahead, 0, 2);
         source = advance(source, run.step);
@@ -193,7 +196,7 @@ class GatherTasks {
           dx[p] += weight * share;
           dweight[p % 2] = p < 2 ? x[p] * share : dweight[p % 2] + x[p] * share;
         }
-        dweights[tap->number] += Pixels > 1 ? dweight[0] + dweight[Pixels > 1] : dweight[0];
+        if (Sums) dweights[tap->number] += Pixels > 1 ? dweight[0] + dweight[Pixels > 1] : dweight[0];
       }
       if (!run.dx) continue;
       T* target = run.dx + start;
@@ -219,11 +222,16 @@ class GatherTasks {
   Index top_share_ = 0;               // the row of dy that the shares start with
 };
 
+template <class T>
+Status gather_as(const ChannelGradient& job) {
+  return job.x.data ? for_each_band<T, GatherTasks<T, true>>(job)
+                    : for_each_band<T, GatherTasks<T, false>>(job);
+}
+
 }  // namespace
 
 Status FC_ISA::depthwise_gradients(const ChannelGradient& job) {
-  if (job.dy.dtype == DType::f32) return for_each_band<float, GatherTasks<float>>(job);
-  return for_each_band<double, GatherTasks<double>>(job);
+  return job.dy.dtype == DType::f32 ? gather_as<float>(job) : gather_as<double>(job);
 }
 
 }  // namespace fastconv

@@ -203,13 +203,16 @@ class FilterGradientTasks {
 
   void pack_row_lanes(const T* dy, const Panel size, Index filters, T* packed) const {
     const Index image_step = dy_step(0), filter_step = dy_step(1), row_step = dy_step(3);
+    const Index column_step = dy_step(4);
     for (Index k = 0; k < filters; ++k) {
       T* target = packed + k * L;
       for (Index n = 0; n < size.images; ++n) {
         const T* row = dy + n * image_step + k * filter_step;
         for (Index y = 0; y < size.rows; ++y, row += row_step) {
           for (Index x = 0; x < size.columns; x += L, target += filters * L) {
-            store(target, load_first<T>(row + x, min(L, size.columns - x)));
+            const Index count = min(L, size.columns - x);
+            store(target, column_step == 1 ? load_first<T>(row + x, count) : Vec<T>{});
+            for (Index i = 0; column_step != 1 && i < count; ++i) target[i] = row[(x + i) * column_step];
           }
         }
       }

@@ -24,7 +24,7 @@ struct FilterGradientPlan {
 struct FilterGradient {
   FilterGradientPlan plan;
   Array x;     // (image, channel, 1, row, column), of any type
-  Array dy;    // likewise, of the result's type, with contiguous maps or, if lanes hold them, filters
+  Array dy;    // likewise, of the result's type, and dense with its channels first or last
   Array sums;  // contiguous (slice, every weight and then every bias)
   Index first_slice;
   int threads;
@@ -65,10 +65,12 @@ struct ChannelGradientPlan {
 };
 
 struct ChannelGradient {
+  const Array& input() const { return x.data ? x : dx; }
+
   ChannelGradientPlan plan;
-  Array x, dy, dx;  // (image, channel, 1, row, column), dense and of one float type; there may be no dx
-  Array weight;
-  Array sums;  // as for a FilterGradient
+  Array x, dy, dx;     // (image, channel, 1, row, column), dense and of one float type; there may be no dx
+  Array weight, bias;  // dx starts from the bias, if there is one and no x
+  Array sums;  // as for a FilterGradient; without x there are none, which only the general kernel allows
   Index first_slice, slices;
   int threads;
 };
