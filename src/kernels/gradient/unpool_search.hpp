@@ -133,7 +133,9 @@ FC_NOINLINE bool search_strips(Search<T>& given) {
       first = choose<T>(value == best, min(tap(j, kPlace), first), first);
       if (Careful) last = choose<T>(value != value, max(tap(j, kPlace), last), last);
     });
-    const Place winners = (Careful ? last >= 0 ? last : first : first) + start;
+    // Unsigned, because a window with a NaN has no first maximum.
+    const auto winners =
+        Place(Vec<unsigned>(Careful ? last >= 0 ? last : first : first) + Vec<unsigned>(start));
     Copies ? store(target + given.places, winners) : store_first(target, (Vec<T>)winners, outputs);
   };
   Vec<T> total{};

@@ -171,7 +171,7 @@ FC_INLINE void multiply_tap_tile(const TapProduct<T>& p, Index row, Index column
     for (int i = 0; i < (p.residuals ? 2 : 1); ++i) {
       const Address* list = i ? p.residuals : p.targets;
       for_tile<Rows, kResults>([&](int r, int c) FC_LAMBDA_INLINE {
-        __builtin_prefetch(pointer<char>(list[row + 2 * Rows + r]) + (c + 1) * kVectorBytes - 1);
+        __builtin_prefetch(pointer<char>(list[row + 2 * Rows + r] + (c + 1) * kVectorBytes - 1));
       });
     }
   }
