@@ -6,7 +6,7 @@ import math
 import mmap
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ MAX_RESULT_BYTES = 2**48
 CHUNK_BYTES = 8 << 20  # of each temporary array, where images are converted or results combined
 _CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 _HOST_DEVICES = (1, 3)  # DLPack's codes for plain and for pinned memory
+_Value = TypeVar("_Value")
 
 
 def _lists_a_mask(items: Any, masked: Any) -> bool:
@@ -28,12 +29,18 @@ def _lists_a_mask(items: Any, masked: Any) -> bool:
     return any(masked.is_masked(x) if isinstance(x, np.ndarray) else _lists_a_mask(x, masked) for x in nested)
 
 
-def unmasked(value: Any, name: str) -> tuple[np.ndarray, bool]:
-    """View `value` as a plain array, without a copy if it can be. Also say whether that dropped a mask."""
+def on_host(value: _Value, name: str) -> _Value:
+    """`value` itself, unless it lies on a GPU."""
     if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _HOST_DEVICES:
         raise TypeError(
             f"{name} is on a GPU or another device, and fastconv runs on the CPU: move it there first"
         )
+    return value
+
+
+def unmasked(value: Any, name: str) -> tuple[np.ndarray, bool]:
+    """View `value` as a plain array, without a copy if it can be. Also say whether that dropped a mask."""
+    on_host(value, name)
     if getattr(value, "requires_grad", False):
         value = value.detach()
     if not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
@@ -123,6 +130,7 @@ def _overlaps_itself(array: np.ndarray) -> bool:
 def check_out(out: Any, shape: Shape, dtype: np.dtype, *inputs: np.ndarray | None) -> None:
     """Refuse an `out` that a kernel cannot fill in place. Any strides and alignment will do."""
     if not isinstance(out, np.ndarray):
+        on_host(out, "out")
         raise TypeError(f"out must be an array of shape {shape}, not {type(out).__name__}")
     if out.shape != shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")

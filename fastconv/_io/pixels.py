@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from fastconv._core.arrays import on_host
+
 
 def full_scale(dtype: np.dtype) -> int | None:
     """The value of white in the types that image files use; None for types with no such convention."""
@@ -28,6 +30,7 @@ def in_memory(images: Any) -> np.ndarray:
     """An array of the images, masked if any of their pixels is: np.asarray would drop the mask."""
     if type(images) is np.ndarray:
         return images
+    on_host(images, "the batch of images")
     if isinstance(images, list | tuple) and not _holds_plain_numbers(images):
         parts = [in_memory(image) for image in images]
         if len(shapes := {part.shape for part in parts}) > 1:

@@ -12,6 +12,7 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from fastconv._core.arrays import on_host
 from fastconv._io.weights import ClassWeight, combined_weights
 from fastconv.learn._lbfgs import Minimum
 
@@ -47,11 +48,11 @@ class Estimator(BaseEstimator):
         return tags
 
     def _training_samples(self, X: ArrayLike) -> np.ndarray:
-        return validate_data(self, X, dtype=FLOATS, order="C")
+        return validate_data(self, on_host(X, "X"), dtype=FLOATS, order="C")
 
     def _samples(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
-        return validate_data(self, X, dtype=FLOATS, reset=False)
+        return validate_data(self, on_host(X, "X"), dtype=FLOATS, reset=False)
 
     def _record(self, found: Minimum) -> None:
         self.loss_, self.loss_curve_, self.n_iter_ = found.loss, found.loss_curve, len(found.loss_curve)
@@ -71,7 +72,7 @@ class Classifier(ClassifierMixin, Estimator):
         class_weight: ClassWeight = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Set `classes_`, and return the samples, each one's index into it, and each one's weight."""
-        data, labels = validate_data(self, X, y, dtype=FLOATS, order="C")
+        data, labels = validate_data(self, on_host(X, "X"), y, dtype=FLOATS, order="C")
         check_classification_targets(labels)
         weights = combined_weights(labels, sample_weight, class_weight)
         targets = np.zeros(len(labels), np.intp)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
+from fastconv._core.arrays import on_host
 from fastconv._io.pixel_scale import MANY_IMAGES, SAMPLE_IMAGES, PixelScale, spread_rows
 from fastconv._io.pixels import has_bands_at_other_end, in_memory
 from fastconv.learn._base import check_choice
@@ -18,7 +19,7 @@ _BATCH_VALUES = 1 << 22
 def as_images(X: Any, layout: str) -> tuple[Any, tuple[int, int, int]]:
     """`X` with memmaps, Dask, Zarr and HDF5 arrays left unread, and its (height, width, channels)."""
     check_choice("layout", layout, ("NHWC", "NCHW"))
-    if issparse(X):
+    if issparse(on_host(X, "the batch of images")):
         raise TypeError("images must be a dense array, not a sparse one")
     if not hasattr(X, "shape"):
         X = in_memory(X)

@@ -11,7 +11,7 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from fastconv._core import machine
-from fastconv._core.arrays import aligned_empty, dense
+from fastconv._core.arrays import aligned_empty, dense, on_host
 from fastconv._core.extension import kernels
 from fastconv._core.window import ceil_div
 from fastconv.learn._base import FLOATS, Estimator, Seed, check_choice, check_count, check_real
@@ -193,7 +193,7 @@ class SparseAutoencoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estim
     def inverse_transform(self, X: ArrayLike) -> np.ndarray:
         """Decode hidden activations."""
         check_is_fitted(self)
-        hidden, weight = check_array(X, dtype=FLOATS), self.decoder_components_.T
+        hidden, weight = check_array(on_host(X, "X"), dtype=FLOATS), self.decoder_components_.T
         if self.decoder == "sigmoid":
             return sigmoid_layer(hidden, weight, self.decoder_intercept_)
         return hidden @ weight.astype(hidden.dtype) + self.decoder_intercept_.astype(hidden.dtype)

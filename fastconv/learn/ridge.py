@@ -11,6 +11,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from fastconv._core.arrays import on_host
 from fastconv._io.weights import ClassWeight, combined_weights
 from fastconv.learn._base import FLOATS, Classifier, Estimator, check_real
 from fastconv.learn._least_squares import distinct_rows, fit_ridge
@@ -136,7 +137,7 @@ class RidgeRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         penalty = _penalty(self.alpha, _REGRESSOR_PENALTIES)
         if np.ma.is_masked(y):
             raise ValueError("some targets are masked: leave those samples out")
-        data, given = validate_data(self, X, y, dtype=FLOATS, order="C", multi_output=True)
+        data, given = validate_data(self, on_host(X, "X"), y, dtype=FLOATS, order="C", multi_output=True)
         values = check_array(given, dtype=np.float64, ensure_2d=False, input_name="y").reshape(len(data), -1)
         rows, weights = distinct_rows(data, values, combined_weights(values, sample_weight))
         mean = np.average(values[rows], 0, weights)

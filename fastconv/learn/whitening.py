@@ -8,6 +8,7 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
+from fastconv._core.arrays import on_host
 from fastconv.learn._base import FLOATS, Estimator, check_real
 from fastconv.learn._blocks import BLOCK_ROWS, slices
 
@@ -49,5 +50,5 @@ class ZCA(OneToOneFeatureMixin, TransformerMixin, Estimator):
 
     def inverse_transform(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
-        data = check_array(X, dtype=FLOATS)
+        data = check_array(on_host(X, "X"), dtype=FLOATS)
         return (data @ np.linalg.pinv(self.whitening_, hermitian=True) + self.mean_).astype(data.dtype)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from fastconv._core.arrays import on_host
+
 
 def softmax(scores: np.ndarray) -> np.ndarray:
     """Probabilities from (N, classes) scores."""
-    powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+    powers = np.exp(on_host(scores, "scores") - scores.max(axis=1, keepdims=True))
     return powers / powers.sum(axis=1, keepdims=True)
 
 
@@ -19,7 +21,7 @@ def softmax_loss(
     `smoothing` is the share of each target's probability that is spread evenly over all classes. `weights`
     multiply each sample's loss.
     """
-    count, classes = scores.shape
+    count, classes = on_host(scores, "scores").shape
     # With the classes down the rows, NumPy reduces over them a whole batch at a time.
     shifted = scores.T.copy()
     shifted -= shifted.max(axis=0)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastconv._core import machine
-from fastconv._core.arrays import Shape
+from fastconv._core.arrays import Shape, on_host
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
 from fastconv._core.size_classes import broad_class, fft_class
@@ -351,7 +351,7 @@ def choose_conv_method(
 
     With `measure`, time both instead, and return the faster with a dict of the two times in seconds.
     """
-    a, b, threads = np.atleast_1d(in1), np.atleast_1d(in2), thread_count(workers)
+    a, b, threads = *np.atleast_1d(on_host(in1, "in1"), on_host(in2, "in2")), thread_count(workers)
 
     def plan(method: str) -> Convolution:
         return _plan_nd(a.shape, b.shape, a.dtype, b.dtype, mode, method, False, machine.active)[0]

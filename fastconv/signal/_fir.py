@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastconv._core.arrays import on_host
 from fastconv._core.dtypes import FLOAT64
 from fastconv._dropin.correlation import operand
 from fastconv._dropin.originals import hand_back
@@ -48,9 +49,12 @@ def lfilter(
 
     Given the state `zi` that an earlier block left, return the result and the new state.
     """
-    threads, gain = thread_count(workers), np.atleast_1d(a)  # NumPy 1 ignores the type of a scalar
+    threads, gain = (
+        thread_count(workers),
+        np.atleast_1d(on_host(a, "a")),
+    )  # NumPy 1 ignores the type of a scalar
     if not (_is_a_gain(gain) and suits_signal(signal := operand(x), axis)):
-        return hand_back("signal.lfilter", b, a, x, axis, zi)
+        return hand_back("signal.lfilter", b, a, on_host(x, "x"), axis, zi)
     numerator, states, time = np.asarray(b), [] if zi is None else [np.asarray(zi)], int(axis) % signal.ndim
     taps = _taps(numerator, gain, np.result_type(numerator, gain, signal, *states))
     if taps is None or (states and not _fits(states[0], signal, time, len(taps) - 1)):
@@ -91,7 +95,7 @@ def filtfilt(
     The signal is first extended by `padlen` samples, three filter lengths by default, in the manner of
     `padtype`: "odd", "even", "constant" or None. SciPy runs recursive filters and `method="gust"`.
     """
-    threads, gain, taps = thread_count(workers), np.atleast_1d(a), None
+    threads, gain, taps = thread_count(workers), np.atleast_1d(on_host(a, "a")), None
     if (
         _is_a_gain(gain)
         and method == "pad"
@@ -107,7 +111,7 @@ def filtfilt(
         taps = _taps(numerator, gain, np.result_type(state_type, signal))
         edge = 0 if padtype is None else 3 * numerator.size if padlen is None else int(padlen)
     if taps is None or signal.shape[axis] <= edge:
-        return hand_back("signal.filtfilt", b, a, x, axis, padtype, padlen, method, irlen)
+        return hand_back("signal.filtfilt", b, a, on_host(x, "x"), axis, padtype, padlen, method, irlen)
 
     time, size, dtype, delay = int(axis) % signal.ndim, signal.shape[axis], taps.dtype, len(taps) - 1
     margins = _margins(signal, time, min(edge, delay), padtype or "even")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastconv._core.arrays import on_host
 from fastconv._core.dtypes import FLOAT32, FLOAT64
 from fastconv._core.window import ceil_div
 from fastconv._dropin.correlation import operand
@@ -238,6 +239,6 @@ def decimate(
     ):
         taps = _decimating_taps(ftype, int(q), n, signal.dtype)
     if taps is None or not suits_taps(taps) or _is_quicker_in_scipy(taps, signal, 1):
-        return hand_back("signal.decimate", x, q, n, ftype, axis, zero_phase)
+        return hand_back("signal.decimate", on_host(x, "x"), q, n, ftype, axis, zero_phase)
     rate = Rate(1, int(q), (len(taps) - 1) // 2 if zero_phase else 0)
     return _resample(signal, taps, axis, ceil_div(signal.shape[axis], rate.down), rate, threads)

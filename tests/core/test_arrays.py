@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fastconv as fc
+from fastconv import learn, nn
 from fastconv._core.arrays import lasting_bytes
 
 IMAGE = np.ones((1, 1, 4, 4))
@@ -27,7 +28,22 @@ class OnAGpu:
         return 2, 0
 
 
-@pytest.mark.parametrize("call", CALLS + DROP_INS)
+OTHERS = [
+    lambda x: fc.conv2d(IMAGE, np.ones((1, 1, 1, 1)), out=x),
+    lambda x: fc.signal.choose_conv_method(x, IMAGE),
+    lambda x: fc.signal.lfilter([1, 1], [1, 0.5], x),
+    lambda x: fc.signal.filtfilt([1, 1], [1, 0.5], x),
+    lambda x: fc.signal.decimate(x, 2),
+    lambda x: learn.ZCA().fit(x),
+    lambda x: learn.SoftmaxClassifier().fit(x, [0]),
+    lambda x: learn.RidgeRegressor().fit(x, [0]),
+    lambda x: learn.ConvFeatures().fit(x),
+    lambda x: nn.lenet5().predict(x),
+    nn.softmax,
+]
+
+
+@pytest.mark.parametrize("call", CALLS + DROP_INS + OTHERS)
 def test_an_array_on_a_gpu_is_to_be_moved(call):
     with pytest.raises(TypeError, match="runs on the CPU: move it"):
         call(OnAGpu())
