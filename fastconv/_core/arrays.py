@@ -92,7 +92,7 @@ def lasting_bytes(size: int) -> np.ndarray:
         with suppress(OSError, OverflowError):  # the system has no such pages, or no room
             mapping = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
             memory = np.frombuffer(mapping, np.uint8)
-            start = -memory.ctypes.data % _HUGE_PAGE
+            start = -kernels.data_address(memory) % _HUGE_PAGE
             mapping.madvise(advice, start, size - size % _HUGE_PAGE)
             return memory[start : start + size]
     return aligned_empty((size,), np.dtype(np.uint8))

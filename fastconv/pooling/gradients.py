@@ -75,6 +75,17 @@ def _chunks(array: np.ndarray) -> list[slice]:
     return image_chunks(len(array), array.nbytes) if array.ndim == 4 else [slice(None)]
 
 
+def _plan_for(dy: np.ndarray, x: np.ndarray, pooling: Pooling, mean: Mean | None, threads: int) -> _Plan:
+    return _plan(
+        (dy.shape, dy.strides, dy.dtype),
+        (x.shape, x.strides, x.dtype),
+        pooling,
+        mean,
+        machine.active,
+        threads,
+    )
+
+
 def _by_axes(dy: np.ndarray, x: np.ndarray, pooling: Pooling, selector: Selector, threads: int) -> np.ndarray:
     """The winner is in the first row that holds the maximum, so each axis can be a pool of its own."""
     down, across = pooling.each_axis()
@@ -84,14 +95,7 @@ def _by_axes(dy: np.ndarray, x: np.ndarray, pooling: Pooling, selector: Selector
 
 
 def _to_largest(dy: np.ndarray, x: np.ndarray, pooling: Pooling, threads: int) -> np.ndarray:
-    selector, kernel, pooling, dtype, as_given = _plan(
-        (dy.shape, dy.strides, dy.dtype),
-        (x.shape, x.strides, x.dtype),
-        pooling,
-        None,
-        machine.active,
-        threads,
-    )
+    selector, kernel, pooling, dtype, as_given = _plan_for(dy, x, pooling, None, threads)
     if kernel and as_given:
         dx = selector.empty(x.shape, dtype)
         kernel.run(x, dy, dx)
@@ -156,14 +160,7 @@ def avg_pool2d_backward(
     mean = bool(count_include_pad), checked_divisor(divisor_override)
     threads = thread_count(workers)
     pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
-    selector, kernel, pooling, dtype, as_given = _plan(
-        (dy.shape, dy.strides, dy.dtype),
-        (x.shape, x.strides, x.dtype),
-        pooling,
-        mean,
-        machine.active,
-        threads,
-    )
+    selector, kernel, pooling, dtype, as_given = _plan_for(dy, x, pooling, mean, threads)
     dx = selector.empty(x.shape, selector.dtype)
     if kernel:
         kernel.run(None, dy if as_given else selector.dense(dy), dx)

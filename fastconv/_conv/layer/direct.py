@@ -175,7 +175,7 @@ def can_join_taps(job: Job) -> bool:
     """With few channels, finding a tap's pixels takes as long as multiplying them."""
     across = job.windows[2]
     copies_gaps = across.stride > across.kernel and across.before + across.after > 0
-    narrow = across.dilation == 1 < across.kernel > across.before and not copies_gaps
+    narrow = across.dilation == 1 and across.kernel > max(1, across.before) and not copies_gaps
     return narrow and job.options.channels_last and job.groups == 1 and job.channels < 2 * job.lanes
 
 

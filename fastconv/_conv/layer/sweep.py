@@ -45,7 +45,7 @@ def _slots_for_a_pixel(job: Job) -> float:
         return in_a_pixel
     if step - channels + job.channels >= lanes:  # no slot can cross the gap to the next pixel
         return math.ceil(in_a_pixel)
-    return max(in_a_pixel, 1 / ((lanes - 1 - channels + job.channels) // step + 1) if channels < lanes else 0)
+    return max(in_a_pixel, 1 / ((lanes - 1 - channels + job.channels) // step + 1))
 
 
 def schedule(job: Job) -> Schedule:
