@@ -138,7 +138,7 @@ def pool_gradient(kind: str, dy: np.ndarray, x: np.ndarray, size: int, stride: i
 def torch_pool_backward(
     kind: str, dy: np.ndarray, x: np.ndarray, window: tuple[int, ...], last: bool
 ) -> Call:
-    """Unlike fastconv, torch is given the positions of the maxima, which its forward pass keeps."""
+    """torch is always given the positions of the maxima, which its forward pass keeps."""
     import torch
 
     dy, x = tensors(last, dy, x)
@@ -168,27 +168,32 @@ def max_pool_step(dy: np.ndarray, x: np.ndarray, *window: int) -> np.ndarray:
 
 
 def pool_trial(
-    kind: str, shape: tuple[int, ...], window: tuple[int, int, int], step: bool, threads: int
+    kind: str, shape: tuple[int, ...], window: tuple[int, int, int], form: str, threads: int
 ) -> Trial:
-    """A step is the forward pass and then the backward one."""
+    """The form "step" is the forward pass and then the backward one, and "indices" hands those over."""
     rng, (size, stride, pad) = np.random.default_rng(0), window
     x = rng.random(shape, np.float32)
     dy = rng.random((*shape[:2], *((side + 2 * pad - size) // stride + 1 for side in shape[2:])), np.float32)
-    backward = max_pool_step if step else getattr(fc, f"{kind}_pool2d_backward")
-    ways = {
-        "NCHW": Way(ready(backward, dy, x, *window)),
-        "NHWC": Way(ready(backward, channels_last_view(dy), channels_last_view(x), *window)),
-    }
+    backward = max_pool_step if form == "step" else getattr(fc, f"{kind}_pool2d_backward")
+
+    def ours(stored: Callable[[np.ndarray], np.ndarray]) -> Call:
+        images = stored(x)
+        kept = (
+            {"indices": fc.max_pool2d(images, *window, return_indices=True)[1]} if form == "indices" else {}
+        )
+        return partial(backward, stored(dy), images, *window, **kept)
+
+    ways = {"NCHW": Way(partial(ours, np.asarray)), "NHWC": Way(partial(ours, channels_last_view))}
     part = np.s_[-1, -SAMPLE:]
     error = error_against(pool_gradient(kind, dy[part], x[part], *window), part)
-    peer = torch_pool_step if step else partial(torch_pool_backward, kind)
+    peer = torch_pool_step if form == "step" else partial(torch_pool_backward, kind)
     return Trial(ways, in_both_layouts(partial(peer, dy, x, window)), error)
 
 
-def pool_cases(seed: int, step: bool = False) -> Iterator[Case]:
-    for (shape, *window), kind in product(POOLS + pools(seed), ("max",) if step else ("max", "avg")):
+def pool_cases(seed: int, form: str = "") -> Iterator[Case]:
+    for (shape, *window), kind in product(POOLS + pools(seed), ("max",) if form else ("max", "avg")):
         name = "{}, {} {}, stride {}, padding {}".format("x".join(map(str, shape)), kind, *window)
-        yield Case(name, partial(pool_trial, kind, shape, tuple(window), step), target=1)
+        yield Case(name, partial(pool_trial, kind, shape, tuple(window), form), target=1)
 
 
 SUITES = [
@@ -197,5 +202,11 @@ SUITES = [
         "gradients-mobile", "Gradients of depthwise and strided layers", depthwise_and_strided, mean_target=2
     ),
     Suite("unpooling", "Gradients of pooling", pool_cases, mean_target=2, effort=0.5),
-    Suite("pooling-steps", "Max pooling and then its gradient", partial(pool_cases, step=True), effort=0.5),
+    Suite(
+        "unpooling-indices",
+        "Gradients of max pooling, given its indices",
+        partial(pool_cases, form="indices"),
+        effort=0.5,
+    ),
+    Suite("pooling-steps", "Max pooling and then its gradient", partial(pool_cases, form="step"), effort=0.5),
 ]

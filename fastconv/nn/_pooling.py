@@ -72,6 +72,5 @@ class StochasticPool2d(Pool):
         if saved is None:
             raise ValueError("stochastic pooling has a gradient only after a draw: give forward an rng")
         shape, drawn = saved
-        size = math.prod(shape)
-        cells = drawn + np.arange(0, size, shape[2] * shape[3]).reshape(*shape[:2], 1, 1)
-        return np.bincount(cells.ravel(), dy.ravel(), size).astype(dy.dtype).reshape(shape), ()
+        x = np.broadcast_to(np.zeros((), dy.dtype), shape)
+        return fc.max_pool2d_backward(dy, x, self.kernel_size, self.stride, indices=drawn), ()

@@ -31,20 +31,21 @@ class Selector:
     machine: Machine
     kernel: kernels.SelectKernel | None  # None if there is nothing to do
 
-    def dense(self, array: np.ndarray) -> np.ndarray:
+    def dense(self, array: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
         """The same values, stored as the kernel needs them. It is a copy only if it must be."""
+        dtype = self.dtype if dtype is None else dtype
         if self.order is None:
-            return dense(array, self.dtype)
-        return dense(array.transpose(self.order), self.dtype).transpose(self.back)
+            return dense(array, dtype)
+        return dense(array.transpose(self.order), dtype).transpose(self.back)
 
-    def is_dense(self, shape: Shape, strides: Shape, dtype: np.dtype) -> bool:
+    def is_dense(self, shape: Shape, strides: Shape, dtype: np.dtype, wanted: np.dtype | None = None) -> bool:
         """Whether such an array is already stored so."""
-        step = self.dtype.itemsize
+        step = dtype.itemsize
         for axis in reversed(self.order or range(len(shape))):
             if shape[axis] > 1 and strides[axis] != step:
                 return False
             step *= shape[axis]
-        return dtype == self.dtype
+        return dtype == (self.dtype if wanted is None else wanted)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         if self.order is None:

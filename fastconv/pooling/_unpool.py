@@ -21,6 +21,7 @@ Kernel = kernels.UnpoolingMethod
 _MOST_COVERS = 32  # along an axis
 _LONGEST = 1 << 11  # of a span or a stride
 _TASK_CYCLES = 10**6
+_WALK_STEP_CYCLES = {(3, 2, 1): 18, (3, 1, 1): 9, (5, 1, 1): 18}  # by side, stride and dilation
 _LANES = 16  # the most that a kernel loads at once
 
 
@@ -50,10 +51,11 @@ def covers(window: Window) -> int:
     return ceil_div(window.span, window.stride)
 
 
-def _is_common(maps: Maps) -> bool:
-    """Whether the kernels have code for just this window."""
+def _walks(maps: Maps) -> bool:
+    """Whether these are maxima, and the kernels have code for just their window."""
     down, across = (window[:3] for window in maps.windows)
-    return down == across and down in ((3, 2, 1), (3, 1, 1))
+    known = down == across and down in _WALK_STEP_CYCLES
+    return known and maps.divisors is None and all(w.before <= w.kernel // 2 for w in maps.windows)
 
 
 def _cells(maps: Maps) -> list[int]:
@@ -113,21 +115,18 @@ def _by_strips(maps: Maps, machine: Machine) -> _Method | None:
     vectors = ceil_div(min(across.reach(per_step), width) * channels, lanes)
     search = largest * ceil_div(maps.outputs[1], per_step) * (vectors * down.kernel + 2 * across.kernel + 2)
     gather = ceil_div(width, pixels) * (down.stride + (down.kernel / 2 + 1) * covers(across)) + 3
-    # Two short rows of windows share a step of the search, but only if it scatters.
-    pairs = width * channels <= lanes >= 2 * maps.outputs[1] * channels
-    scatters = largest and (pairs or not _is_common(maps))
     step = down.stride * width * channels
     band = max(
         machine.l1_bytes // 4 // (step * itemsize),
         8 * (covers(down) - 1),
-        16 // down.stride * (not scatters),
+        16 // down.stride * (not largest),
         1,
     )
     band = min(band, max(machine.l2_bytes // 4 // (step * itemsize), 2 * covers(down) - 1))
     planes, band = even_part(maps.planes, band // rows), even_part(rows, band)
     ahead = min(planes * min(band * step, height * width * channels), 1 << 15)
     return _Method(
-        maps.planes * rows * (search + gather), Kernel.strips, scatters, planes, band, per_step, ahead
+        maps.planes * rows * (search + gather), Kernel.strips, largest, planes, band, per_step, ahead
     )
 
 
@@ -154,7 +153,49 @@ def _by_pixels(maps: Maps, machine: Machine, threads: int) -> _Method | None:
     # Each band stages the windows above it again, so it is tall unless that leaves a thread idle.
     tall = max(min(12 * (covers(down) - 1), ceil_div(rows * blocks, threads)), 4 * (covers(down) - 1))
     band = even_part(rows, max(band, 4 * (covers(down) - 1) if transposes else tall))
-    return _Method(blocks * cycles, Kernel.pixels, largest and not _is_common(maps), planes, band, 0, ahead)
+    return _Method(blocks * cycles, Kernel.pixels, largest, planes, band, 0, ahead)
+
+
+def _walk_cycles(maps: Maps, rows: int) -> float:
+    """Of a walk down so many rows of cells."""
+    down = maps.windows[0]
+    return (rows + covers(down) - 1) * _WALK_STEP_CYCLES[down[:3]]
+
+
+def _walk_by_strips(maps: Maps, machine: Machine) -> _Method | None:
+    (down, across), (height, width), channels = maps.windows, maps.sizes, maps.channels
+    lanes, rows = machine.vector_bytes // maps.dtype.itemsize, _cells(maps)[0]
+    per_step = min(
+        Window(across.kernel, across.stride).outputs(2 * (lanes // channels)), (lanes - 1) // channels
+    )
+    fresh = per_step - covers(across) + 1  # the others reach the strip before, too
+    if machine.vector_bytes < 32 or fresh < 1:
+        return None
+    strips = 1 + ceil_div(max(maps.outputs[1] - per_step, 0), fresh)
+    step = down.stride * width * channels
+    band = max(machine.l1_bytes // 4 // (step * maps.dtype.itemsize), 16 * (covers(down) - 1))
+    planes, band = even_part(maps.planes, band // rows), even_part(rows, band)
+    ahead = min(planes * min(band * step, height * width * channels), 1 << 15)
+    cycles = maps.planes * strips * _walk_cycles(maps, rows)
+    return _Method(cycles, Kernel.strips, False, planes, band, per_step, ahead)
+
+
+def _walk_by_pixels(maps: Maps, machine: Machine) -> _Method | None:
+    (down, across), (height, width), (rows, columns) = maps.windows, maps.sizes, _cells(maps)
+    lanes = machine.vector_bytes // maps.dtype.itemsize
+    band = even_part(rows, 12 * (covers(down) - 1))
+    cycles = columns * _walk_cycles(maps, rows)
+    if maps.channels == 1:  # a vector of maps at a time
+        if machine.vector_bytes * width * band * down.stride > 2 * machine.l2_bytes:
+            return None
+        cycles = ceil_div(maps.planes, lanes) * (cycles + 8 * (height * width + lanes))
+        return _Method(cycles, Kernel.pixels, False, lanes, band, 0, 0)
+    pixel_step = across.stride * maps.channels
+    along_rows = down.stride > 1 and width * maps.channels * maps.dtype.itemsize > 6 << 10  # as in the kernel
+    ahead = ceil_div(512 if along_rows else 128, pixel_step) * pixel_step
+    return _Method(
+        maps.planes * ceil_div(maps.channels, lanes) * cycles, Kernel.pixels, False, 1, band, 0, ahead
+    )
 
 
 def _with_long_rows(maps: Maps) -> Maps:
@@ -206,7 +247,12 @@ def plan_unpooling(maps: Maps, machine: Machine, threads: int) -> kernels.Unpool
         return None
     tall = _as_one_plane(_with_long_rows(maps))
     along_rows = _by_blocks(tall, machine) or _by_strips(tall, machine)
-    offers = (along_rows, tall), (_by_pixels(maps, machine, threads), maps)
+    offers: tuple[tuple[_Method | None, Maps], ...] = (
+        (along_rows, tall),
+        (_by_pixels(maps, machine, threads), maps),
+    )
+    if _walks(maps):
+        offers += (_walk_by_strips(maps, machine), maps), (_walk_by_pixels(maps, machine), maps)
     found = [(method, shaped) for method, shaped in offers if method]
     if not found:
         return None
@@ -240,3 +286,20 @@ def plan_unpooling(maps: Maps, machine: Machine, threads: int) -> kernels.Unpool
         scatters=method.scatters,
         ahead=method.ahead * far,
     )
+
+
+def plan_indexed(maps: Maps, machine: Machine, threads: int) -> tuple[int, ...]:
+    """The arguments of `unpool_indices`. An index may name any pixel of its map, so tasks have whole maps."""
+    pixels, outputs = math.prod(maps.sizes), math.prod(maps.outputs)
+    cycles = maps.planes * maps.channels * (2 * outputs + pixels / 8)
+    tasks = _tasks(cycles, machine, threads)
+    planes = even_part(
+        maps.planes,
+        ceil_div(maps.planes, tasks),
+        4 if maps.channels < 8 and maps.planes >= 4 * threads else 1,
+    )
+    # Threads that share a pixel's cache line would take it from each other.
+    parts = max(min(min(threads, tasks) // maps.planes, maps.channels // (4 * _LANES)), 1)
+    channels = even_part(maps.channels, ceil_div(maps.channels, parts), _LANES)
+    sizes = maps.planes, maps.channels, pixels, outputs
+    return machine.isa, kernel_type(maps.dtype), *sizes, planes, channels, min(threads, tasks)

@@ -19,8 +19,8 @@ from fastconv._core.window import Window
 from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
 from fastconv.pooling._reduce import Operation, Reducer
 from fastconv.pooling._select import Selection, Selector, plan_selection
-from fastconv.pooling._unpool import Maps, plan_unpooling
-from fastconv.pooling.forward import Mean, plan_pooling
+from fastconv.pooling._unpool import Maps, plan_indexed, plan_unpooling
+from fastconv.pooling.forward import INT64, Mean, plan_pooling
 from fastconv.runtime import thread_count
 
 _MOST_TAPS = 50  # of maxima, for each input element; past that, the axes are quicker one at a time
@@ -41,6 +41,18 @@ def _overlaps_much(pooling: Pooling) -> bool:
     return min(taps) > 1 and math.prod(taps) > _MOST_TAPS
 
 
+def _check_pooled(name: str, given: Shape, shape: Shape, selector: Selector) -> None:
+    if given != selector.shape:
+        raise ValueError(f"{name} has shape {given}, but x of shape {shape} pools to shape {selector.shape}")
+
+
+def _maps(shape: Shape, pooling: Pooling, selector: Selector) -> Maps:
+    spatial, channels = pooling.spatial(len(shape)), selector.channels
+    sizes, outputs = (whole[spatial.start : spatial.stop] for whole in (shape, selector.shape))
+    planes = math.prod(shape) // math.prod(sizes) // channels
+    return Maps(planes, channels, sizes, outputs, pooling.windows, selector.dtype, None)
+
+
 @lru_cache(PLANS_KEPT)
 def _plan(dy: Layout, x: Layout, pooling: Pooling, mean: Mean | None, on: Machine, threads: int) -> _Plan:
     shape, strides, given = x
@@ -54,18 +66,14 @@ def _plan(dy: Layout, x: Layout, pooling: Pooling, mean: Mean | None, on: Machin
         pooling.fitted(shape),
     )
     selector = plan_selection(selection, shape, strides, working, pooling, on, mean[1] if mean else None)
-    if dy[0] != selector.shape:
-        raise ValueError(f"dy has shape {dy[0]}, but x of shape {shape} pools to shape {selector.shape}")
+    _check_pooled("dy", dy[0], shape, selector)
     kernel = None
     # With stride 1 the means' gradient is a pool too, whose cost hardly grows with the window.
     sliding = selector.channels == 1 and all(w.stride == 1 and w.kernel > 3 for w in pooling.windows)
     if 0 not in shape and not (sliding if mean else _overlaps_much(pooling)):
-        spatial, channels = pooling.spatial(len(shape)), selector.channels
-        sizes, outputs = (whole[spatial.start : spatial.stop] for whole in (shape, selector.shape))
-        planes = math.prod(shape) // math.prod(sizes) // channels
-        divisors = _divisors(pooling.windows, sizes, outputs, *mean) if mean else None
-        maps = Maps(planes, channels, sizes, outputs, pooling.windows, selector.dtype, divisors)
-        kernel = plan_unpooling(maps, on, threads)
+        maps = _maps(shape, pooling, selector)
+        divisors = _divisors(pooling.windows, maps.sizes, maps.outputs, *mean) if mean else None
+        kernel = plan_unpooling(maps._replace(divisors=divisors), on, threads)
     as_given = dtype == selector.dtype and selector.is_dense(*dy) and (bool(mean) or selector.is_dense(*x))
     return _Plan(selector, kernel, pooling, dtype, as_given)
 
@@ -118,6 +126,48 @@ def _to_largest(dy: np.ndarray, x: np.ndarray, pooling: Pooling, threads: int) -
     return dx.astype(dtype, copy=False)
 
 
+@lru_cache(PLANS_KEPT)
+def _plan_indexed(
+    dy: Layout, x: Layout, indices: Layout, pooling: Pooling, on: Machine, threads: int
+) -> tuple[Selector, tuple[int, ...] | None, np.dtype, bool]:
+    """As `_Plan`, with the kernel's arguments in place of a kernel."""
+    shape, strides, given = x
+    check_real(dy[2], "dy")
+    check_real(given, "x")
+    if indices[2].kind not in "iu":
+        raise TypeError(f"indices must be integers, not {indices[2]}")
+    dtype = float_type(dy[2], given)
+    selector = plan_selection(Selection.largest_gradient, shape, strides, dtype, pooling, on)
+    _check_pooled("dy", dy[0], shape, selector)
+    _check_pooled("indices", indices[0], shape, selector)
+    arguments = None if 0 in shape else plan_indexed(_maps(shape, pooling, selector), on, threads)
+    return selector, arguments, dtype, selector.is_dense(*dy) and selector.is_dense(*indices, INT64)
+
+
+def _to_indices(
+    dy: np.ndarray, x: np.ndarray, indices: np.ndarray, pooling: Pooling, threads: int
+) -> np.ndarray:
+    selector, arguments, dtype, as_given = _plan_indexed(
+        (dy.shape, dy.strides, dy.dtype),
+        (x.shape, x.strides, x.dtype),
+        (indices.shape, indices.strides, indices.dtype),
+        pooling,
+        machine.active,
+        threads,
+    )
+    dx = selector.empty(x.shape, selector.dtype)
+    arrays = (dy, indices) if as_given else (selector.dense(dy), selector.dense(indices, INT64))
+    if arguments and not kernels.unpool_indices(*arrays, dx, *arguments):
+        rows, columns = (x.shape[axis] for axis in pooling.spatial(x.ndim))
+        strays = (indices < 0) | (indices >= rows * columns)
+        where = tuple(map(int, np.unravel_index(strays.argmax(), strays.shape)))
+        raise ValueError(
+            f"indices has {indices[where]} at {where}, but those of a {rows}x{columns} map "
+            f"run from 0 to {rows * columns - 1}"
+        )
+    return dx.astype(dtype, copy=False)
+
+
 def max_pool2d_backward(
     dy: ArrayLike,
     x: ArrayLike,
@@ -127,15 +177,20 @@ def max_pool2d_backward(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     *,
+    indices: ArrayLike | None = None,
     layout: str = "NCHW",
     workers: int | None = None,
 ) -> np.ndarray:
     """Return the gradient at `x`, given the gradient `dy` at `max_pool2d(x, ...)` with the same arguments.
 
-    Each element of `dy` goes to the place that `return_indices` names.
+    Each element of `dy` goes to the place that `return_indices` names. Given those `indices`, it does not
+    look for the maxima again, and only the shape, type and memory order of `x` matter.
     """
     pooling = options(2, kernel_size, stride, padding, dilation, ceil_mode, layout)
-    return _to_largest(as_array(dy, "dy"), as_array(x, "x"), pooling, thread_count(workers))
+    dy, x, threads = as_array(dy, "dy"), as_array(x, "x"), thread_count(workers)
+    if indices is None:
+        return _to_largest(dy, x, pooling, threads)
+    return _to_indices(dy, x, as_array(indices, "indices"), pooling, threads)
 
 
 def avg_pool2d_backward(

@@ -64,11 +64,21 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         const char* divisors
         int threads
 
+    cdef struct IndexedUnpooling:
+        DType type
+        Index planes, channels, pixels, outputs, task_planes, task_channels
+        int threads
+        const char* dy
+        const char* indices
+        char* dx
+        int* strayed
+
     Status c_swap_channels "fastconv::swap_channels" (Isa isa, const SwappedFilters& job)
     Status c_merge_phases "fastconv::merge_phases" (Isa isa, const MergedPhases& job)
     Status unpool_blocks(Isa isa, const Unpooling& job)
     Status unpool_strips(Isa isa, const Unpooling& job)
     Status unpool_pixels(Isa isa, const Unpooling& job)
+    Status c_unpool_indices "fastconv::unpool_indices" (Isa isa, const IndexedUnpooling& job)
     Status depthwise_gradients(Isa isa, const ChannelGradient& job)
     Status depthwise_gradients_3x3(Isa isa, const ChannelGradient& job)
     Status input_gradient_by_images(Isa isa, const InputGradient& job)
@@ -143,6 +153,21 @@ cdef class UnpoolingKernel:
             else:
                 status = unpool_pixels(self.isa, job)
         check(status)
+
+
+def unpool_indices(dy, indices, dx, Isa isa, int dtype, Index planes, Index channels, Index pixels, Index outputs,
+                   Index task_planes, Index task_channels, int threads):
+    """Returns whether every index lay in its map."""
+    cdef IndexedUnpooling job
+    cdef Status status
+    cdef int strayed = 0
+    job.type, job.planes, job.channels, job.pixels, job.outputs = <DType>dtype, planes, channels, pixels, outputs
+    job.task_planes, job.task_channels, job.threads, job.strayed = task_planes, task_channels, threads, &strayed
+    job.dy, job.indices, job.dx = first_element(dy), first_element(indices), first_element(dx)
+    with nogil:
+        status = c_unpool_indices(isa, job)
+    check(status)
+    return not strayed
 
 
 cdef class ChannelGradientKernel:

@@ -43,6 +43,7 @@ def check(case, dtype, last, special):
     options = {"dilation": case.dilation, "ceil_mode": case.ceil_mode, "layout": "NHWC" if last else "NCHW"}
     for backward, expected, more in (
         (fc.max_pool2d_backward, maxima, {}),
+        (fc.max_pool2d_backward, maxima, {"indices": ref.to_layout(where, last)}),
         (fc.avg_pool2d_backward, means, {"count_include_pad": False}),
     ):
         dx = backward(*arrays, *case.arguments, **options, **more, workers=1)
@@ -59,7 +60,7 @@ def test_any_small_window(isa, case, dtype, last, special):
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding"),
-    [(2, 2, 0), (2, 2, 1), (3, 1, 1), (3, 2, 1), (3, 3, 0), (5, 3, 0), (7, 2, 3), (9, 1, 4)],
+    [(2, 2, 0), (2, 2, 1), (3, 1, 1), (3, 2, 1), (3, 3, 0), (5, 1, 2), (5, 3, 0), (7, 2, 3), (9, 1, 4)],
 )
 def test_bands_of_a_tall_map(isa, kernel, stride, padding, last):
     check(ref.Case((1, 40, 150, 45), (kernel,) * 2, (stride,) * 2, (padding,) * 2, (1, 1)), "f4", last, True)
@@ -81,7 +82,7 @@ def test_many_short_rows(isa, sides, kernel, stride, last, dtype):
 
 
 @pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (4, 4), (5, 3), (9, 1)])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (4, 4), (5, 1), (5, 3), (9, 1)])
 def test_ties_go_to_the_first_in_row_order(isa, kernel, stride, last):
     case = ref.Case((2, 19, 21, 14), (kernel,) * 2, (stride,) * 2, (1, 1), (1, 1))
     x = (np.random.default_rng(0).random(case.shape) < 2 / kernel**2).astype("f4")
@@ -121,3 +122,26 @@ def test_the_first_of_equal_values_has_it_all_and_padding_none(isa, layout, valu
     )
     firsts = np.isin(np.arange(20), [0, *range(1, 18, 2)])
     assert (ref.from_layout(dx, layout == "NHWC") == np.outer(firsts, firsts)).all()
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from([(3, 2), (3, 1), (5, 1)]),
+    st.sampled_from([(1, 1), (2, 3), (1, 5), (19, 1), (1, 16), (1, 37), (1, 130)]),
+    st.tuples(st.integers(1, 70), st.integers(1, 70)),
+    st.tuples(*[st.tuples(st.integers(0, 2), st.integers(0, 2))] * 2),
+    st.sampled_from(["f4", "f4", "f8"]),
+    st.sampled_from([(0, 1, 2), (0, -np.inf), (*range(9), np.nan), (*range(999), np.nan), (np.inf, -np.inf)]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_ties_and_nans_in_windows_that_overlap(isa, window, batch, sides, padding, dtype, values, ceil, last):
+    case = ref.Case((*batch, *sides), (window[0],) * 2, (window[1],) * 2, padding, (1, 1), ceil)
+    assume(case.is_valid())
+    rng = np.random.default_rng(0)
+    x = rng.choice(np.array(values, dtype), case.shape)
+    _, where = ref.max_pool(x, case)
+    dy = rng.integers(1, 1000, where.shape).astype(dtype)  # whose sums are exact
+    arrays = [ref.stored_as(array, "last") if last else array for array in (dy, x)]
+    dx = fc.max_pool2d_backward(*arrays, *case.arguments, ceil_mode=ceil)
+    np.testing.assert_array_equal(dx, ref.scatter(dy, where, x.shape))

@@ -83,7 +83,7 @@ struct UnpoolingPlan {
   Window vertical, horizontal;
   Index planes, channels, rows, columns, output_rows, output_columns;
   Index band_planes, band_rows, bands_per_task;  // rows of cells; a band of several planes has them whole
-  bool scatters;                                 // maxima must, unless windows are 3x3 with stride 1 or 2
+  bool scatters;                                 // maxima must, unless unpool_walk.hpp has their window
   Index row_divisors;                            // how many are given; later rows have the last
   Index windows_per_step;                        // of a search by strips
   Index ahead;                                   // how many elements further on to fetch for later
@@ -98,11 +98,23 @@ struct Unpooling {
   int threads;
 };
 
+// For dense (plane, pixel, channel) arrays. Each index, of 64 bits, names a pixel of its own plane.
+struct IndexedUnpooling {
+  DType type;
+  Index planes, channels, pixels, outputs;
+  Index task_planes, task_channels;
+  int threads;
+  const char *dy, *indices;
+  char* dx;
+  int* strayed;  // is set if one does not
+};
+
 FC_DECLARE_KERNEL(swap_channels, SwappedFilters)
 FC_DECLARE_KERNEL(merge_phases, MergedPhases)
 FC_DECLARE_KERNEL(unpool_blocks, Unpooling)
 FC_DECLARE_KERNEL(unpool_strips, Unpooling)
 FC_DECLARE_KERNEL(unpool_pixels, Unpooling)
+FC_DECLARE_KERNEL(unpool_indices, IndexedUnpooling)
 FC_DECLARE_KERNEL(depthwise_gradients, ChannelGradient)
 FC_DECLARE_KERNEL(depthwise_gradients_3x3, ChannelGradient)  // strides of 1 or 2, and padding of 0 or 1
 FC_DECLARE_KERNEL(filter_gradient, FilterGradient)

@@ -1,10 +1,9 @@
 // What the kernels for the gradients of pooling share.
 //
 // The padded input is cut into cells, one stride on a side. Cell (r, q) is read only by window (r, q) and a
-// few before it, its covers. Strips and pixels first stage rows of windows between margins of zeros: each
-// one's share, and for maxima the place of its winner. Each element of a cell then gathers from its covers,
-// and is written once. Where that would take more comparisons than it is worth, the winners' shares are
-// scattered instead.
+// few before it, its covers. For means, strips and pixels first stage rows of shares between margins of
+// zeros. Each element of a cell then gathers from its covers, and is written once. For maxima, see
+// unpool_walk.hpp and unpool_search.hpp.
 #pragma once
 
 #include "kernels/arena.hpp"
@@ -29,13 +28,32 @@ FC_INLINE auto same(Place a, Place b) {
   return (Vec<Bits<T>>)a == (Vec<Bits<T>>)b;
 }
 
-// What each 32-bit word of a vector holds, when pixels lie side by side from its start.
+// The first of equal values wins. Comparisons are the bottleneck, so only a Careful search knows of NaNs, of
+// which the last wins. It is run if the sum of the values shows that there may be one.
+template <class T>
+struct Winner {
+  Vec<T> value;
+  Place place;
+
+  template <bool Careful>
+  FC_INLINE void offer(Vec<T> other, Place where) {
+    if constexpr (Careful) {
+      const auto wins = (other > value) | (other != other);
+      place = choose<T>(wins, where, place), value = wins ? other : value;
+    } else {
+      place = choose<T>(other > value, where, place), value = max(other, value);
+    }
+  }
+};
+
+// What each 32-bit word of a vector holds, when pixels lie side by side from `start` lanes before it.
 template <class T>
 struct PixelLanes {
   static constexpr int kWords = sizeof(T) / 4;
 
-  explicit PixelLanes(Index channels)
-      : pixel(quotient(numbers(), 1.0f / channels)), channel(numbers() - pixel * int(channels)) {}
+  explicit PixelLanes(Index channels, int start = 0)
+      : pixel(quotient(numbers() + start, 1.0f / channels)),
+        channel(numbers() + start - pixel * int(channels)) {}
 
   static FC_INLINE Place numbers() { return lane_numbers<int>() / kWords; }
 
@@ -101,7 +119,7 @@ template <int Value>
 using Known = std::integral_constant<int, Value>;
 
 // Returns pick(side, stride) for the commonest square windows, and otherwise pick(0, 0).
-template <class Pick>
+template <bool Largest, class Pick>
 auto with_form(const UnpoolingPlan& plan, Pick pick) {
   const auto is = [&](Index side, Index stride) {
     const auto along = [&](const Window& w) {
@@ -109,6 +127,9 @@ auto with_form(const UnpoolingPlan& plan, Pick pick) {
     };
     return along(plan.vertical) && along(plan.horizontal);
   };
+  if constexpr (Largest) {
+    if (is(5, 1)) return pick(Known<5>(), Known<1>());
+  }
   return is(3, 2)   ? pick(Known<3>(), Known<2>())
          : is(3, 1) ? pick(Known<3>(), Known<1>())
                     : pick(Known<0>(), Known<0>());

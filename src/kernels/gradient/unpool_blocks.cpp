@@ -1,6 +1,7 @@
 // The gradients of whole windows that abut: means of any size, and 2x2 maxima. They do so little arithmetic
 // that staging would cost as much again, so this is one pass, in the order of memory.
-#include "kernels/gradient/unpool_search.hpp"
+#include "kernels/gradient/unpool.hpp"
+#include "kernels/io/convert.hpp"
 
 namespace fastconv {
 namespace {

@@ -1,6 +1,7 @@
 // The gradients of pooling with channels in the lanes: of arrays as they lie if their channels come last, or
 // else of transposed copies of a few maps. A row of windows is staged, and then a row of cells is written.
 #include "kernels/gradient/unpool_search.hpp"
+#include "kernels/gradient/unpool_walk_pixels.hpp"
 
 namespace fastconv {
 namespace {
@@ -23,15 +24,11 @@ class PixelTasks {
         halo_(covers(down_) - 1),
         left_((covers(across_) - 1) * pixel_),
         cells_(cells(across_, plan_.columns)),
-        places_(left_ + cells_ * pixel_),
-        ring_(arena.take<T>(places_ * (plan_.scatters ? 1
-                                       : Largest      ? 2 * halo_ + 2
-                                                      : halo_ + 2))),
-        lines_(arena.take<T*>(halo_ + 1)),
-        gather_(with_form(plan_, [&](auto side, auto stride) {
-          return channels_ < L ? &PixelTasks::gather<side, stride, true>
-                               : &PixelTasks::gather<side, stride, false>;
-        })) {
+        line_(left_ + cells_ * pixel_),
+        ring_(arena.take<T>(!Largest         ? line_ * (halo_ + 2)
+                            : plan_.scatters ? outputs_
+                                             : carried_vectors<T>(plan_, channels_) * L)),
+        lines_(arena.take<T*>(halo_ + 1)) {
     const Index windows = plan_.band_rows + halo_;
     x_ = arena.take<T>(transposes_ * Largest * min(reach(down_, windows), plan_.rows) * width_);
     dy_ = arena.take<T>(transposes_ * windows * outputs_);
@@ -39,9 +36,9 @@ class PixelTasks {
   }
 
   void start() const {
-    if (plan_.scatters) return;
-    __builtin_memset(ring_, 0, (1 + Largest) * (halo_ + 1) * places_ * sizeof(T));
-    for (Index a = 0; a <= halo_; ++a) lines_[a] = ring_ + (1 + Largest) * a * places_ + left_;
+    if (Largest) return;
+    __builtin_memset(ring_, 0, (halo_ + 1) * line_ * sizeof(T));
+    for (Index a = 0; a <= halo_; ++a) lines_[a] = ring_ + a * line_ + left_;
   }
 
   void run(const Band& band) const {
@@ -79,19 +76,31 @@ class PixelTasks {
  private:
   // Each array is given by where its row 0 would be.
   void unpool_rows(const Band& band, const T* x, const T* dy, T* dx) const {
-    if (Largest && plan_.scatters) return scatter_shares(band, x, dy, dx);
+    with_form<Largest>(plan_, [&](auto side, auto stride) {
+      if constexpr (!Largest) {
+        channels_ < L ? share_means<side, stride, true>(band, dy, dx)
+                      : share_means<side, stride, false>(band, dy, dx);
+      } else if constexpr (side > 0) {
+        if (plan_.scatters) return scatter_shares(band, x, dy, dx);
+        (channels_ < L ? walk_pixels<T, side, stride, true>
+                       : walk_pixels<T, side, stride, false>)(plan_, band, channels_, x, dy, dx, ring_);
+      } else {
+        scatter_shares(band, x, dy, dx);
+      }
+    });
+  }
+
+  template <int Side, int Stride, bool Narrow>
+  FC_NOINLINE void share_means(const Band& band, const T* dy, T* dx) const {
     for (Index row = band.first - halo_; row < band.last; ++row) {
       T* line = lines_[halo_];
       for (Index a = 0; a <= halo_; ++a) line = std::exchange(lines_[a], line);
       if (row < 0 || row >= plan_.output_rows) {
         __builtin_memset(line, 0, plan_.output_columns * pixel_ * sizeof(T));
-      } else if constexpr (Largest) {
-        stage_winners<true>(row, x, dy, line);
       } else {
-        channels_ < L ? stage_means<true>(row, dy + row * outputs_)
-                      : stage_means<false>(row, dy + row * outputs_);
+        stage_means<Narrow>(row, dy + row * outputs_);
       }
-      if (row >= band.first) (this->*gather_)(input_position(down_, row), dx);
+      if (row >= band.first) gather<Side, Stride, Narrow>(input_position(down_, row), dx);
     }
   }
 
@@ -103,7 +112,7 @@ class PixelTasks {
     for (Index row = max<Index>(band.first - halo_, 0); row < min(band.last, plan_.output_rows); ++row) {
       const Index start = input_position(down_, row), end = min(start + reach(down_), plan_.rows);
       const Index fresh = max<Index>(min(end, bottom) - cleared, 0);  // just in time, to be still in cache
-      stage_winners<false>(row, x, dy, ring_, dx + cleared * width_, fresh * width_);
+      stage_winners(row, x, dy, dx + cleared * width_, fresh * width_);
       cleared += fresh;
       if (max<Index>(start, 0) >= top && end <= bottom) {
         scatter(dy + row * outputs_, ring_, outputs_, dx, halo_ + left_ > 0);
@@ -129,29 +138,26 @@ class PixelTasks {
     }
   }
 
-  template <bool Copies>
-  FC_INLINE void stage_winners(Index row, const T* x, const T* dy, T* staged, T* dx = nullptr,
-                               Index size = 0) const {
+  FC_INLINE void stage_winners(Index row, const T* x, const T* dy, T* dx, Index size) const {
     const Inside rows = inside({input_position(down_, row), down_.dilation, down_.kernel}, plan_.rows);
     Search<T> s;
-    s.origin = x, s.inputs = channels_, s.places = places_;
-    s.inner = {0, across_.stride * channels_, channels_, Copies ? pixel_ : channels_};
+    s.origin = x, s.inputs = channels_;
+    s.inner = {0, across_.stride * channels_, channels_};
     s.rows = rows.count(), s.row_step = down_.dilation * width_, s.column_step = across_.dilation * channels_;
     const Index steps = plan_.output_columns * pixel_ / L, top = input_position(down_, row, rows.first);
     s.chores.plan_fetching(plan_, x + (input_position(down_, row) + reach(down_)) * width_ - plan_.ahead,
                            min(down_.stride, plan_.rows) * width_, steps);
-    if (!Copies) s.chores.plan_clearing(dx, size * sizeof(T), steps);
+    s.chores.plan_clearing(dx, size * sizeof(T), steps);
     for (Index column = 0; column < plan_.output_columns; column += s.inner.count) {
       const Index left = input_position(across_, column), beyond = plan_.columns - left - reach(across_);
       const Inside taps = inside({left, across_.dilation, across_.kernel}, plan_.columns);
       s.inner.count = left >= 0 && beyond >= 0 ? beyond / across_.stride + 1 : 1, s.columns = taps.count();
       s.x = top * width_ + input_position(across_, column, taps.first) * channels_;
-      s.dy = dy + row * outputs_ + column * channels_, s.staged = staged + column * s.inner.staged;
-      search<Copies ? 3 : 5>(s.rows == s.columns || s.columns > 3 ? s.columns : 0,
-                             [&](auto side, auto careful) {
-                               return (channels_ < L ? search_pixels<T, true, Copies, side, careful>
-                                                     : search_pixels<T, false, Copies, side, careful>)(s);
-                             });
+      s.dy = dy + row * outputs_ + column * channels_, s.staged = ring_ + column * channels_;
+      search(s.rows == s.columns || s.columns > 3 ? s.columns : 0, [&](auto side, auto careful) {
+        return (channels_ < L ? search_pixels<T, true, side, careful>
+                              : search_pixels<T, false, side, careful>)(s);
+      });
     }
   }
 
@@ -165,20 +171,18 @@ class PixelTasks {
     }
   }
 
-  // With a Side of 0 the window is left to run time, and is a mean's.
+  // With a Side of 0 the window is left to run time.
   template <int Side, int Stride, bool Narrow>
   FC_NOINLINE void gather(Index top, T* dx) const {
     constexpr int N = Side ? ceil_div(Side, max(Stride, 1)) : 1;
     const PixelVectors<T, Narrow> vectors{channels_};
     const Index down = Side ? Stride : down_.stride, across = Side ? Stride : across_.stride;
-    const Index width = width_, back = pixel_, places = places_;
+    const Index width = width_, back = pixel_;
     const Inside rows = inside({top, 1, down}, plan_.rows);
     if (rows.count() == 0) return;
     if constexpr (!Side) return gather_any<Narrow>(rows, dx + (top + rows.first) * width);
     const T* lines[N];
     repeat<N>(0, [&](int a) FC_LAMBDA_INLINE { lines[a] = lines_[a]; });
-    const Place lanes = PixelLanes<T>::numbers();
-    const Place row_step = broadcast(int(width)), column_step = broadcast(int(vectors.channels));
     Fetcher fetch =
         Fetcher::of(plan_, dx + (top + rows.last) * width - plan_.ahead, vectors.channels, back / L);
     // The side is the cell's if it is whole and known, or else 0.
@@ -188,29 +192,23 @@ class PixelTasks {
       Index at = cell * back;
       vectors.for_each([&](Index c) FC_LAMBDA_INLINE {
         Vec<T> shares[N * N];
-        Place winners[N * N];
-        repeat<N * N>(0, [&](int n) FC_LAMBDA_INLINE {
-          const T* cover = lines[n / N] + at - n % N * back;
-          shares[n] = load<T>(cover), winners[n] = Largest ? load<int>(cover + places) : Place{};
-        });
+        repeat<N * N>(0,
+                      [&](int n) FC_LAMBDA_INLINE { shares[n] = load<T>(lines[n / N] + at - n % N * back); });
         T* row = advance(dx + corner + c, 0);
-        Place first = lanes + int(corner + c);
         repeat<side>(rows.count(), [&](Index i) FC_LAMBDA_INLINE {
           T* target = row;
-          Place own = first;
           repeat<side>(columns.count(), [&](Index j) FC_LAMBDA_INLINE {
             Vec<T> sum{}, part{};  // each row of covers has a sum of its own, to keep the chains short
             repeat<N * N>(0, [&](int n) FC_LAMBDA_INLINE {
               const Index y = rows.first + i + n / N * down, x = columns.first + j + n % N * across;
               if (y >= Side) return;
-              const Vec<T> old = n % N ? part : Vec<T>{}, more = n % N ? part + shares[n] : shares[n];
-              if (n % N == 0 || x < Side) part = !Largest ? more : same<T>(winners[n], own) ? more : old;
+              if (n % N == 0 || x < Side) part = n % N ? part + shares[n] : shares[n];
               if (n % N == N - 1) sum = n < N ? part : sum + part;
             });
             vectors.write(target, sum), fetch();
-            target += vectors.channels, own += column_step;
+            target += vectors.channels;
           });
-          row += width, first += row_step;
+          row += width;
         });
         at += L;
       });
@@ -228,7 +226,7 @@ class PixelTasks {
   template <bool Narrow>
   FC_INLINE void gather_any(Inside rows, T* dx) const {
     const PixelVectors<T, Narrow> vectors{channels_};
-    const Index back = pixel_, across = across_.stride, breadth = across_.kernel, size = places_;
+    const Index back = pixel_, across = across_.stride, breadth = across_.kernel, size = line_;
     T* const summed = ring_ + (halo_ + 1) * size + left_;
     Index held = 1;  // how many lines `line` is the sum of
     const T* line = lines_[0];
@@ -279,10 +277,9 @@ class PixelTasks {
   const Index width_, outputs_;   // of a row of x and of dy
   const Index halo_, left_;       // the margins: lines above, and elements before each line
   const Index cells_;
-  const Index places_;  // the length of a line of shares, which its places follow
-  T* const ring_;
-  T** const lines_;  // the staged rows of windows, from the latest back
-  void (PixelTasks::* const gather_)(Index, T*) const;
+  const Index line_;  // the length of a line of shares
+  T* const ring_;     // lines of shares, a line of places, or what a walk carries
+  T** const lines_;   // the staged rows of windows, from the latest back
   T *x_, *dy_, *dx_;  // transposed copies
 };
 

@@ -1,4 +1,4 @@
-// Finds the winner of each window again, for the gradient of max pooling.
+// The gradient of max pooling for any window: it finds each winner again, and then scatters the shares.
 #pragma once
 
 #include "kernels/gradient/unpool.hpp"
@@ -6,24 +6,6 @@
 
 namespace fastconv {
 namespace {
-
-// The first of equal values wins. Comparisons are the bottleneck, so only a Careful search knows of NaNs, of
-// which the last wins. It is run if the sum of the values shows that there may be one.
-template <class T>
-struct Winner {
-  Vec<T> value;
-  Place place;
-
-  template <bool Careful>
-  FC_INLINE void offer(Vec<T> other, Place where) {
-    if constexpr (Careful) {
-      const auto wins = (other > value) | (other != other);
-      place = choose<T>(wins, where, place), value = wins ? other : value;
-    } else {
-      place = choose<T>(other > value, where, place), value = max(other, value);
-    }
-  }
-};
 
 // A search leaves the paths to memory idle. So with each step it fetches a little of the next x, and clears a
 // little of the dx that is about to be scattered to.
@@ -48,10 +30,9 @@ struct Chores {
     __builtin_memset(start, 0, head), __builtin_memset(uncleared + shared, 0, bytes - head - shared);
   }
 
-  template <bool Clears>
   FC_INLINE void step(const Chores& counts) {
     _Pragma("GCC unroll 1") for (Index i = counts.fetches; i > 0; --i) fetch();
-    _Pragma("GCC unroll 1") for (Index i = Clears ? counts.clears : 0; i > 0; --i) {
+    _Pragma("GCC unroll 1") for (Index i = counts.clears; i > 0; --i) {
       store(uncleared, Place{});
       uncleared = advance(uncleared + kVectorBytes, 0);
     }
@@ -60,17 +41,15 @@ struct Chores {
 
 // One level of a nest of loops, with its steps in elements.
 struct Loop {
-  Index count, x, dy, staged;
+  Index count, x, staged;
 };
 
-// Steps of one window or a few, all of which the edges cut in the same way. A search that Copies stages the
-// shares, and each one's place lies `places` further on. Otherwise it stages only places, and clears.
+// Steps of one window or a few, all of which the edges cut in the same way.
 template <class T>
 struct Search {
   const T *origin, *dy;
-  Index x;  // counts from the origin, as places do
-  T* staged;
-  Index places;
+  Index x;    // counts from the origin, as places do
+  T* staged;  // the places, which lie as their shares do from `dy` on
   Loop outer, inner;
   Index inputs, outputs;  // the elements that a step reads, of x (by strips, in its first vector) and of dy
   Index second, second_inputs;                 // by strips: how far on another vector lies, and what it reads
@@ -86,14 +65,14 @@ FC_INLINE void for_each_step(const Loop& loop, Index x, const T* dy, T* staged, 
   Index left = loop.count;
   do {
     visit(x, dy, staged);
-    x = advance(x + loop.x, 0), dy = advance(dy + loop.dy, 0), staged = advance(staged + loop.staged, 0);
+    x = advance(x + loop.x, 0), dy = advance(dy + loop.staged, 0), staged = advance(staged + loop.staged, 0);
   } while (--left);
 }
 
 // With a stretch of a row in the lanes: first down the columns as they lie, and then permutations take each
 // tap's column to its window's lane. A tap over the padding repeats the nearest row or column, which changes
 // no maximum. Returns whether there may be a NaN. A Side of 0 is left to run time.
-template <class T, int Vectors, bool Copies, int Side, bool Careful = false>
+template <class T, int Vectors, int Side, bool Careful = false>
 FC_NOINLINE bool search_strips(Search<T>& given) {
   constexpr int L = kLanes<T>;
   const Index columns = given.columns, inputs[] = {given.inputs, given.second_inputs},
@@ -136,7 +115,7 @@ FC_NOINLINE bool search_strips(Search<T>& given) {
     // Unsigned, because a window with a NaN has no first maximum.
     const auto winners =
         Place(Vec<unsigned>(Careful ? last >= 0 ? last : first : first) + Vec<unsigned>(start));
-    Copies ? store(target + given.places, winners) : store_first(target, (Vec<T>)winners, outputs);
+    store_first(target, (Vec<T>)winners, outputs);
   };
   Vec<T> total{};
   const auto step = [&](Index at, const T* dy, T* staged) FC_LAMBDA_INLINE {
@@ -157,11 +136,10 @@ FC_NOINLINE bool search_strips(Search<T>& given) {
     });
     total += Vectors == 1 ? sums[0] : sums[0] + sums[Vectors - 1];
     __builtin_prefetch(dy + 8 * L);
-    if (Copies) store(staged, load_first<T>(dy, outputs));
     finish();  // the first time, what it stores is overwritten
     repeat<Vectors>(0, [&](int v) FC_LAMBDA_INLINE { waiting[v] = down[v]; });
     start = broadcast(int(at)), target = staged;
-    if (!Careful) chores.step<!Copies>(given.chores);
+    if (!Careful) chores.step(given.chores);
   };
   for_each_step(given.outer, given.x, given.dy, given.staged,
                 [&](auto... line) FC_LAMBDA_INLINE { for_each_step(given.inner, line..., step); });
@@ -171,7 +149,7 @@ FC_NOINLINE bool search_strips(Search<T>& given) {
 }
 
 // With channels in the lanes. Each row of taps is searched alone, so that the processor can overlap them.
-template <class T, bool Narrow, bool Copies, int Side, bool Careful = false>
+template <class T, bool Narrow, int Side, bool Careful = false>
 FC_NOINLINE bool search_pixels(Search<T>& given) {
   const PixelVectors<T, Narrow> vectors{given.inputs};
   const Index rows = given.rows, row_step = given.row_step, columns = given.columns, step = given.column_step;
@@ -202,24 +180,18 @@ FC_NOINLINE bool search_pixels(Search<T>& given) {
                     });
                     const Place winners = best.place + (lanes + int(at + c));
                     __builtin_prefetch(dy + c + 16 * kLanes<T>);
-                    if constexpr (Copies) {
-                      store(staged, vectors.read(dy + c)), store(staged + given.places, winners);
-                      staged += kLanes<T>;
-                    } else {
-                      vectors.write(staged + c, (Vec<T>)winners);
-                    }
-                    if (!Careful) chores.step<!Copies>(given.chores);
+                    vectors.write(staged + c, (Vec<T>)winners);
+                    if (!Careful) chores.step(given.chores);
                   });
                 });
   given.chores.fetch.later = chores.fetch.later, given.chores.uncleared = chores.uncleared;
   return any_nan(total);
 }
 
-// Calls attempt(side, careful), with a side that is known if it is at most Most.
-template <int Most, class Attempt>
+// Calls attempt(side, careful), with a side that is known if it is small.
+template <class Attempt>
 FC_INLINE void search(Index side, Attempt attempt) {
-  const auto with = [&](auto known)
-                        FC_LAMBDA_INLINE { return attempt(Known<known <= Most ? known : 0>(), Known<0>()); };
+  const auto with = [&](auto known) FC_LAMBDA_INLINE { return attempt(known, Known<0>()); };
   const bool nan = side == 2   ? with(Known<2>())
                    : side == 3 ? with(Known<3>())
                    : side == 4 ? with(Known<4>())

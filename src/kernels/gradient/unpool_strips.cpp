@@ -1,6 +1,7 @@
 // The gradients of pooling with a stretch of a row in the lanes, for few channels side by side.
 // It gathers down strips one vector wide, and permutes each cover back to its columns.
 #include "kernels/gradient/unpool_search.hpp"
+#include "kernels/gradient/unpool_walk_strips.hpp"
 
 namespace fastconv {
 namespace {
@@ -18,30 +19,30 @@ class StripTasks {
         outputs_(plan_.output_columns * plan_.channels),
         halo_(covers(plan_.vertical) - 1),
         left_((covers(plan_.horizontal) - 1) * plan_.channels),
-        pitch_(plan_.scatters ? outputs_
-                              : round_up(max(cells(plan_.horizontal, plan_.columns) * plan_.channels + left_,
-                                             outputs_ + L),
-                                         L)),
+        pitch_(Largest ? outputs_
+                       : round_up(max(cells(plan_.horizontal, plan_.columns) * plan_.channels + left_,
+                                      outputs_ + L),
+                                  L)),
         plane_((halo_ + plan_.band_rows) * pitch_),
         size_(round_up(left_, L) + round_up(plan_.band_planes * plane_, L) + L),
-        places_(Largest && !plan_.scatters ? size_ : 0),
-        memory_(arena.take<T>(size_ + places_)),
-        columns_(arena.take<Vec<T>>(!Largest * (halo_ + plan_.band_rows))),
-        gather_(with_form(plan_, [](auto side, auto stride) { return &StripTasks::gather<side, stride>; })) {}
+        memory_(arena.take<T>(size_)),
+        columns_(arena.take<Vec<T>>(!Largest * (halo_ + plan_.band_rows))) {}
 
   void start() const {
-    if (!plan_.scatters) __builtin_memset(memory_, 0, (size_ + places_) * sizeof(T));
+    if (!Largest) __builtin_memset(memory_, 0, size_ * sizeof(T));
   }
 
   void run(const Band& band) const {
     const Index first = max<Index>(band.first - halo_, 0), last = min(band.last, plan_.output_rows);
-    if (Largest && plan_.scatters) return scatter_shares(band, first, last);
-    if (band.last - band.first < cells(plan_.vertical, plan_.rows)) {  // or these lines are never written
-      for (Index row = band.first - halo_; row < 0; ++row) clear(line(band, row));
-      for (Index row = max(last, band.first - halo_); row < band.last; ++row) clear(line(band, row));
-    }
-    if (first < last) Largest ? stage_winners<true>(band, first, last) : stage_means(band, first, last);
-    (this->*gather_)(band);
+    with_form<Largest>(plan_, [&](auto side, auto stride) {
+      if constexpr (!Largest) {
+        stage_means(band, first, last), gather<side, stride>(band);
+      } else if constexpr (side > 0) {
+        plan_.scatters ? scatter_shares(band, first, last) : walk_strips<T, side, stride>(job_, lanes_, band);
+      } else {
+        scatter_shares(band, first, last);
+      }
+    });
   }
 
  private:
@@ -58,6 +59,10 @@ class StripTasks {
   void clear(T* shares) const { __builtin_memset(shares, 0, outputs_ * sizeof(T)); }
 
   FC_NOINLINE void stage_means(const Band& band, Index first, Index last) const {
+    if (band.last - band.first < cells(plan_.vertical, plan_.rows)) {  // or these lines are never written
+      for (Index row = band.first - halo_; row < 0; ++row) clear(line(band, row));
+      for (Index row = max(last, band.first - halo_); row < band.last; ++row) clear(line(band, row));
+    }
     const T *down = reinterpret_cast<const T*>(job_.divisors), *across = down + plan_.row_divisors;
     const Index last_divisor = plan_.row_divisors - 1;
     const Index outputs = outputs_, whole = (outputs - 1) / L * L, pitch = pitch_, ahead = plan_.ahead / 4;
@@ -76,22 +81,20 @@ class StripTasks {
     }
   }
 
-  template <bool Copies>
-  FC_NOINLINE void stage_winners(const Band& band, Index first, Index last, T* dx = nullptr,
-                                 Index size = 0) const {
+  FC_NOINLINE void stage_winners(const Band& band, Index first, Index last, T* dx, Index size) const {
     const Window &down = plan_.vertical, &across = plan_.horizontal;
     const Index channels = plan_.channels, most = plan_.windows_per_step,
                 pooled = plan_.output_rows * outputs_;
-    const Loop planes{band.planes, plan_.rows * width_, pooled, Copies ? plane_ : pooled};
+    const Loop planes{band.planes, plan_.rows * width_, pooled};
     const Index row_step = down.stride * width_;
-    Loop steps{0, most * across.stride * channels, most * channels, most * channels};
+    Loop steps{0, most * across.stride * channels, most * channels};
     Search<T> s;
-    s.origin = reinterpret_cast<const T*>(job_.x) + origin(band), s.places = places_;
+    s.origin = reinterpret_cast<const T*>(job_.x) + origin(band);
     s.row_step = down.dilation * width_, s.columns = across.kernel, s.column_step = channels;
     const Index count = band.planes * max<Index>(last - first, 0) * ceil_div(plan_.output_columns, most);
     // Two short rows of windows can share a step, one in each vector.
-    const bool pairs = !Copies && width_ <= L && 2 * outputs_ <= L && most == plan_.output_columns;
-    if (!Copies) s.chores.plan_clearing(dx, size * sizeof(T), count);
+    const bool pairs = width_ <= L && 2 * outputs_ <= L && most == plan_.output_columns;
+    s.chores.plan_clearing(dx, size * sizeof(T), count);
     if (count == 0) return;
     s.chores.plan_fetching(plan_, s.origin, plan_.ahead, count);
     const Chores each_row = s.chores;
@@ -100,7 +103,7 @@ class StripTasks {
       const Inside taps = inside({top, down.dilation, down.kernel}, plan_.rows);
       run = top >= 0 && below >= 0 ? min(below / down.stride + 1, last - row) : 1, s.rows = taps.count();
       const Index together = pairs && run > 1 ? 2 : 1;
-      const Loop rows{run / together, together * row_step, together * outputs_, together * pitch_};
+      const Loop rows{run / together, together * row_step, together * outputs_};
       run = rows.count * together, s.chores.fetches = together * each_row.fetches,
       s.chores.clears = together * each_row.clears;
       for (Index column = 0; column < plan_.output_columns; column += steps.count * most) {
@@ -124,11 +127,10 @@ class StripTasks {
                       dy(band, row) + column * channels, line(band, row) + column * channels,
                       [&](Index x, const T* dy, T* staged) {
                         s.x = x, s.dy = dy, s.staged = staged;
-                        search<Copies ? 3 : 5>(
-                            s.rows <= s.columns ? s.columns : 0, [&](auto side, auto careful) {
-                              return (s.second_inputs ? search_strips<T, 2, Copies, side, careful>
-                                                      : search_strips<T, 1, Copies, side, careful>)(s);
-                            });
+                        search(s.rows <= s.columns ? s.columns : 0, [&](auto side, auto careful) {
+                          return (s.second_inputs ? search_strips<T, 2, side, careful>
+                                                  : search_strips<T, 1, side, careful>)(s);
+                        });
                       });
       }
     }
@@ -140,7 +142,7 @@ class StripTasks {
     const Index end = ((band.planes - 1) * plan_.rows + bottom - top) * width_;
     T* const dx = reinterpret_cast<T*>(job_.dx) + origin(band);
     if (start >= end) return;
-    stage_winners<false>(band, first, last, dx + start, end - start);
+    stage_winners(band, first, last, dx + start, end - start);
     const Index own = min(band.first, last),
                 shared = bottom < plan_.rows ? min(max(band.last - halo_, own), last) : last;
     const Index inner = (band.planes - 1) * plan_.output_rows + shared - own;
@@ -150,10 +152,9 @@ class StripTasks {
     scatter_within(dy(band, shared), line(band, shared), (last - shared) * outputs_, dx, start, end);
   }
 
-  // A Side of 0 leaves the window to run time, and is for means.
+  // A Side of 0 leaves the window to run time.
   template <int Side, int Stride>
   FC_NOINLINE void gather(const Band& band) const {
-    if constexpr (Largest && !Side) __builtin_trap();
     const Window &down = plan_.vertical, &across = plan_.horizontal;
     const Index channels = plan_.channels, width = width_, pixels = L / channels;
     const Index top = input_position(down, band.first);
@@ -177,7 +178,7 @@ class StripTasks {
         const T* staged = shares + plane * plane_ + cell * channels;
         const Index at = plane * plane_size + x;
         if constexpr (Side > 0) {
-          walk<Side, Stride>(strip, staged, dx + at, at, fetch);
+          walk<Side, Stride>(strip, staged, dx + at, fetch);
         } else {
           halo_ + left_ ? walk_any<true>(strip, staged, dx + at, fetch)
                         : walk_any<false>(strip, staged, dx + at, fetch);
@@ -201,32 +202,23 @@ class StripTasks {
 
   // Sums wait in registers until no later window reaches their row.
   template <int Side, int Stride>
-  FC_INLINE void walk(const Strip& strip, const T* staged, T* dx, Index at, Fetcher& fetch) const {
+  FC_INLINE void walk(const Strip& strip, const T* staged, T* dx, Fetcher& fetch) const {
     constexpr int kCovers = ceil_div(Side, Stride);
-    const Index channels = plan_.channels, width = width_, pitch = pitch_, places = places_;
-    const Place row_step = broadcast(int(width));
-    Place row = PixelLanes<T>::numbers() + int(at - (kCovers - 1) * Stride * width);
+    const Index channels = plan_.channels, width = width_, pitch = pitch_;
     Vec<T> sums[Side] = {};
     // Only the window's rows from `first` on lie in the band.
     const auto add_windows = [&](int first) FC_LAMBDA_INLINE {
-      Place rows[Side + 1] = {row};
-      repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE { rows[i + 1] = rows[i] + row_step; });
       Vec<T> column;
       repeat<kCovers>(0, [&](int b) FC_LAMBDA_INLINE {
         const T* cover = staged - b * channels;
-        const bool whole = Largest || (b + 1) * Stride <= Side;
+        const bool whole = (b + 1) * Stride <= Side;
         const Vec<T> share = whole ? strip.spread(load<T>(cover)) : covering(strip, cover, Side - b * Stride);
         column = b ? column + share : share;
-        if (!Largest && b + 1 < kCovers) return;
-        const Place place = Largest ? strip.spread(load<int>(cover + places)) : Place{};
-        repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE {
-          const bool fresh = i >= Side - Stride && (!Largest || b == 0);
-          const Vec<T> old = fresh ? Vec<T>{} : sums[i], added = Largest ? share : column;
-          const Vec<T> more = fresh ? added : old + added;
-          if (i >= first) sums[i] = !Largest ? more : same<T>(place, rows[i]) ? more : old;
-        });
       });
-      row = rows[Stride], staged += pitch;
+      repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE {
+        if (i >= first) sums[i] = i >= Side - Stride ? column : sums[i] + column;
+      });
+      staged += pitch;
     };
     const auto move_up = [&]() FC_LAMBDA_INLINE {
       for (int i = 0; i < Side - Stride; ++i) sums[i] = sums[i + Stride];
@@ -278,10 +270,8 @@ class StripTasks {
   const Index width_, outputs_;  // the elements in a row of x and of dy
   const Index halo_, left_;      // the margins: lines above, and elements before each line
   const Index pitch_, plane_, size_;
-  const Index places_;  // how far after its share each lies; a scatter stages no shares
   T* const memory_;
   Vec<T>* const columns_;  // of one strip: each row of windows, summed along the row
-  void (StripTasks::* const gather_)(const Band&) const;
 };
 
 }  // namespace
