@@ -2,6 +2,7 @@
 // parts of one; the half of the spectrum that symmetry implies is never stored.
 //
 // A spectrum is a list of points, column after column, each column in the order that its inverse reads it.
+// A middle, which is a tile after the inverse of its columns, is [pair of rows][column][row][part].
 #pragma once
 
 #include "kernels/layer/work.hpp"
@@ -13,6 +14,8 @@ namespace {
 template <class T>
 class Fourier {
   using V = Vec<T>;
+  static constexpr Index kPairPoint = 4;                // vectors: both parts of two rows
+  static constexpr Index kMostFetchedBytes = 14 << 10;  // more would crowd a row's transform out of L1
 
  public:
   static constexpr Index kParts = 2, kRowsAtOnce = 2;
@@ -26,7 +29,7 @@ class Fourier {
         across_(plan.radices[1], arena),
         columns_(columns(plan)),
         rows_(round_up(steps[0], 2)),
-        column_size_(odd_lines(2 * (rows_ + 1))),
+        pair_size_(kPairPoint * (columns_ | 1)),
         work_(arena.take<Complex<T>>(max(2 * down_.size, across_.size))),
         pair_(arena.take<V>(2 * across_.size)),
         half_(arena.take<V>(columns_ * odd_lines(2 * (down_.size + 1)))),
@@ -37,16 +40,16 @@ class Fourier {
     for (Index position = 0; position < down_.size; ++position) row_order_[down_.input[position]] = position;
     for (Index i = 0; i < down_.size; ++i) spectrum_order_[i] = row_order_[down_.output[i]];
     // Rows that wrap around are all sent to one spare row.
-    for (Index i = 0; i < down_.size; ++i) row_order_[i] = min<Index>(down_.output[i], rows_);
+    for (Index i = 0; i < down_.size; ++i) row_order_[i] = row_place(min<Index>(down_.output[i], rows_));
     for (Index position = 0; position < across_.size; ++position) {
       const Index u = across_.input[position];
-      mirror_[position] = {std::int32_t((u < columns_ ? u : across_.size - u) * column_size_),
+      mirror_[position] = {std::int32_t((u < columns_ ? u : across_.size - u) * kPairPoint * kVectorBytes),
                            T(u < columns_ ? 1 : -1)};
     }
   }
 
   // Vectors that one tile takes between the column and the row transforms.
-  Index middle_size() const { return columns_ * column_size_; }
+  Index middle_size() const { return (rows_ / 2 + 1) * pair_size_; }
   Index slice_size() const { return middle_size(); }
 
   // forward() doubles, for both operands, and the inverse multiplies by the area.
@@ -130,29 +133,36 @@ class Fourier {
   // Each tile also writes what wraps around, which the next one overwrites.
   void inverse_rows(const V* middle, Index tile_step, Index count, Index y, V* target, Index pitch,
                     Index step) const {
-    for (middle += 2 * y; count > 0; --count, middle += tile_step * middle_size(), target += step) {
+    // Middles are in L2. The last pass has loads to spare, and fetches the rows that come next.
+    const V* const next_pair = middle + (y + 2 < rows_ ? (y / 2 + 1) * pair_size_ : middle_size());
+    for (middle += y / 2 * pair_size_; count > 0; --count, target += step) {
       const auto load = [middle, mirror = mirror_](Index position, auto& x) FC_LAMBDA_INLINE {
         FC_UNROLL
         for (unsigned j = 0; j < sizeof x / sizeof x[0]; ++j) {
-          const V* rows = middle + mirror[position + j].offset;
+          const V* rows =
+              reinterpret_cast<const V*>(reinterpret_cast<const char*>(middle) + mirror[position + j].offset);
           const T sign = mirror[position + j].sign;
           x[j] = {rows[0] - rows[3] * sign, rows[2] + rows[1] * sign};
         }
       };
-      across_.transform_from(load, {target, target + pitch, 1}, across_.output, work_);
+      middle += tile_step * middle_size();
+      const V* upcoming = pair_size_ * kVectorBytes > kMostFetchedBytes ? nullptr
+                          : count > 1                                   ? middle
+                                                                        : next_pair;
+      across_.transform_from(load, {target, target + pitch, 1}, across_.output, work_, upcoming);
     }
   }
 
  private:
   // Where a point of a row's spectrum is stored, and whether as itself (1) or as its conjugate (-1).
   struct Mirror {
-    std::int32_t offset;
+    std::int32_t offset;  // bytes
     T sign;
   };
 
   // One column of the products of one tile, or of two that share each load of the weights.
   struct Products {
-    static constexpr Index kWeightsAhead = 24, kDataAhead = 144;
+    static constexpr Index kWeightsAhead = 24, kDataAhead = 48;
 
     const T* data[2];
     const V* weights;
@@ -172,7 +182,7 @@ class Fourier {
           // A pair leaves loads to spare, and each column is too short for the processor to catch on.
           if constexpr (sizeof...(other) > 0) {
             __builtin_prefetch(w + 2 * j + kWeightsAhead), __builtin_prefetch(w + 2 * j + kWeightsAhead + 1);
-            if (j == 0) __builtin_prefetch(d + kDataAhead, 0, 2), __builtin_prefetch(e + kDataAhead, 0, 2);
+            if (j == 0) __builtin_prefetch(d + kDataAhead), __builtin_prefetch(e + kDataAhead);
           }
           const Complex<T> weight = {in_register(w[2 * j]), in_register(w[2 * j + 1])};
           const auto add = [&](Complex<T>& sum, const T* point) FC_LAMBDA_INLINE {
@@ -185,16 +195,19 @@ class Fourier {
     }
   };
 
+  // From a column's first row to row y, in complex numbers.
+  Index row_place(Index y) const { return y / 2 * (pair_size_ / 2) + y % 2; }
+
   // Where a column's inverse goes.
   FC_INLINE Split<V> column_of(V* middle, Index u) const {
-    V* column = middle + u * column_size_;
+    V* column = middle + u * kPairPoint;
     // A last row with no partner would otherwise be paired with whatever the scratch held.
-    if (rows_ > down_.size) column[2 * down_.size] = column[2 * down_.size + 1] = V{};
+    if (rows_ > down_.size) column[2 * row_place(down_.size)] = column[2 * row_place(down_.size) + 1] = V{};
     return {column, column + 1, 2};
   }
 
   const Fft<T> down_, across_;
-  const Index columns_, rows_, column_size_;
+  const Index columns_, rows_, pair_size_;
   Complex<T>* const work_;
   V *const pair_, *const half_;
   std::int32_t *const spectrum_order_, *const row_order_;

@@ -41,12 +41,13 @@ class Fft {
 
   // load(position, x) fills the array x with points input[position], input[position + 1] and so on.
   // Result output[i] goes to target point order[i]. `work` holds `size` points; source and target may be one.
+  // The last pass fetches as many points from `upcoming` into L1.
   template <class Load>
   FC_INLINE void transform_from(const Load& load, Split<Vec<T>> target, const std::int32_t* order,
-                                Complex<T>* work) const {
+                                Complex<T>* work, const Vec<T>* upcoming = nullptr) const {
     visit_radix(radices_[0],
                 [&](auto radix) FC_LAMBDA_INLINE { first_pass<decltype(radix)::value, 1>(load, work); });
-    finish(target, order, work);
+    finish(target, order, work, upcoming);
   }
 
   // Whether the first pass of two transforms at once fits the registers.
@@ -60,7 +61,7 @@ class Fft {
       constexpr int R = decltype(radix)::value;
       if constexpr (4 * R + 8 <= kRegisters) first_pass<R, 2>(load, work);
     });
-    for (Index i = 0; i < 2; ++i) finish(targets[i], order, work + i * size);
+    for (Index i = 0; i < 2; ++i) finish(targets[i], order, work + i * size, nullptr);
   }
 
   FC_NOINLINE void transform(Split<const Vec<T>> source, Split<Vec<T>> target, const std::int32_t* order,
@@ -129,8 +130,12 @@ class Fft {
 
   template <int R>
   static FC_NOINLINE void last_pass(const Complex<T>* work, Index size, const T* twiddles, Vec<T>* re,
-                                    Vec<T>* im, Index stride, const std::int32_t* order) {
+                                    Vec<T>* im, Index stride, const std::int32_t* order,
+                                    const Vec<T>* upcoming) {
     for (Index first = 0; first < size; first += R) {
+      FC_UNROLL
+      for (int i = 0; i < 2 * R && upcoming; i += 64 / kVectorBytes)
+        __builtin_prefetch(upcoming + 2 * first + i);
       Complex<T> x[R];
       twiddled_butterfly(work + first, 1, twiddles && first ? twiddles + 2 * first : nullptr, x);
       FC_UNROLL
@@ -141,7 +146,8 @@ class Fft {
     }
   }
 
-  FC_INLINE void finish(Split<Vec<T>> target, const std::int32_t* order, Complex<T>* work) const {
+  FC_INLINE void finish(Split<Vec<T>> target, const std::int32_t* order, Complex<T>* work,
+                        const Vec<T>* upcoming) const {
     const auto twiddles = [&](int pass) { return coprime_ ? nullptr : twiddles_ + 2 * size * (pass - 1); };
     Index blocks = radices_[0];
     for (int pass = 1; pass < passes_ - 1; blocks *= radices_[pass++]) {
@@ -152,7 +158,7 @@ class Fft {
     }
     visit_radix(radices_[passes_ - 1], [&](auto radix) FC_LAMBDA_INLINE {
       last_pass<decltype(radix)::value>(work, size, twiddles(passes_ - 1), target.re, target.im,
-                                        target.stride, order);
+                                        target.stride, order, upcoming);
     });
   }
 
