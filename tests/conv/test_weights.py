@@ -29,7 +29,7 @@ FILTERS = {
 
 
 @pytest.mark.parametrize("kind", FILTERS)
-@pytest.mark.parametrize("shape", [(1, 96, 40, 44), (1, 32, 14, 18, 18)])
+@pytest.mark.parametrize("shape", [(1, 96, 40, 44), (1, 32, 14, 18, 18), (16, 96, 8, 8), (4, 32, 8, 8, 7)])
 def test_identical_channels_of_full_amplitude_meet_the_contract(kind, shape):
     rng = np.random.default_rng(0)
     x = np.ones(shape) * rng.choice([-1, 1], shape[2:]) * rng.uniform(0.9, 1, shape[2:])

@@ -1,4 +1,4 @@
-"""Winograd's short cuts for 3x3 filters: streaming them, and reading and writing pixels in place."""
+"""Winograd's short cuts for 3x3 filters: streaming them, pixels in place, and short tiles at the edges."""
 
 from dataclasses import replace
 
@@ -69,6 +69,26 @@ def test_square_tiles_between_views_with_channels_last(isa, name, seed):
     np.testing.assert_allclose(result, reference.layer(x, weight, bias, **options), rtol=0, atol=allowed)
 
 
+@pytest.mark.parametrize(
+    "sizes", [(5, 6), (6, 7), (7, 5), (1, 2), (5, 6, 7), (6, 7, 5), (7, 5, 10), (2, 1, 8)]
+)
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("kind", [None, uneven.stars, uneven.not_finite])
+def test_tiles_cut_short_by_the_edges(small_cache, sizes, streamed, kind):
+    rng, axes = np.random.default_rng(sizes), len(sizes)
+    shape, dtype = (3, 80, *sizes), "fd"[sum(sizes) % 2]
+    x = (kind(rng, shape, axes) if kind else rng.standard_normal(shape)).astype(dtype)
+    weight = (rng.uniform(1, 1.1, (37, 80, *[3] * axes)) * rng.choice([-1, 1], (37, 80, *[3] * axes))).astype(
+        dtype
+    )
+
+    def is_largest(candidate):
+        return candidate.build.args[1].tile == (6,) * axes and streams(candidate) == streamed
+
+    result = plans.run_any_plan(x, weight, None, rng, accept=is_largest, algorithm="winograd", padding=1)
+    reference.assert_local(result, x, weight, None, padding=1)
+
+
 @pytest.mark.parametrize("scale", [1, 1e-30])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_deep_bank_on_a_small_map_keeps_only_its_taps(isa, scale, groups):
@@ -82,7 +102,7 @@ def test_a_deep_bank_on_a_small_map_keeps_only_its_taps(isa, scale, groups):
     np.testing.assert_array_equal(bank(x, workers=3), result)
 
 
-@pytest.mark.parametrize("name", ["several batches", "volume"])
+@pytest.mark.parametrize("name", ["several batches", "volume", "few tiles"])
 @pytest.mark.parametrize("kind", [uneven.stars, uneven.black_border, uneven.not_finite])
 def test_threads_and_strides_change_no_bit(isa, monkeypatch, name, kind):
     """They decide which tiles are stored straight from the transform."""

@@ -146,6 +146,14 @@ class _Tiled:
             "strip": self.blocks * self.strips * ceil_div(down.step, 2),
         }
 
+    def needed_share(self) -> float:
+        """The last 6x6 Winograd tile along an axis goes without a point for each output that it lacks."""
+        squares = [own.transform.size == 6 and own.step == 4 for own in self.schedule.tilings]
+        if self.fourier or not all(squares) or self.planes % self.job.lanes:
+            return 1.0
+        axes = [own for own in (self.schedule.deep, self.down, self.across) if own and own.step == 4]
+        return math.prod([1 - (-own.cut.last_extent % 4) / (6 * own.tiles) for own in axes])
+
     def products(self) -> Counts:
         rows = 2 * self.tiles if self.fourier else self.tiles
         if self.schedule.fused_product:
@@ -159,7 +167,7 @@ class _Tiled:
             * self.schedule.stream_filters
             * (1.5 if self.depth > 1 else 1),
             "streamed_sum": self.results * (self.planes // 64) * self.schedule.stream_filters,
-            "matrix_multiply": (rows if self.fourier else rows + self.batches / 2) * self.spectra,
+            "matrix_multiply": rows * self.spectra * self.needed_share(),
             "matrix_narrow": rows * self.spectra * (self.schedule.columns == 1),
             "matrix_result": self.results,
             "matrix_call": self.batches * self.depth * self.height * self.columns * self.panels,

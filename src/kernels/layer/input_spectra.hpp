@@ -43,12 +43,13 @@ class InputSpectra {
   };
 
   InputSpectra(const LayerPlan& plan, const SpectraLayout<T>& layout, Sizes sizes, const Transform& transform,
-               Planes<T>& planes, StripGuard<T>& guard, Arena& arena)
+               const ShortTiles<T>& short_tiles, Planes<T>& planes, StripGuard<T>& guard, Arena& arena)
       : offsets(arena.take<Index>(layout.planes)),
         plan_(plan),
         layout_(layout),
         sizes_(sizes),
         transform_(transform),
+        short_tiles_(short_tiles),
         planes_(planes),
         guard_(guard),
         spectrum_(arena.take<V>(plan.fused_product ? kParts * sizes.points : 0)),
@@ -121,16 +122,17 @@ class InputSpectra {
                 next = layout_.tile_step / L;
     SampleLines slices[kSquareInputs];
     const Index width = planes_.view(first, lanes, slices), tiles = tiles_in(width);
-    if (depth == 1) return forward_squares<true>(slices[0], tiles, {spectra, point_step, next}, screen);
+    const EdgeOutputs edge = short_tiles_.edge(strips_[first / layout_.planes]);
+    if (depth == 1) return forward_squares<true>(slices[0], tiles, edge, {spectra, point_step, next}, screen);
     for (Index y = 0; y < kSquareInputs; ++y) {
       SampleLines row = slices[0];
       for (Index z = 0; z < depth; ++z) row.starts[z] = slices[z].starts[y];
-      (depth == 4 ? forward_slices<4, T> : forward_slices<6, T>)(row, width,
+      (depth == 4 ? forward_slices<4, T> : forward_slices<6, T>)(row, width, edge.deep,
                                                                  planes_.buffer + y * planes_.pitch,
                                                                  kSquareInputs * planes_.pitch, screen);
     }
     for (Index z = 0; z < depth; ++z, spectra += layout_.part_step)
-      forward_squares<false>(planes_.buffered(z, width), tiles, {spectra, point_step, next}, screen);
+      forward_squares<false>(planes_.buffered(z, width), tiles, edge, {spectra, point_step, next}, screen);
   }
 
   // Calls visit(lane, its strip's verdict) for the planes from `first` on.
@@ -161,6 +163,7 @@ class InputSpectra {
   const SpectraLayout<T>& layout_;
   const Sizes sizes_;
   const Transform& transform_;
+  const ShortTiles<T>& short_tiles_;
   Planes<T>& planes_;
   StripGuard<T>& guard_;
   V* const spectrum_;

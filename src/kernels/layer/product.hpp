@@ -11,7 +11,7 @@ namespace {
 // For complex numbers, rows and columns are pairs of parts, and the data is conjugated.
 template <class T>
 struct Product {
-  const T* const* sites;  // an even number of them
+  const T* const* sites;  // an even number of them, unless they are of real scalars
   Index rows;
   const Index* offsets;
   Index depth;
@@ -27,13 +27,14 @@ struct Product {
   // default, the next weights.
   Prefetch upcoming = {};
   Index lines = 0;
-  bool add = false;  // to what `out` holds
+  bool add = false;               // to what `out` holds
+  const Index* places = nullptr;  // each row's own in `out`, if some are left out
 };
 
 template <Operand Data, bool IsComplex, int Rows, int Columns, class T>
 FC_INLINE void multiply_tile(const T* const* sites, Index shift, const Index* offsets, Index depth,
-                             const Vec<T>* weights, Vec<T>* out, Index row_step, Index column_step, bool add,
-                             Prefetch prefetch) {
+                             const Vec<T>* weights, Vec<T>* out, const Index* places, Index row_step,
+                             Index column_step, bool add, Prefetch prefetch) {
   const T* data[Rows];
   FC_UNROLL
   for (int r = 0; r < Rows; ++r) data[r] = sites[r] + shift;
@@ -63,6 +64,7 @@ FC_INLINE void multiply_tile(const T* const* sites, Index shift, const Index* of
     Vec<T>* row = out;
     FC_UNROLL
     for (int r = 0; r < Rows; r += kParts, row += row_step) {
+      if (!IsComplex && places) row = out + places[r] * row_step;
       FC_UNROLL
       for (int c = 0; c < Columns; c += kParts) {
         Vec<T>* target = row + c / kParts * column_step;
@@ -99,15 +101,21 @@ FC_NOINLINE void multiply_bundle(const Product<T>& p, Index first, Index last, V
       const auto tile = [&](auto rows) FC_LAMBDA_INLINE {
         multiply_tile<Data, IsComplex, decltype(rows)::value, Columns>(
             p.sites + row, p.shift + point * p.site_point_step, p.offsets + k, depth, weights,
-            out + (row >> IsComplex) * p.row_step, p.row_step, p.column_step, k > first || p.add, prefetch);
+            p.places ? out : out + (row >> IsComplex) * p.row_step, p.places ? p.places + row : nullptr,
+            p.row_step, p.column_step, k > first || p.add, prefetch);
         row += rows;
         prefetch.line += p.lines ? 64 * (lines > 1) : depth * prefetch.stride;
         if (--lines == 0) prefetch.stride = 0;
       };
-      // Eight rows left over are better as two fours than as six and two.
-      while (p.rows - row >= kRows && p.rows - row != kRows + 2) tile(std::integral_constant<int, kRows>{});
-      while (p.rows - row >= 4) tile(std::integral_constant<int, 4>{});
-      if (row < p.rows) tile(std::integral_constant<int, 2>{});
+      // Eight rows left over are better as two fours than as six and two. An odd row joins two others.
+      const Index even = p.rows % 2 ? max<Index>(p.rows - 3, 0) : p.rows;
+      while (even - row >= kRows && even - row != kRows + 2) tile(std::integral_constant<int, kRows>{});
+      while (even - row >= 4) tile(std::integral_constant<int, 4>{});
+      if (row < even) tile(std::integral_constant<int, 2>{});
+      if constexpr (!IsComplex && Data == Operand::scalar) {
+        if (row + 3 == p.rows) tile(std::integral_constant<int, 3>{});
+        if (row < p.rows) tile(std::integral_constant<int, 1>{});
+      }
     }
   }
 }

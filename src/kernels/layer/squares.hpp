@@ -2,17 +2,15 @@
 // and stores to the result then hide behind the arithmetic, and nothing between them leaves L1.
 #pragma once
 
-#include "kernels/layer/planes.hpp"
-#include "kernels/layer/winograd_points.hpp"
+#include "kernels/layer/short_tiles.hpp"
 
 namespace fastconv {
 namespace {
 
-constexpr int kSquareInputs = 6, kSquareOutputs = 4;
-
 // Sample x of the first N lines, transformed across them. The last few lines fetch ahead.
 template <bool Screened, int Fetched, int N, class T>
-FC_INLINE void transform_samples(const SampleLines& lines, Index x, Vec<T> (&d)[N], Screen<T>& screen) {
+FC_INLINE void transform_samples(const SampleLines& lines, Index x, Index outputs, Vec<T> (&d)[N],
+                                 Screen<T>& screen) {
   const bool inside = x >= lines.first && x < lines.last;
   const Index offset = (x - lines.first) * lines.stride,
               ahead = lines.ahead + (x - lines.first) * lines.ahead_stride;
@@ -25,17 +23,18 @@ FC_INLINE void transform_samples(const SampleLines& lines, Index x, Vec<T> (&d)[
   }
   FC_UNROLL
   for (int j = 0; Screened && j < N; j += 2) screen.add(d[j], d[j + 1]);
+  if constexpr (N == kSquareInputs) shorten(d, outputs);
   winograd_input(d);
 }
 
 // The pass through the depth, for one row of a strip.
 template <int N, class T>
-FC_NOINLINE void forward_slices(SampleLines slices, Index width, Vec<T>* row, Index slice_step,
+FC_NOINLINE void forward_slices(SampleLines slices, Index width, Index outputs, Vec<T>* row, Index slice_step,
                                 Screen<T>& seen) {
   Screen<T> screen = seen;
   for (Index x = 0; x < width; ++x) {
     Vec<T> d[N];
-    transform_samples<true, N>(slices, x, d, screen);
+    transform_samples<true, N>(slices, x, outputs, d, screen);
     FC_UNROLL
     for (int z = 0; z < N; ++z) row[z * slice_step + x] = d[z];
   }
@@ -44,23 +43,27 @@ FC_NOINLINE void forward_slices(SampleLines slices, Index width, Vec<T>* row, In
 
 // The elements of each spectrum are its points, [column][row].
 template <bool Screened, class T>
-FC_NOINLINE void forward_squares(SampleLines rows, Index tiles, Lines<Vec<T>> spectra, Screen<T>& seen) {
+FC_NOINLINE void forward_squares(SampleLines rows, Index tiles, EdgeOutputs edge, Lines<Vec<T>> spectra,
+                                 Screen<T>& seen) {
   constexpr int N = kSquareInputs, M = kSquareOutputs;
   Screen<T> screen = seen;
   Vec<T> columns[N][N];
   FC_UNROLL
-  for (int x = 0; x < N - M; ++x) transform_samples<Screened, M>(rows, x, columns[M + x], screen);
+  for (int x = 0; x < N - M; ++x) transform_samples<Screened, M>(rows, x, edge.down, columns[M + x], screen);
   for (Index tile = 0; tile < tiles; ++tile, spectra.data += spectra.next) {
     FC_UNROLL
     for (int i = 0; i < (N - M) * N; ++i) columns[i / N][i % N] = columns[M + i / N][i % N];
     FC_UNROLL
-    for (int x = N - M; x < N; ++x) transform_samples<Screened, M>(rows, tile * M + x, columns[x], screen);
+    for (int x = N - M; x < N; ++x)
+      transform_samples<Screened, M>(rows, tile * M + x, edge.down, columns[x], screen);
+    const Index outputs = tile + 1 < tiles ? M : edge.across;
     Vec<T>* row = spectra.data;
     FC_UNROLL
     for (int y = 0; y < N; ++y, row = advance(row, spectra.step)) {
       Vec<T> d[N], *point = row;
       FC_UNROLL
       for (int x = 0; x < N; ++x) d[x] = columns[x][y];
+      shorten(d, outputs);
       winograd_input(d);
       FC_UNROLL
       for (int u = 0; u < N; ++u, point = advance(point, N * spectra.step)) *point = d[u];

@@ -3,8 +3,7 @@
 // make.
 #pragma once
 
-#include "kernels/layer/product.hpp"
-#include "kernels/layer/winograd_points.hpp"
+#include "kernels/layer/short_tiles.hpp"
 
 namespace fastconv {
 namespace {
@@ -130,7 +129,7 @@ class StreamedFilters {
   }
 
   // `whole` is the product at all of a tile's points, but has the taps for its weights.
-  void multiply_all(const Product<T>& whole, const V* factors) const {
+  void multiply_all(const Product<T>& whole, const V* factors, const ShortTiles<T>& short_tiles) const {
     if constexpr (kRegisters >= 32) {
       if (plan_.batch <= kFewTiles && plan_.columns == 1 && area_ == 36 && plan_.tile_depth == 1 && !factors)
         return multiply_few(whole);
@@ -151,7 +150,7 @@ class StreamedFilters {
         part.shift = z * whole.site_point_step, part.out = whole.out + z * whole.out_point_step;
         part.upcoming = {reinterpret_cast<const char*>(taps + part.depth * channel_step) + z * bytes,
                          ceil_div(bytes, area_ * part.depth * register_tiles)};
-        multiply<Operand::scalar, false>(part);
+        short_tiles.multiply_needed(part, z, depth);
       }
     }
   }

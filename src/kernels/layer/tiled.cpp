@@ -30,6 +30,7 @@ class TiledStage {
         row_pitch_(odd_lines(strip_inputs_)),
         guard_(call, guarded_tiles(), most_strips_, arena),
         streamed_(plan_, arena),
+        short_tiles_(plan_, transform_.squares, arena),
         own_spectra_(arena.take<V>(plan_.keep_spectra ? 0 : spectra_size(plan_))),
         products_(arena.take<V>(plan_.fused_product || in_middles_ ? 0 : products_size())),
         spill_(arena.take<V>(planes_.count > kChunk * kChunksInBundle ? products_size() : 0)),
@@ -37,8 +38,8 @@ class TiledStage {
         rows_(arena.take<V>(most_sums())),
         sites_(arena.take<const T*>(most_tiles_ * kParts)),
         // Last, so that ordinary data never touches the pages of the later passes.
-        inputs_(plan_, layout_, {points_, steps_[1], 1 + guarded_tiles().later_passes}, transform_, planes_,
-                guard_, arena),
+        inputs_(plan_, layout_, {points_, steps_[1], 1 + guarded_tiles().later_passes}, transform_,
+                short_tiles_, planes_, guard_, arena),
         later_middles_(
             arena.take<V>(middles_size(in_middles_ ? round_up(plan_.strip, kFewTiles) : plan_.strip))) {}
 
@@ -121,6 +122,7 @@ class TiledStage {
       site = inputs_.list_sites(*strip, strip->tiles, 0, site);
       stores &= guard_.verdict(*strip).plain;
     }
+    short_tiles_.select(strips, count);
     if (site > sites_) multiply_and_invert_columns(site - sites_, middles_);
     if (!stores) return Computed::sums;
     const V* middles = middles_;
@@ -206,6 +208,7 @@ class TiledStage {
 
   FC_NOINLINE void run_remedies(const Strip& strip) {
     const Remedies& remedies = guard_.verdict(strip).remedies;
+    short_tiles_.select(nullptr, 0);  // later passes transform whole tiles
     for (Index pass = 1; pass <= remedies.later_passes; ++pass) {
       multiply_and_invert_columns(inputs_.list_sites(strip, tiles(strip), pass, sites_) - sites_,
                                   later_middles_);
@@ -228,9 +231,13 @@ class TiledStage {
   // With very large tiles, a single task can take seconds.
   bool interrupted() const { return points_ > 4096 && abandoned(); }
 
+  void multiply_from(Index first_point, const Product<T>& product) const {
+    if constexpr (kParts == 1) short_tiles_.multiply_needed(product, first_point, 1);
+    if constexpr (kParts == 2) multiply<Operand::scalar, true>(product);
+  }
+
   void multiply_as_matrices(Index tiles, V* middles) {
-    const Index height = column_points(plan_), width = columns_ * kParts, rows = round_up(tiles * kParts, 2);
-    if (rows > tiles * kParts) sites_[rows - 1] = sites_[0];
+    const Index height = column_points(plan_), width = columns_ * kParts, rows = tiles * kParts;
     const Index site_step = kParts * layout_.part_step * L,
                 weight_step = odd_lines(planes_.count * plan_.columns * kParts);
     Product<T> product{.sites = sites_,
@@ -259,12 +266,12 @@ class TiledStage {
       for (Index column = 0; column < columns_; ++column)
         factors[column] = 1 / traits_[column].root / traits_[column].root;
       product.weights = packed_;
-      streamed_.multiply_all(product, has_scales_ ? factors : nullptr);
+      streamed_.multiply_all(product, has_scales_ ? factors : nullptr, short_tiles_);
     } else if (in_middles_) {
-      multiply<Operand::scalar, kParts == 2>(product);
+      multiply_from(0, product);
     }
     for (Index u = 0; !in_middles_ && u < Transform::columns(plan_) && !interrupted(); ++u) {
-      if (!streams) multiply<Operand::scalar, kParts == 2>(product);
+      if (!streams) multiply_from(u * height, product);
       transform_.inverse_columns(products_ + (streams ? u * height * product_step_ : 0), product_step_,
                                  tiles * columns_, u, middles);
       product.weights += height * weight_step;
@@ -284,6 +291,7 @@ class TiledStage {
   const Index product_step_, row_pitch_;
   StripGuard<T> guard_;
   const StreamedFilters<T> streamed_;
+  ShortTiles<T> short_tiles_;
   V *const own_spectra_, *const products_, *const spill_, *const middles_, *const rows_;
   const T** const sites_;
   InputSpectra<T, Transform> inputs_;

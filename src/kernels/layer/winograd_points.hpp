@@ -28,6 +28,25 @@ FC_INLINE void winograd_input(V (&d)[N]) {
   }
 }
 
+// The commonest tile, for three taps.
+constexpr int kSquareInputs = 6, kSquareOutputs = 4;
+
+// If only its first few outputs are wanted, they need just two points more than their number. This replaces
+// the inputs that they do not read by those that make the outer points zero. Infinity serves only the last
+// output.
+template <class V>
+FC_INLINE void shorten(V (&d)[kSquareInputs], Index outputs) {
+  constexpr Element<V> aa = kInner * kInner, b = kOuter;
+  if (outputs <= 2) {
+    const V odd = in_register(d[1] * aa);
+    if (outputs == 1) d[3] = odd;
+    d[4] = in_register(d[2] * aa) + (d[3] - odd) * b;
+  }
+  // Or the compiler moves later products into both branches, where they cannot be fused with their sums.
+  FC_UNROLL
+  for (V& value : d) value = computed_here(value);
+}
+
 // What a filter's value at each of the six points is multiplied by.
 constexpr double kInnerFactor = 0.5 / (kInner * kInner * (kInner * kInner - kOuter * kOuter)),
                  kOuterFactor = 0.5 / (kOuter * kOuter * (kOuter * kOuter - kInner * kInner));
