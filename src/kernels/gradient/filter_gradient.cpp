@@ -14,6 +14,7 @@ template <class T>
 struct Product {
   const T* x;
   const Index *tap_offsets, *pixel_offsets, *later_offsets;  // the last is null unless x is read in place
+  const Index* order;                                        // which tap each of the offsets is for
   Index taps, depth;
   const T* dy;              // [depth][columns] vectors
   Vec<T>*sums, *bias_sums;  // [column][tap] and [column]; no bias sums if another task has them
@@ -24,8 +25,8 @@ FC_NOINLINE void multiply(const Product<T>& product) {
   multiply_taps<Data, Columns>(
       product.x, [offsets = product.tap_offsets](Index tap) { return offsets[tap]; }, 0, product.taps,
       product.pixel_offsets, product.depth, product.dy,
-      [sums = product.sums, taps = product.taps](Index tap, int column, Vec<T> sum)
-          FC_LAMBDA_INLINE { sums[column * taps + tap] += sum; },
+      [sums = product.sums, taps = product.taps, order = product.order](Index tap, int column, Vec<T> sum)
+          FC_LAMBDA_INLINE { sums[column * taps + order[tap]] += sum; },
       product.later_offsets);
   if (!product.bias_sums) return;
   Vec<T> totals[Columns] = {};
@@ -76,7 +77,7 @@ class FilterGradientTasks {
 
  private:
   struct Buffers {
-    Index *tap_offsets, *pixel_offsets, *later_offsets;
+    Index *tap_offsets, *order, *pixel_offsets, *later_offsets;
     T *patch, *dy;
     Vec<T>* sums;
   };
@@ -84,6 +85,7 @@ class FilterGradientTasks {
   Buffers carve(Arena& arena) const {
     const Index depth = plan_.panel.images * plan_.panel.rows * ceil_div(plan_.panel.columns, pixel_lanes_);
     return {arena.take<Index>(plan_.taps_per_task),
+            arena.take<Index>(plan_.taps_per_task),
             arena.take<Index>(depth),
             arena.take<Index>(depth),
             arena.take<T>(patch_.elements()),
@@ -100,7 +102,7 @@ class FilterGradientTasks {
     const Index group = next_digit(plan_.groups), slice = task;
     const Index taps = min(plan_.taps_per_task, taps_ - tap);
     const Index channel = tap / area_, channels = (tap + taps - 1) / area_ + 1 - channel;
-    if (std::exchange(worker.holds, tap) != tap) list_taps(tap, taps, buffers.tap_offsets);
+    if (std::exchange(worker.holds, tap) != tap) list_taps(tap, taps, buffers);
 
     const auto for_each_tile = [&](auto visit) {
       for (Index i = 0, at = filter; i < plan_.tiles_per_task && at < filters_; ++i, at += tile_filters_) {
@@ -127,6 +129,7 @@ class FilterGradientTasks {
                                  buffers.tap_offsets,
                                  buffers.pixel_offsets,
                                  std::exchange(later, nullptr),
+                                 buffers.order,
                                  taps,
                                  depth,
                                  buffers.dy,
@@ -153,12 +156,17 @@ class FilterGradientTasks {
 
   Index dy_step(int axis) const { return job_.dy.strides[axis] / Index(sizeof(T)); }
 
-  void list_taps(Index first, Index count, Index* offsets) const {
-    const Index width = plan_.horizontal.kernel;
-    for (Index i = 0, tap = first % area_; i < count; ++i, ++tap) {
-      offsets[i] =
-          i < area_ ? tap / area_ * patch_.steps.channel + patch_.tap_offset(tap % area_ / width, tap % width)
-                    : offsets[i - area_] + patch_.steps.channel;
+  // Where channels lie side by side they go first, so that a register tile reads one cache line of each
+  // pixel.
+  void list_taps(Index first, Index count, const Buffers& buffers) const {
+    const Index width = plan_.horizontal.kernel, step = patch_.steps.channel;
+    for (Index start = 0, listed = 0; start < min(area_, count); ++start) {
+      const Index tap = first % area_ + start;
+      Index offset = tap / area_ * step + patch_.tap_offset(tap % area_ / width, tap % width);
+      for (Index i = start; i < count; i += area_, offset += step) {
+        const Index place = step == 1 ? listed++ : i;
+        buffers.tap_offsets[place] = offset, buffers.order[place] = i;
+      }
     }
   }
 
