@@ -215,9 +215,10 @@ class InputMethod(enum.IntEnum):
     by_images = 0
     by_rows = 1
     by_phases = 2
+    by_channels = 3
 
 def input_gradient(
-    dy: object, weight: object, dx: object, packed: object, *, isa: Isa, **plan: object
+    dy: object, weight: object, dx: object, packed: object, bias: object, *, isa: Isa, **plan: object
 ) -> None: ...
 def swap_channels(weight: object, swapped: object, *, isa: Isa, groups: int, threads: int) -> None: ...
 def merge_phases(phases: object, out: object, *, isa: Isa, threads: int) -> None: ...

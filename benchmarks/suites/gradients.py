@@ -1,4 +1,4 @@
-"""Gradients of layers and of pooling, beside torch in the better of its layouts."""
+"""Gradients of layers and of pooling, and transposed layers, beside torch in the better of its layouts."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -22,6 +22,17 @@ MOBILE = [
     Layer((8, 192, 28, 28), 192, 7, padding=3, groups=192),
     Layer((8, 256, 56, 56), 512, 1, stride=2),
     Layer((8, 64, 56, 56), 128, 3, stride=2, padding=1),
+]
+DECODERS = [  # the convolutions whose transposes they are
+    Layer((1, 256, 8, 8), 512, 4, stride=2, padding=1),
+    Layer((16, 256, 8, 8), 512, 4, stride=2, padding=1),
+    Layer((1, 128, 32, 32), 256, 4, stride=2, padding=1),
+    Layer((8, 64, 64, 64), 128, 4, stride=2, padding=1),
+    Layer((8, 3, 64, 64), 64, 4, stride=2, padding=1),
+    Layer((1, 512, 28, 28), 1024, 2, stride=2),
+    Layer((1, 128, 112, 112), 256, 2, stride=2),
+    Layer((1, 512, 15, 15), 512, 3, stride=2, padding=1),
+    Layer((1, 512, 7, 7), 512, 3, padding=1),
 ]
 POOLS = [  # input, window, stride, padding
     ((64, 6, 28, 28), 2, 2, 0),
@@ -90,9 +101,17 @@ def in_both_layouts(setup: Callable[[bool], Call]) -> list[tuple[str, partial[Ca
     return [("torch", partial(setup, last)) for last in (True, False)]
 
 
-def layer_trial(layer: Layer, threads: int) -> Trial:
+def gradient_data(layer: Layer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     x, weight, _ = layer.data()
-    dy = np.random.default_rng(1).random((len(x), layer.filters, *layer.maps), x.dtype.type) - 0.45
+    return (
+        np.random.default_rng(1).random((len(x), layer.filters, *layer.maps), x.dtype.type) - 0.45,
+        x,
+        weight,
+    )
+
+
+def layer_trial(layer: Layer, threads: int) -> Trial:
+    dy, x, weight = gradient_data(layer)
 
     def last() -> Call:
         arrays = channels_last(dy), channels_last(x), weight
@@ -124,6 +143,31 @@ def well_known(seed: int) -> Iterator[Case]:
 def depthwise_and_strided(seed: int) -> Iterator[Case]:
     for layer in MOBILE + depthwise_and_strided_layers(seed):
         yield Case(str(layer), partial(layer_trial, layer), target=1, flops=2 * layer.flops)
+
+
+def transposed_trial(layer: Layer, threads: int) -> Trial:
+    """Called as a function, so that nobody prepares the filters."""
+    dy, x, weight = gradient_data(layer)
+    extra = (x.shape[2] + 2 * layer.padding - layer.kernel) % layer.stride
+    options = None, layer.stride, layer.padding, extra, layer.groups
+
+    def peer(last: bool) -> Call:
+        import torch
+
+        arrays = tensors(last, dy, weight)
+        return lambda: torch.conv_transpose2d(*arrays, *options).numpy()
+
+    def last() -> Call:
+        images = channels_last(dy)
+        return lambda: fc.conv_transpose2d(images, weight, *options, layout="NHWC").transpose(0, 3, 1, 2)
+
+    ways = {"NCHW": Way(ready(fc.conv_transpose2d, dy, weight, *options)), "NHWC": Way(last)}
+    return Trial(ways, in_both_layouts(peer), layer_errors(layer, dy, x, weight)[0])
+
+
+def transposed(seed: int) -> Iterator[Case]:
+    for layer in DECODERS + [layer for layer in depthwise_and_strided_layers(seed) if layer.groups == 1]:
+        yield Case(f"Transpose of {layer}", partial(transposed_trial, layer), target=1, flops=layer.flops)
 
 
 def pool_gradient(kind: str, dy: np.ndarray, x: np.ndarray, size: int, stride: int, pad: int) -> np.ndarray:
@@ -201,6 +245,7 @@ SUITES = [
     Suite(
         "gradients-mobile", "Gradients of depthwise and strided layers", depthwise_and_strided, mean_target=2
     ),
+    Suite("transposed", "Transposed convolutions, called as functions", transposed, effort=0.5),
     Suite("unpooling", "Gradients of pooling", pool_cases, mean_target=2, effort=0.5),
     Suite(
         "unpooling-indices",

@@ -16,12 +16,14 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         int threads
 
     cpdef enum class InputMethod:
-        by_images, by_rows, by_phases
+        by_images, by_rows, by_phases, by_channels
 
     cdef struct InputGradient:
         Window vertical, horizontal
         Index groups, task_size, channel_parts
-        Array dy, weight, dx, packed
+        Array dy, weight, dx, packed, bias
+        Activation activation
+        double activation_parameter
         bint channels_last
         int threads
 
@@ -82,13 +84,14 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
     Status depthwise_gradients(Isa isa, const ChannelGradient& job)
     Status depthwise_gradients_3x3(Isa isa, const ChannelGradient& job)
     Status input_gradient_by_images(Isa isa, const InputGradient& job)
+    Status input_gradient_by_channels(Isa isa, const InputGradient& job)
     Status input_gradient_by_rows(Isa isa, const InputGradient& job)
     Status input_gradient_by_phases(Isa isa, const InputGradient& job)
     Status c_filter_gradient "fastconv::filter_gradient" (Isa isa, const FilterGradient& job)
 
 
-def input_gradient(dy, weight, dx, packed, *, Isa isa, windows, Index groups, InputMethod method, bint channels_last,
-                   Index task_size, Index channel_parts, int threads):
+def input_gradient(dy, weight, dx, packed, bias, *, Isa isa, windows, Index groups, InputMethod method, bint channels_last,
+                   Index task_size, Index channel_parts, int activation, double activation_parameter, int threads):
     cdef InputGradient job
     cdef Status status
     job.vertical, job.horizontal = window_of(windows[0]), window_of(windows[1])
@@ -97,10 +100,13 @@ def input_gradient(dy, weight, dx, packed, *, Isa isa, windows, Index groups, In
     view(weight, &job.weight)
     view(dx, &job.dx, True)
     view(packed, &job.packed, True)
-    job.channel_parts = channel_parts
+    view(bias, &job.bias)
+    job.channel_parts, job.activation, job.activation_parameter = channel_parts, <Activation>activation, activation_parameter
     with nogil:
         if method == InputMethod.by_phases:
             status = input_gradient_by_phases(isa, job)
+        elif method == InputMethod.by_channels:
+            status = input_gradient_by_channels(isa, job)
         elif method == InputMethod.by_rows:
             status = input_gradient_by_rows(isa, job)
         else:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import fastconv as fc
 from fastconv._conv.backward import scatter
+from fastconv._conv.backward.scatter_costs import Method, Scatter
 
 
 def problem(x_shape, weight_shape, dtype=np.float64, **options):
@@ -31,11 +32,11 @@ def backward(dy, x, weight, last, **options):
     return None if dx is None else np.moveaxis(dx, 3, 1), *others
 
 
-@pytest.fixture(params=[None, *scatter.Method], ids=lambda method: getattr(method, "name", "forward"))
+@pytest.fixture(params=[None, *Method], ids=lambda method: getattr(method, "name", "forward"))
 def route(request, monkeypatch):
     """Each way to the input gradient, whatever it costs. Tasks are small, so that there are several."""
-    plan = None if request.param is None else scatter._Scatter(0, request.param, 3, 2, 2)
-    monkeypatch.setattr(scatter, "_plan_scatter", lambda *problem: plan)
+    plan = None if request.param is None else Scatter(0, request.param, 3, 2, 2)
+    monkeypatch.setattr(scatter, "plan_scatter", lambda *problem: plan)
 
 
 @st.composite
@@ -98,6 +99,34 @@ def test_stride_two_over_many_channels(isa, route, kernel, padding, last):
     for width in 37, 38:
         arrays = problem((2, 21, 8, width), (140, 21, kernel, kernel), np.float32, **options)
         assert_close(backward(*arrays, last, **options), reference.backward(*arrays, **options))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("rows", [1, 4, 11, 25])  # in a task: part of an image, one, and two
+@pytest.mark.parametrize(("width", "kernel", "stride"), [(9, 1, 2), (8, 4, 2), (7, 2, 3), (1, 5, 2)])
+def test_weights_read_as_they_lie_take_a_bias_and_an_activation(
+    isa, monkeypatch, width, kernel, stride, rows, last
+):
+    plan = Scatter(0, Method.by_channels, rows, 2, 2)
+    monkeypatch.setattr(scatter, "plan_scatter", lambda *problem: plan)
+    options, bias = {"stride": (stride, stride), "groups": 2}, np.linspace(-9, 9, 74, dtype="f")
+    dy, x, weight = problem((3, 74, 11, width), (280, 37, kernel, min(kernel, width)), "f", **options)
+    sums = reference.backward(dy, x, weight, **options)[0] + bias[:, None, None]
+    extra = tuple((size - taps) % stride for size, taps in zip(x.shape[2:], weight.shape[2:], strict=True))
+    transpose = fc.conv_transpose2d
+    if width == 1:
+        dy, weight, sums, extra, transpose = (
+            dy[..., 0],
+            weight[..., 0],
+            sums[..., 0],
+            extra[0],
+            fc.conv_transpose1d,
+        )
+    result = transpose(
+        np.moveaxis(dy, 1, -1) if last else dy, weight, bias, stride, 0, extra, 2,
+        activation="leaky_relu", negative_slope=0.25, layout="NHWC" if last else "NCHW",
+    )  # fmt: skip
+    assert_close([np.moveaxis(result, -1, 1) if last else result], [np.maximum(sums, sums / 4)])
 
 
 OPTIONS = [

@@ -98,8 +98,8 @@ def test_a_pooling_tile_fits_l1(on):
 @MACHINES
 def test_gradients_scatter_only_where_channels_are_few(on):
     windows = (Window(3, before=1, after=1),) * 2
-    assert scatter._plan_scatter((1, 64, 56, 56), (1, 1, 112, 112), (Window(7, 2, 1, 3, 3),) * 2, 1, 4, on)
-    assert not scatter._plan_scatter((8, 128, 56, 56), (8, 128, 56, 56), windows, 1, 4, on)
+    assert scatter.plan_scatter((1, 64, 56, 56), (1, 1, 112, 112), (Window(7, 2, 1, 3, 3),) * 2, 1, 4, on)
+    assert not scatter.plan_scatter((8, 128, 56, 56), (8, 128, 56, 56), windows, 1, 4, on)
     assert filters._plan((8, 64, 56, 56), 64, windows, 1, 4, on, 1, False).lanes_hold_filters
 
 

@@ -1,227 +1,55 @@
-"""Three kernels of their own for a 2-D transposed convolution.
+"""Four kernels of their own for a 1-D or 2-D transposed convolution.
 
-They take over from the forward engine where they are cheaper. Two scatter each input's shares: on batches of
-small maps, where most of the work would be padding, and with few channels. The third is for strides with
-channels first. The names are the input gradient's: dy in, dx out.
+They take over from the forward engine where they are cheaper. Three scatter each input's shares: on batches
+of small maps, where most of the work would be padding; with few channels; and with weights too large to repay
+rearranging. The fourth is for strides with channels first. The names are the input gradient's: dy in, dx out.
 """
 
 from __future__ import annotations
 
-import functools
-import math
-from typing import NamedTuple
-
 import numpy as np
 
 from fastconv._conv.backward.chunks import run_dense
-from fastconv._core.arrays import Shape, dense, image_chunks
+from fastconv._conv.backward.scatter_costs import Method, plan_scatter
+from fastconv._conv.options import Options
+from fastconv._conv.plan import Filters
+from fastconv._core.activations import ACTIVATIONS
+from fastconv._core.arrays import dense, image_chunks
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
-from fastconv._core.window import Window, ceil_div, even_part
-
-Method = kernels.InputMethod
-
-_SUM_TERMS = 128  # the kernels add this many filters in registers, and may add this many such sums in memory
-
-
-class _Scatter(NamedTuple):
-    cost: float  # in vector multiplications
-    method: kernels.InputMethod
-    task_size: int
-    useful_threads: int
-    channel_parts: int = 1
-
-
-class _Sizes(NamedTuple):
-    """A problem as the cost estimates see it. Filters and channels are those of one group."""
-
-    images: int
-    groups: int
-    filters: int
-    channels: int
-    outputs: Shape
-    inputs: Shape
-    windows: tuple[Window, ...]
-    itemsize: int
-    machine: Machine
-
-    @property
-    def lanes(self) -> int:
-        return self.machine.vector_bytes // self.itemsize
-
-    @property
-    def area(self) -> int:
-        return self.windows[0].kernel * self.windows[1].kernel
-
-    @property
-    def overlap(self) -> int:
-        """The most outputs that read one input."""
-        return math.prod(
-            min(n, ceil_div(w.kernel, w.phases)) for w, n in zip(self.windows, self.outputs, strict=True)
-        )
-
-    @property
-    def dx_bytes(self) -> int:
-        """A task adds to its part of dx again and again, in L2."""
-        return self.machine.l2_bytes * 5 // 16
-
-    @property
-    def far_bytes(self) -> int:
-        """It reads dy and the weights in order, and they may lie in L3."""
-        return self.machine.l3_bytes // 8
-
-
-def _forward_cost(s: _Sizes, channels_last: bool) -> float:
-    down, across = s.windows
-    phases = down.phases * across.phases
-    vectors = min(  # with channels, groups or images in the lanes
-        s.images * s.groups * ceil_div(s.channels, s.lanes),
-        s.images * ceil_div(s.groups, s.lanes) * s.channels,
-        ceil_div(s.images, s.lanes) * s.groups * s.channels,
-    )
-    products = s.filters * s.area / (down.stride * across.stride)
-    if s.area >= 4 * phases and min(s.channels, s.filters) >= s.lanes:
-        products /= 2  # Winograd or the FFT
-    merged = down.stride == across.stride == 2
-    store = 12 if across.stride == 1 or channels_last else 48 if merged else 96
-    preparation = 2 * s.groups * s.filters * s.channels * s.area + phases * s.machine.cycles_worth_a_thread
-    return vectors * math.prod(s.inputs) * (products + store) + preparation
-
-
-def _by_images(s: _Sizes) -> _Scatter | None:
-    pixels, cells = math.prod(s.outputs), math.prod(s.inputs)
-    plane_bytes = s.machine.vector_bytes * math.prod(map(Window.padded, s.windows, s.inputs, s.outputs))
-    if (
-        plane_bytes > s.dx_bytes
-        or s.filters * pixels * s.machine.vector_bytes > s.far_bytes
-        or s.overlap * ceil_div(s.filters, _SUM_TERMS) > _SUM_TERMS
-    ):
-        return None
-    blocks = ceil_div(s.images, s.lanes) * s.groups
-    transposed = s.filters * pixels + s.channels * cells
-    cost = blocks * (pixels * s.channels * s.area * (s.filters + 4) + 12 * transposed)
-    threads = s.machine.threads_worth(cost)
-    ranges = ceil_div(min(threads, 4), blocks)
-    channels = even_part(s.channels, min(s.dx_bytes // plane_bytes, ceil_div(s.channels, ranges)))
-    return _Scatter(cost, Method.by_images, channels, threads)
-
-
-def _by_rows(s: _Sizes) -> _Scatter | None:
-    (down, across), stride = s.windows, s.windows[0].stride
-    taps, (height, width), planes = s.channels * s.area, s.outputs, s.images * s.groups
-    patch_width = min(across.kernel * width, across.reach(width + 1))
-    row_bytes, halo = s.channels * (patch_width + s.lanes) * s.itemsize, down.span - 1
-    if (
-        s.overlap > _SUM_TERMS
-        or s.filters > 32 * _SUM_TERMS
-        or 4 * taps * s.machine.vector_bytes > s.dx_bytes
-        or row_bytes > s.far_bytes
-    ):
-        return None
-    row_cost = (
-        taps * (width * (s.filters + 4) / s.lanes + 8 * ceil_div(width, s.lanes))
-        + 4 * s.filters * width / s.lanes
-    )
-    # Bands are cut to share out the work, but not so thin that their overlap takes over.
-    rows = min(
-        s.dx_bytes // row_bytes,
-        ceil_div(s.inputs[0], ceil_div(8, planes)),
-        int(s.machine.longest_task_cycles * stride / row_cost),
-    )
-    rows = even_part(s.inputs[0], max(rows, 4 * halo))
-    bands = ceil_div(s.inputs[0], rows)
-    multiplied = height + (bands - 1) * min(height, halo / stride) + bands * 2 * s.lanes / width
-    cost = planes * (multiplied * row_cost + 4 * s.channels * math.prod(s.inputs))
-    if rows * row_bytes > 4 * s.far_bytes or cost > 4 * s.machine.longest_task_cycles * planes * bands:
-        return None
-    return _Scatter(cost, Method.by_rows, rows, s.machine.threads_worth(cost))
-
-
-def _by_phases(s: _Sizes) -> _Scatter | None:
-    (down, across), machine = s.windows, s.machine
-    phases, most = down.stride * across.stride, machine.registers * 3 // 16
-    height, width = (ceil_div(size, window.stride) for size, window in zip(s.inputs, s.windows, strict=True))
-    halo, margin = (ceil_div(window.span - 1, window.stride) for window in s.windows)
-    pitch = max(
-        width, s.outputs[1] + ceil_div(max(across.span - 1 - across.before, across.after), across.stride)
-    )
-    row_bytes = pitch * s.itemsize
-    room = min(machine.l2_bytes * 3 // 8 // s.filters - halo * row_bytes, machine.l1_bytes // (phases * most))
-    overlap = ceil_div(down.kernel, down.phases) * ceil_div(across.kernel, across.phases)
-    # At stride 1, or with many taps in a phase, the forward engine's transforms win.
-    if (
-        phases == 1
-        or max(down.stride, across.stride) > 16
-        or overlap > 36
-        or s.filters * overlap > _SUM_TERMS**2
-    ):
-        return None
-    if (s.filters * (halo + 1) + phases * most) * (pitch + margin) * s.itemsize > s.far_bytes:
-        return None
-    tiles = ceil_div(s.channels, most)
-    # A vector that straddles two lines takes as long to load as two multiplications.
-    step = s.filters * s.area * max(s.channels, 2.5 * tiles) + 8 * s.channels * down.phases * across.phases
-
-    def band_cost(rows: int) -> float:
-        copy = 6 * s.filters * (rows + halo) * ceil_div(s.outputs[1], s.lanes)
-        return (ceil_div(rows * pitch, s.lanes) + 0.3) * step + copy
-
-    def cost_with(rows: int) -> float:
-        return height // rows * band_cost(rows) + (height % rows and band_cost(height % rows))
-
-    longest = min(
-        max(room // row_bytes, 2 * halo, 1), height, max(s.far_bytes // (s.filters * row_bytes) - halo, 1)
-    )
-    rows = min(range(longest, max(longest // 2, longest - 8), -1), key=cost_with)
-    merge = s.channels * s.inputs[0] * ceil_div(s.inputs[1], s.lanes) * (6 + 2 * across.phases)
-    cost = s.images * s.groups * (cost_with(rows) + merge) + 3 * s.groups * s.filters * s.channels * s.area
-    threads, bands = machine.threads_worth(cost), s.images * s.groups * ceil_div(height, rows)
-    parts = max(ceil_div(min(threads, 32), bands), int(8 * cost / bands / machine.longest_task_cycles))
-    return _Scatter(cost, Method.by_phases, rows, threads, min(parts, tiles))
-
-
-@functools.lru_cache(maxsize=256)
-def _plan_scatter(
-    dy_shape: Shape,
-    dx_shape: Shape,
-    windows: tuple[Window, ...],
-    groups: int,
-    itemsize: int,
-    machine: Machine,
-    channels_last: bool = False,
-) -> _Scatter | None:
-    """The cheaper scattering kernel, or None where the forward engine is cheaper still."""
-    counts = dy_shape[0], groups, dy_shape[1] // groups, dx_shape[1] // groups
-    sizes = _Sizes(*counts, dy_shape[2:], dx_shape[2:], windows, itemsize, machine)
-    by_phases = None if channels_last else _by_phases(sizes)
-    light = sizes.filters * sizes.channels * sizes.area * itemsize <= sizes.far_bytes
-    by_images, by_rows = (_by_images(sizes), _by_rows(sizes)) if light else (None, None)
-    if by_images and channels_last:  # NumPy transposes both arrays, a value at a time
-        by_images = by_images._replace(cost=by_images.cost + 4 * (math.prod(dy_shape) + math.prod(dx_shape)))
-    if by_rows and channels_last:
-        by_rows = by_rows._replace(cost=by_rows.cost + 3 * math.prod(dx_shape))
-    best = min(filter(None, (by_images, by_rows, by_phases)), default=None)
-    return best if best and best.cost < _forward_cost(sizes, channels_last) else None
+from fastconv._core.window import POINT
 
 
 def scatter(
     dy: np.ndarray,
-    weight: np.ndarray,
+    filters: Filters,
     dx: np.ndarray,
-    windows: tuple[Window, ...],
-    groups: int,
-    connections: np.ndarray | None,
+    forward: Options,
     channels_last: bool,
+    reused: bool,
     machine: Machine,
     threads: int,
 ) -> bool:
-    """Fill dx, or return False. The arrays are (N, C, H, W), checked and not empty."""
-    plan = _plan_scatter(dy.shape, dx.shape, windows, groups, dx.itemsize, machine, channels_last)
+    """Fill dx, or return False. The arrays are (N, C, H, W) or (N, C, L), checked and not empty."""
+    (weight, bias, connections), windows, groups = filters, forward.windows, forward.groups
+    if len(windows) == 1:  # as a column, because the kernels cut their work between rows
+        dy, weight, dx, windows = dy[..., None], weight[..., None], dx[..., None], (*windows, POINT)
+    activated = forward.activation is not None
+    if activated and connections is not None:  # it could hide the NaN that is looked for below
+        return False
+    plan = plan_scatter(
+        dy.shape, dx.shape, windows, groups, dx.itemsize, machine, channels_last, activated, reused
+    )
     if not plan:
         return False
+    by_channels = plan.method == Method.by_channels
     by_rows = plan.method == Method.by_rows
     masked = weight if connections is None else np.where(connections[:, :, None, None], weight, 0)
-    last = by_rows and not dy.flags.c_contiguous and dy.strides[1] == dy.itemsize
+    last = (
+        channels_last
+        if by_channels
+        else by_rows and not dy.flags.c_contiguous and dy.strides[1] == dy.itemsize
+    )
     masked, packed = (
         dense(masked, dx.dtype),
         np.empty(weight.size * (plan.method == Method.by_phases), dx.dtype),
@@ -233,18 +61,23 @@ def scatter(
             masked,
             dx,
             packed,
+            dense(bias, dx.dtype) if by_channels and bias is not None else None,
             isa=machine.isa,
             windows=windows,
             groups=groups,
             method=plan.method,
             channel_parts=plan.channel_parts,
             channels_last=last,
+            activation=ACTIVATIONS[forward.activation].code,
+            activation_parameter=forward.negative_slope,
             task_size=plan.task_size,
             threads=min(threads, plan.useful_threads),
         )
 
     grain = machine.vector_bytes // dx.itemsize if plan.method == Method.by_images else 1
     run_dense(run, dy, dx, last, grain, any_strides=by_rows)
+    if bias is not None and not by_channels:
+        dx += bias[:, None, None]
     # A zero weight stands for a missing connection, unless it has carried a NaN across.
     return connections is None or all(
         np.isfinite(dx[chunk]).all() for chunk in image_chunks(len(dx), dx.size)

@@ -123,31 +123,18 @@ class Transposed:
 
         The methods round differently, so shapes and the layout choose between them, and strides do not.
         """
-        forward, (weight, bias, table) = self._forward, self._filters
+        forward = self._forward
         last, spatial = forward.channels_last, len(forward.windows)
         order = (0, spatial + 1, *range(1, spatial + 1))
         inputs, results = (x.transpose(order), out.transpose(order)) if last else (x, out)
         interleaved = last and min(results.shape[1], math.prod(results.shape[2:])) > 1
         if self._by_channels(inputs, results, interleaved, threads):
             return
-        if (
-            spatial == 2
-            and not forward.activation
-            and scatter(
-                inputs,
-                weight,
-                results,
-                forward.windows,
-                forward.groups,
-                table,
-                interleaved,
-                machine.active,
-                threads,
-            )
+        if spatial <= 2 and scatter(
+            inputs, self._filters, results, forward, interleaved, self._reused, machine.active, threads
         ):
-            if bias is not None:
-                results += bias[:, None, None]
-        elif interleaved or not self._as_matrix_product(inputs, results, threads):
+            return
+        if interleaved or not self._as_matrix_product(inputs, results, threads):
             for chunk in image_chunks(len(out), out.nbytes) if self._may_merge(out) else [slice(None)]:
                 self._by_phases(x[chunk], out[chunk], inputs.shape[2:], results.shape[2:], threads)
             if (unreached := self._table[1]) is not None:

@@ -30,16 +30,21 @@ struct FilterGradient {
   int threads;
 };
 
-enum class InputMethod { by_images, by_rows, by_phases };
+enum class InputMethod { by_images, by_rows, by_phases, by_channels };
 
 struct InputGradient {
   Window vertical, horizontal;
   Index groups;
-  Index task_size;       // in channels by images, in rows of dx by rows, and in strides of them by phases
-  Index channel_parts;   // by phases, the tasks that share a band
-  Array dy, weight, dx;  // 4-D, aligned, of one float type, and contiguous but for dx by rows
+  // In channels by images, in strides of rows by phases, and otherwise in rows of dx. By channels, those may
+  // be the rows of several images.
+  Index task_size;
+  Index channel_parts;   // by phases or channels, the tasks that share a band
+  Array dy, weight, dx;  // 4-D, aligned, of one float type, and dense but for dx by rows
   Array packed;          // by phases, room for the weights
-  bool channels_last;    // in dy's memory; only by rows
+  bool channels_last;    // in memory: by rows of dy, and by channels of both arrays
+  Array bias;            // by channels, as are the next two; it may have no data
+  Activation activation;
+  double activation_parameter;
   int threads;
 };
 
@@ -119,6 +124,7 @@ FC_DECLARE_KERNEL(depthwise_gradients, ChannelGradient)
 FC_DECLARE_KERNEL(depthwise_gradients_3x3, ChannelGradient)  // strides of 1 or 2, and padding of 0 or 1
 FC_DECLARE_KERNEL(filter_gradient, FilterGradient)
 FC_DECLARE_KERNEL(input_gradient_by_images, InputGradient)
+FC_DECLARE_KERNEL(input_gradient_by_channels, InputGradient)
 FC_DECLARE_KERNEL(input_gradient_by_rows, InputGradient)
 FC_DECLARE_KERNEL(input_gradient_by_phases, InputGradient)
 
