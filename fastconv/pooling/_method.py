@@ -81,10 +81,12 @@ def choose_method(
     plain: bool,
     narrow: bool,
     filled: bool,
+    byte_means: bool = False,
 ) -> dict[str, int]:
     """The fields of the kernel's ReduceMethod.
 
     Values that are `plain` are their own accumulators, and `narrow` ones could be if no lane moved.
+    `byte_means` are floats, made from unsigned bytes.
     """
     axes = [
         _Arranged(
@@ -104,6 +106,10 @@ def choose_method(
     if dense and (plain or (narrow and not columns.pools)) and not filled and not crowded:
         shuffles = {64: 1, 32: 3}.get(machine.vector_bytes, 0) if plain else 0
         direct, windows_per_step = _direct_pass(axes, machine.vector_bytes // input_size, shuffles)
+    pairs = channels.size == 1 and across.span == across.kernel == across.stride == 2 and columns.size > 48
+    few_lines = math.prod([axis.window.kernel for axis in axes[:-2]]) <= 4
+    if byte_means and dense and pairs and few_lines and not filled:
+        direct = DirectPass.byte_pairs
 
     # A tile's accumulators stay in L1, with the lines that feed them and the results.
     tile_bytes = 1 << (machine.l1_bytes // 4).bit_length() - 1

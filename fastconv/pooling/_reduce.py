@@ -75,6 +75,7 @@ class Reducer:
                 and operation.reduction != "min",
                 narrow=in_lanes and dtype.itemsize <= 2 and operation.reduction != "sum",
                 filled=operation.fill is not None,
+                byte_means=in_lanes and dtype == np.uint8 and operation.result.kind == "f",
             ),
             reduction=kernels.Reduction[operation.reduction],
             input_type=kernel_type(dtype),

@@ -9,7 +9,7 @@ cdef extern from "bindings/pool_axes.hpp" namespace "fastconv" nogil:
         constant, counted_positions, values_not_nan
 
     cpdef enum class DirectPass:
-        none, across, one_vector, two_vectors, sliding
+        none, across, one_vector, two_vectors, sliding, byte_pairs
 
     cpdef enum class Selection:
         largest, drawn, expected, largest_gradient, mean_gradient

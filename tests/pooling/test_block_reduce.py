@@ -255,3 +255,19 @@ def test_bad_arguments(arguments, error, message):
 def test_a_mask_is_not_ignored():
     with pytest.raises(ValueError, match="mask"):
         fc.block_reduce(np.ma.array([1, 9], mask=[False, True]), 2, np.mean)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("width", [64, 65, 95, 130, 40_001])
+@pytest.mark.parametrize("block", [(1, 1, 2), (1, 2, 2), (2, 2, 2), (1, 3, 2)])
+def test_means_of_bytes_in_pairs_are_exact(isa, block, width, dtype):
+    image = np.random.default_rng(0).integers(0, 256, (3, 7, width), np.uint8)
+    sums, counts = (fc.block_reduce(array.astype("i8"), block, np.sum) for array in (image, image >= 0))
+    for edge, divisors in ("pad", np.prod(block)), ("partial", counts):
+        means = fc.block_reduce(image, block, np.mean, func_kwargs={"dtype": dtype}, edge=edge)
+        np.testing.assert_array_equal(means, sums.astype(dtype) / np.asarray(divisors, dtype), strict=True)
+    for padding in 1, (1, 0), ((0, 0), (0, 1)):
+        expected = fc.avg_pool2d(image.astype("f8"), 2, padding=padding, count_include_pad=False)
+        np.testing.assert_array_equal(
+            fc.avg_pool2d(image, 2, padding=padding, count_include_pad=False), expected
+        )

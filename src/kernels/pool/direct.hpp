@@ -70,6 +70,41 @@ bool reduce_across(const Direct& direct) {
   return finish.all_finite();
 }
 
+// Means of unsigned bytes over abutting pairs of columns, with no padding before them. Each pair is loaded as
+// one number. The results can be larger than the input, so their stores must not wait for a pass of their
+// own.
+template <class Out>
+bool halve_bytes(const Direct& direct) {
+  constexpr Index L = kLanes<int>;
+  const Fold fold = direct.fold;
+  const Index width = fold.extent.width, valid = direct.last_valid;
+  Finisher<Sum<Out>, Plain<Out>> finish(direct);
+  for_each_line(fold, [&](const char* source, char* target) FC_LAMBDA_INLINE {
+    const auto step = [&](Index x, Index bytes, Index outputs) FC_LAMBDA_INLINE {
+      Vec<int> sums{};
+      for (Index t = 0; t < fold.tap_count; ++t) {
+        const char* line = source + 2 * x + fold.taps[t].offset;
+        const auto part = load_first<std::uint8_t>(line, bytes);
+        const auto pairs =
+            load_widened<int, std::uint16_t>(__builtin_constant_p(bytes) ? line : (const char*)&part);
+        sums += (pairs & 255) + (pairs >> 8);
+        __builtin_prefetch(source + fold.ahead.distance + 2 * x * fold.ahead.rate + fold.taps[t].ahead);
+      }
+      FC_UNROLL
+      for (Index i = 0; i < L; i += kLanes<Out>) {
+        char* at = target + (x + i) * sizeof(Out);
+        const Vec<Out> means = finish(load_as<Out, int>((const char*)&sums + i * sizeof(int)), x + i);
+        if (i < outputs) store_first(at, means, min<Index>(outputs - i, kLanes<Out>));
+        __builtin_prefetch(at + kWriteAhead, 1);
+      }
+    };
+    Index x = 0;
+    for (; 2 * (x + L) <= valid; x += L) step(x, 2 * L, L);
+    if (x < width) step(x, valid - 2 * x, width - x);
+  });
+  return true;
+}
+
 // Reduces the windows along a stretch of a line. Each tap is one permutation of the stretch, whatever the
 // stride, dilation and channel count.
 template <class Op>

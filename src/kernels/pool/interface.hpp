@@ -16,7 +16,7 @@ struct PoolAxis : Window {
 enum class Divisor { constant, counted_positions, values_not_nan };
 
 // For small windows: whether one pass does it all, and how much of a line each step of it loads.
-enum class DirectPass { none, across, one_vector, two_vectors, sliding };
+enum class DirectPass { none, across, one_vector, two_vectors, sliding, byte_pairs };
 
 // What is worked out. A mean is a sum with a divisor.
 struct ReduceOperation {

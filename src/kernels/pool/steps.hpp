@@ -131,6 +131,8 @@ void use_integer_sum(Steps& steps, const ReducePlan& plan) {
   steps.finish = plan.output_type == DType::f64 ? finish_sums<double, T> : finish_bits<std::int64_t, T>;
   if constexpr (sizeof(T) == 4) {
     if (plan.output_type == DType::f32) steps.finish = finish_sums<float, T>;
+    if (plan.direct == DirectPass::byte_pairs && plan.axes[plan.rank - 2].before == 0)
+      steps.direct = plan.output_type == DType::f32 ? halve_bytes<float> : halve_bytes<double>;
     if (steps.output_size == 1) steps.finish = finish_rounded<std::int8_t>;
     if (steps.output_size == 2) steps.finish = finish_rounded<std::int16_t>;
   }
