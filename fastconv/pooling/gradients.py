@@ -19,7 +19,8 @@ from fastconv._core.window import Window
 from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
 from fastconv.pooling._reduce import Operation, Reducer
 from fastconv.pooling._select import Selection, Selector, plan_selection
-from fastconv.pooling._unpool import Maps, plan_indexed, plan_unpooling
+from fastconv.pooling._unpool import plan_indexed, plan_unpooling
+from fastconv.pooling._unpool_methods import Maps
 from fastconv.pooling.forward import INT64, Mean, plan_pooling
 from fastconv.runtime import thread_count
 

@@ -49,7 +49,7 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         int threads
 
     cpdef enum class UnpoolingMethod:
-        blocks, strips, pixels
+        blocks, strips, pixels, maps
 
     cdef struct UnpoolingPlan:
         DType type
@@ -80,6 +80,7 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
     Status unpool_blocks(Isa isa, const Unpooling& job)
     Status unpool_strips(Isa isa, const Unpooling& job)
     Status unpool_pixels(Isa isa, const Unpooling& job)
+    Status unpool_maps(Isa isa, const Unpooling& job)
     Status c_unpool_indices "fastconv::unpool_indices" (Isa isa, const IndexedUnpooling& job)
     Status depthwise_gradients(Isa isa, const ChannelGradient& job)
     Status depthwise_gradients_3x3(Isa isa, const ChannelGradient& job)
@@ -154,6 +155,8 @@ cdef class UnpoolingKernel:
         with nogil:
             if self.method == UnpoolingMethod.blocks:
                 status = unpool_blocks(self.isa, job)
+            elif self.method == UnpoolingMethod.maps:
+                status = unpool_maps(self.isa, job)
             elif self.method == UnpoolingMethod.strips:
                 status = unpool_strips(self.isa, job)
             else:

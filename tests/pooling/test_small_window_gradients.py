@@ -145,3 +145,13 @@ def test_ties_and_nans_in_windows_that_overlap(isa, window, batch, sides, paddin
     arrays = [ref.stored_as(array, "last") if last else array for array in (dy, x)]
     dx = fc.max_pool2d_backward(*arrays, *case.arguments, ceil_mode=ceil)
     np.testing.assert_array_equal(dx, ref.scatter(dy, where, x.shape))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("sides", [(2, 2), (3, 4), (4, 4), (7, 7), (8, 8), (11, 9), (2, 31)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(2, 2, 0), (2, 3, 0), (3, 1, 1), (3, 2, 1), (4, 3, 2)]
+)
+def test_many_tiny_maps(isa, kernel, stride, padding, sides, dtype):
+    case = ref.Case((3, 211, *sides), (kernel,) * 2, (stride,) * 2, (padding,) * 2, (1, 1), True)
+    check(case, dtype, False, True)

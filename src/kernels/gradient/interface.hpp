@@ -80,7 +80,7 @@ struct ChannelGradient {
   int threads;
 };
 
-enum class UnpoolingMethod { blocks, strips, pixels };
+enum class UnpoolingMethod { blocks, strips, pixels, maps };
 
 // For dense (plane, row, column, channel) arrays. gradient/unpool.hpp explains cells.
 struct UnpoolingPlan {
@@ -90,7 +90,7 @@ struct UnpoolingPlan {
   Index band_planes, band_rows, bands_per_task;  // rows of cells; a band of several planes has them whole
   bool scatters;                                 // maxima must, unless unpool_walk.hpp has their window
   Index row_divisors;                            // how many are given; later rows have the last
-  Index windows_per_step;                        // of a search by strips
+  Index windows_per_step;                        // by strips of maxima, and by maps
   Index ahead;                                   // how many elements further on to fetch for later
 };
 
@@ -119,6 +119,7 @@ FC_DECLARE_KERNEL(merge_phases, MergedPhases)
 FC_DECLARE_KERNEL(unpool_blocks, Unpooling)
 FC_DECLARE_KERNEL(unpool_strips, Unpooling)
 FC_DECLARE_KERNEL(unpool_pixels, Unpooling)
+FC_DECLARE_KERNEL(unpool_maps, Unpooling)
 FC_DECLARE_KERNEL(unpool_indices, IndexedUnpooling)
 FC_DECLARE_KERNEL(depthwise_gradients, ChannelGradient)
 FC_DECLARE_KERNEL(depthwise_gradients_3x3, ChannelGradient)  // strides of 1 or 2, and padding of 0 or 1
