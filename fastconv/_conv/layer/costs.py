@@ -161,13 +161,17 @@ class _Tiled:
             return {fourier if self.fourier else "winograd_fused": rows * self.spectra}
         if self.schedule.stream_filters and has_few_tiles(self.job, self.schedule.tile, self.schedule.batch):
             return {"streamed_few": self.batches * self.spectra}
+        # A batch of few rows waits for its filters, whatever it leaves out.
+        needed = max(
+            rows * self.needed_share(), min(rows + self.batches / 2 * (not self.fourier), 12 * self.batches)
+        )
         return {
             "streamed_filter": self.batches
             * self.spectra
             * self.schedule.stream_filters
             * (1.5 if self.depth > 1 else 1),
             "streamed_sum": self.results * (self.planes // 64) * self.schedule.stream_filters,
-            "matrix_multiply": rows * self.spectra * self.needed_share(),
+            "matrix_multiply": needed * self.spectra,
             "matrix_narrow": rows * self.spectra * (self.schedule.columns == 1),
             "matrix_result": self.results,
             "matrix_call": self.batches * self.depth * self.height * self.columns * self.panels,

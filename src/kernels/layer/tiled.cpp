@@ -1,6 +1,7 @@
 // The FFT and Winograd algorithms: transform tiles of the input, multiply by the transformed filters at
 // each point, and transform back. The forward transform has a plane of the input in each lane; from the
 // product on, lanes hold filters.
+#include "kernels/layer/filter_spectra.hpp"
 #include "kernels/layer/fourier.hpp"
 #include "kernels/layer/input_spectra.hpp"
 #include "kernels/layer/streamed.hpp"
@@ -12,6 +13,7 @@ namespace {
 template <class T, class Transform>
 class TiledStage {
   using V = Vec<T>;
+  using Filters = FilterSpectra<T, Transform>;
   static constexpr Index L = kLanes<T>, kParts = Transform::kParts;
 
  public:
@@ -25,68 +27,37 @@ class TiledStage {
         points_(points(plan_)),
         layout_(plan_, most_strips_, kParts * points_),
         most_tiles_(round_up(plan_.batch, kFewTiles)),
-        in_middles_(transform_.squares && plan_.tile_depth == 1),
         product_step_(odd_lines(most_tiles_ * plan_.columns * kParts)),
         row_pitch_(odd_lines(strip_inputs_)),
         guard_(call, guarded_tiles(), most_strips_, arena),
         streamed_(plan_, arena),
+        filters_(plan_, points_, transform_, planes_, streamed_),
         short_tiles_(plan_, transform_.squares, arena),
         own_spectra_(arena.take<V>(plan_.keep_spectra ? 0 : spectra_size(plan_))),
-        products_(arena.take<V>(plan_.fused_product || in_middles_ ? 0 : products_size())),
+        products_(arena.take<V>(plan_.fused_product || transform_.squares ? 0 : products_size())),
         spill_(arena.take<V>(planes_.count > kChunk * kChunksInBundle ? products_size() : 0)),
-        middles_(arena.take<V>(middles_size(in_middles_ ? most_tiles_ : plan_.batch))),
-        rows_(arena.take<V>(most_sums())),
+        middles_(arena.take<V>(middles_size(transform_.squares ? most_tiles_ : plan_.batch))),
+        rows_(arena.take<V>(most_sums() * (transform_.squares ? strip_depth(plan_) : 1))),
         sites_(arena.take<const T*>(most_tiles_ * kParts)),
         // Last, so that ordinary data never touches the pages of the later passes.
         inputs_(plan_, layout_, {points_, steps_[1], 1 + guarded_tiles().later_passes}, transform_,
                 short_tiles_, planes_, guard_, arena),
-        later_middles_(
-            arena.take<V>(middles_size(in_middles_ ? round_up(plan_.strip, kFewTiles) : plan_.strip))) {}
+        later_middles_(arena.take<V>(
+            middles_size(transform_.squares ? round_up(plan_.strip, kFewTiles) : plan_.strip))) {}
 
   static Index strip_rows(const LayerPlan& plan) { return step(plan, 0); }
   static Index strip_width(const LayerPlan& plan) { return plan.strip * step(plan, 1); }
   Index tiles(const Strip& strip) const { return ceil_div(strip.width, steps_[1]); }
   Index most_sums() const { return Transform::kRowsAtOnce * row_pitch_; }
 
-  // A panel's filters: their spectra, and then each column's traits.
-  static Index spectra_size(const LayerPlan& plan) {
-    return traits_offset(plan) + round_up(2 * plan.columns, 4);
-  }
+  static Index spectra_size(const LayerPlan& plan) { return Filters::size(plan, points(plan)); }
 
   void pack_filters(const FilterLayout<T>& layout, const Panel& panel, const T* weight, V* packed) const {
     layout.pack(panel, weight, packed);
   }
 
   void transform_filters(const Panel& panel, const V* packed, V* spectra) {
-    const Index size = traits_offset(plan_);
-    const Index point_step = plan_.fused_product ? kParts : size / points_;
-    const Index plane_step = plan_.fused_product ? size / planes_.count : panel.columns * kParts;
-    auto* traits = reinterpret_cast<FilterTraits<V>*>(spectra + size);
-    V ordinary[kMaxColumns];
-    for (Index column = 0; column < panel.columns; ++column) {
-      Screen<T> screen;
-      screen.add(packed + column, FilterLayout<T>(plan_).taps, panel.columns);
-      for (Index lane = 0; lane < L; ++lane) {
-        const Extremes weights = screen.lane(lane);
-        const auto [floor, root] = filter_traits<T>({weights.peak, weights.negative || !weights.peak});
-        traits[column].floor[lane] = floor, traits[column].root[lane] = root;
-      }
-      ordinary[column] = 1 / traits[column].root / traits[column].root;
-    }
-    if (kParts == 1 && StreamedFilters<T>::suits(plan_)) {
-      for (Index z = 0; z < plan_.tile_depth && !plan_.stream_filters; ++z)
-        streamed_.transform(packed, planes_.count, panel.columns, ordinary, z, spectra + z * point_step,
-                            plan_.tile_depth * point_step);
-      return;
-    }
-    for (Index plane = 0; plane < planes_.count && !interrupted(); ++plane) {
-      for (Index column = 0; column < panel.columns; ++column) {
-        const Index rows = planes_.gather_taps(plane, packed + column, panel.columns, ordinary[column],
-                                               transform_.filter_scale());
-        transform_.forward_filter(planes_.buffer, planes_.pitch, rows,
-                                  spectra + plane * plane_step + column * kParts, point_step);
-      }
-    }
+    filters_.transform(panel.columns, packed, spectra, [this] { return interrupted(); });
   }
 
   void load(Index set, const Wave& wave) {
@@ -109,7 +80,7 @@ class TiledStage {
       transform_filters(panel, packed, own_spectra_);
     packed_ = packed, columns_ = panel.columns;
     spectra_ = spectra ? spectra : own_spectra_;
-    traits_ = reinterpret_cast<const FilterTraits<V>*>(spectra_ + traits_offset(plan_));
+    traits_ = filters_.traits(spectra_);
     has_floors_ = has_scales_ = false;
     for (Index column = 0; column < columns_; ++column)
       has_floors_ |= any_bits(traits_[column].floor == 0), has_scales_ |= any_bits(traits_[column].root != 1);
@@ -117,7 +88,8 @@ class TiledStage {
 
   Computed compute(const Strip* strips, Index count, const Output<T>& output) {
     const T** site = sites_;
-    bool stores = transform_.squares && output.one_pass && !has_floors_ && !has_scales_;
+    bool stores =
+        transform_.squares && plan_.tile_depth == 1 && output.one_pass && !has_floors_ && !has_scales_;
     for (const Strip* strip = strips; strip < strips + count; ++strip) {
       site = inputs_.list_sites(*strip, strip->tiles, 0, site);
       stores &= guard_.verdict(*strip).plain;
@@ -135,8 +107,8 @@ class TiledStage {
   Sums<T> sums(const Strip& strip, Index first_tile, Index column, Index y) {
     const auto& verdict = guard_.verdict(strip);
     if (!verdict.plain && column == 0 && y == 0) run_remedies(strip);
-    const Sums<T> sums = inverse_rows(strip, strip.tiles,
-                                      middles_ + first_tile * columns_ * transform_.middle_size(), column, y);
+    const Sums<T> sums = inverse_rows(
+        strip, strip.tiles, middles_ + first_tile * columns_ * transform_.middle_size(), column, y, y == 0);
     const bool floored = has_floors_ && !verdict.data.negative;
     if (floored || has_scales_) {
       const V floor = floored ? traits_[column].floor : broadcast(-T(__builtin_inf())),
@@ -150,13 +122,6 @@ class TiledStage {
   }
 
  private:
-  // Filter spectra are [point][plane][column][part], or [plane][point][part] for the fused product.
-  static Index traits_offset(const LayerPlan& plan) {
-    if (plan.stream_filters) return 0;
-    return plan.fused_product ? plane_count(plan) * odd_lines(kParts * points(plan))
-                              : points(plan) * odd_lines(plane_count(plan) * plan.columns * kParts);
-  }
-
   typename StripGuard<T>::Tiles guarded_tiles() const {
     constexpr Index kRoomBytes = 5 << 20;
     constexpr bool kFourier = kParts == 2;
@@ -171,8 +136,8 @@ class TiledStage {
 
   Index middles_size(Index tiles) const { return tiles * plan_.columns * transform_.middle_size(); }
   Index products_size() const {
-    return in_middles_ ? middles_size(most_tiles_)
-                       : (plan_.stream_filters ? points_ : column_points(plan_)) * product_step_;
+    return transform_.squares ? middles_size(most_tiles_)
+                              : (plan_.stream_filters ? points_ : column_points(plan_)) * product_step_;
   }
 
   void transform_inputs(const Wave& wave, Index pass) {
@@ -197,10 +162,18 @@ class TiledStage {
         {sites_, sites, planes_.count, layout_.plane_step, spectra_, odd_lines(kParts * points_)}, middles);
   }
 
-  Sums<T> inverse_rows(const Strip& strip, Index tiles, const V* middles, Index column, Index y) const {
+  // Squares with a depth make all their slices for the `first` rows that a column is asked for.
+  Sums<T> inverse_rows(const Strip& strip, Index tiles, const V* middles, Index column, Index y,
+                       bool first) const {
+    middles += column * transform_.middle_size();
+    if constexpr (kParts == 1) {
+      if (transform_.squares && plan_.tile_depth > 1) {
+        if (first) transform_.inverse_slices(middles, columns_, tiles, rows_, row_pitch_);
+        return {rows_ + y / strip.rows * kSquareOutputs * row_pitch_, strip.rows, row_pitch_};
+      }
+    }
     for (; y >= strip.rows; y -= strip.rows) middles += transform_.slice_size();
-    transform_.inverse_rows(middles + column * transform_.middle_size(), columns_, tiles, y, rows_,
-                            row_pitch_, steps_[1]);
+    transform_.inverse_rows(middles, columns_, tiles, y, rows_, row_pitch_, steps_[1]);
     return {rows_, rows_from(strip, y), row_pitch_};
   }
 
@@ -212,11 +185,15 @@ class TiledStage {
     for (Index pass = 1; pass <= remedies.later_passes; ++pass) {
       multiply_and_invert_columns(inputs_.list_sites(strip, tiles(strip), pass, sites_) - sites_,
                                   later_middles_);
-      for (Index y = 0; y < strip.depth * strip.rows; y += rows_from(strip, y % strip.rows)) {
-        if (!guard_.uses_pass(strip, pass, y, rows_from(strip, y % strip.rows))) continue;
-        for (Index column = 0; column < columns_; ++column)
-          guard_.keep(strip, pass, column, y, inverse_rows(strip, tiles(strip), later_middles_, column, y),
-                      traits_[column]);
+      for (Index column = 0; column < columns_; ++column) {
+        bool first = true;
+        for (Index y = 0; y < strip.depth * strip.rows; y += rows_from(strip, y % strip.rows)) {
+          if (!guard_.uses_pass(strip, pass, y, rows_from(strip, y % strip.rows))) continue;
+          guard_.keep(
+              strip, pass, column, y,
+              inverse_rows(strip, tiles(strip), later_middles_, column, y, std::exchange(first, false)),
+              traits_[column]);
+        }
       }
     }
     if (remedies.direct || remedies.infinities) guard_.sum_directly(strip, packed_, columns_);
@@ -255,7 +232,8 @@ class TiledStage {
                        .site_point_step = site_step,
                        .weight_point_step = weight_step,
                        .out_point_step = product_step_};
-    if (in_middles_) {
+    if (transform_
+            .squares) {  // their products need no pass before the last, and are made where that reads them
       product.out = middles, product.points = points_, product.out_point_step = 1;
       product.column_step = transform_.middle_size(), product.row_step = columns_ * product.column_step;
       product.out_size = rows * product.row_step;
@@ -267,10 +245,10 @@ class TiledStage {
         factors[column] = 1 / traits_[column].root / traits_[column].root;
       product.weights = packed_;
       streamed_.multiply_all(product, has_scales_ ? factors : nullptr, short_tiles_);
-    } else if (in_middles_) {
+    } else if (transform_.squares) {
       multiply_from(0, product);
     }
-    for (Index u = 0; !in_middles_ && u < Transform::columns(plan_) && !interrupted(); ++u) {
+    for (Index u = 0; !transform_.squares && u < Transform::columns(plan_) && !interrupted(); ++u) {
       if (!streams) multiply_from(u * height, product);
       transform_.inverse_columns(products_ + (streams ? u * height * product_step_ : 0), product_step_,
                                  tiles * columns_, u, middles);
@@ -287,10 +265,10 @@ class TiledStage {
   const Index points_;
   const SpectraLayout<T> layout_;
   const Index most_tiles_;
-  const bool in_middles_;  // the products need no pass before the last, and are made where that reads them
   const Index product_step_, row_pitch_;
   StripGuard<T> guard_;
   const StreamedFilters<T> streamed_;
+  const Filters filters_;
   ShortTiles<T> short_tiles_;
   V *const own_spectra_, *const products_, *const spill_, *const middles_, *const rows_;
   const T** const sites_;

@@ -112,7 +112,7 @@ struct WinogradAxis {
 };
 
 // The same interface as Fourier. A tile's middle is [slice][column][row], and its spectrum
-// [column][row][slice]. Squares put off their pass down until the one across.
+// [column][row][slice]. Squares put off every pass until the last, so their middle is a spectrum.
 template <class T>
 class Winograd {
   using V = Vec<T>;
@@ -131,7 +131,7 @@ class Winograd {
         across_(plan.tile[1], steps[1]) {}
 
   Index slice_size() const { return across_.size * (squares ? down_.size : down_.outputs); }
-  Index middle_size() const { return deep_.outputs * slice_size() + 1; }
+  Index middle_size() const { return (squares ? deep_.size : deep_.outputs) * slice_size() + 1; }
   T filter_scale() const { return 1; }
 
   // The passes that neighbouring tiles share, in place.
@@ -174,10 +174,6 @@ class Winograd {
 
   void inverse_columns(V* products, Index point_step, Index count, Index u, V* middle) const {
     const Index row_step = deep_.size * point_step;
-    for (Index y = 0; squares && y < down_.size; ++y)
-      deep_.output({products + y * row_step, point_step, 1},
-                   {middle + u * down_.size + y, slice_size(), middle_size()}, count);
-    if (squares) return;
     for (V* row = products; deep_.size > 1 && row < products + down_.size * row_step; row += row_step)
       deep_.output({row, point_step, 1}, {row, point_step, 1}, count);
     middle += u * down_.outputs;
@@ -196,6 +192,17 @@ class Winograd {
     for (Index y = 0; y < down_.outputs; ++y) {
       across_.output({middle + y, down_.outputs, tile_step * middle_size()}, {target + y * pitch, 1, step},
                      count);
+    }
+  }
+
+  // Squares with a depth: the rows of all the slices, while each tile is in L1.
+  void inverse_slices(const V* middle, Index tile_step, Index count, V* target, Index pitch) const {
+    constexpr Index kArea = kSquareInputs * kSquareInputs;
+    V slices[kRowsAtOnce * kArea];
+    for (; count > 0; --count, middle += tile_step * middle_size(), target += kSquareOutputs) {
+      deep_.output({middle, 1, deep_.size}, {slices, kArea, 1}, kArea);
+      for (Index z = 0; z < deep_.outputs; ++z)
+        invert_squares(slices + z * kArea, 0, 1, target + z * kSquareOutputs * pitch, pitch);
     }
   }
 
