@@ -118,15 +118,13 @@ def tiled(job: Job, algorithm: str, tile: Tile) -> Schedule:
 
     near_bytes = max(l2_bytes * 0.7, machine.l3_bytes / 48)  # past a small L2, L3 still beats a longer wave
     spectra_bytes = panel_bytes * ceil_div(blocks, columns)
+    # Winograd does little else than multiply, so its batches are long unless the filters take little of L2.
+    crowded = panel_bytes > near_bytes or (parts == 1 and spectra_bytes > l2_bytes / 2)
     # Every batch then fetches its filters from L3, and a longer wave would only push its input out too.
-    from_l3 = (
-        job.reused
-        and not (fused or streamed)
-        and near_bytes < panel_bytes <= spectra_bytes < machine.l3_bytes / 2
-    )
+    from_l3 = job.reused and not (fused or streamed) and crowded and spectra_bytes < machine.l3_bytes / 2
     if fused:
         batch = 16 if parts == 1 else 2 if takes_pairs(job, down) else 1
-    elif streamed or panel_bytes > near_bytes:  # each pass over the filters must serve many tiles
+    elif streamed or crowded:  # each pass over the filters must serve many tiles
         batch = max(3 * parts, min(72, int(l2_bytes * 0.6 * parts / middle_bytes)))
     else:
         batch = max(3, min(24, int(l2_bytes * 0.2 / middle_bytes)))
