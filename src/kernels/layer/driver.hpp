@@ -265,6 +265,11 @@ Status run_layer(LayerCall call) {
   if (plan.keep_spectra && !plan.stream_filters && layout.sets == 1 &&
       prepared_bytes / 8 < outputs * Index(sizeof(T)))
     waves = min(units, round_up(waves, call.threads));
+  // The longer waves are spread among the threads, unless they are so many that the product could overflow.
+  const auto first_unit = [&](Index wave) {
+    const Index longer = units % waves;
+    return wave * (units / waves) + (waves >> 31 ? min(wave, longer) : wave * longer / waves);
+  };
   const bool sets_share_lines = call.x.strides[1] == call.x.itemsize;
   return parallel_for(panels * waves, call.threads, scratch_bytes, [&](Index task, Worker& worker) {
     Space& space = Space::of(call, worker);
@@ -272,8 +277,7 @@ Status run_layer(LayerCall call) {
     const Index set = sets_share_lines ? input % layout.sets : input / waves;
     const Index wave = sets_share_lines ? input / layout.sets : input % waves;
     if (worker.holds != input) {
-      space.load(set, wave * (units / waves) + min(wave, units % waves),
-                 units / waves + (wave < units % waves));
+      space.load(set, first_unit(wave), first_unit(wave + 1) - first_unit(wave));
       worker.holds = input;
     }
     space.run(layout.panel(set, task % layout.panels), prepared);
