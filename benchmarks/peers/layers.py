@@ -69,17 +69,14 @@ def torch_layer(layer: Layer, arrays: Arrays, chunk: int, channels_last: bool) -
 
 
 def torch_in_the_same_layout(layer: Layer, arrays: Arrays, last: bool) -> Iterator[tuple[str, Setup]]:
-    """One plain call, on tensors that lie as fastconv's arrays do. Its filters may lie either way."""
+    """One plain call, on the very input that fastconv reads. Its filters may lie either way."""
     if not installed("torch"):
         return
     import torch
 
     def setup(filters_last: bool, as_image: bool) -> Call:
         x, weight, bias = arrays
-        x, weight = (
-            channels_last_view(x) if last else x,
-            channels_last_view(weight) if filters_last else weight,
-        )
+        weight = channels_last_view(weight) if filters_last else weight
         x, weight, bias = map(torch.from_numpy, (x, weight, bias))
         if as_image:  # conv1d would first copy the signal to channels first
             order, geometry = torch.channels_last, layer.geometry | {"padding": (0, layer.padding)}

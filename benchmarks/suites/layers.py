@@ -10,7 +10,7 @@ import numpy as np
 import fastconv as fc
 from benchmarks.case import Call, Case, Suite, Trial, Way, installed, ready
 from benchmarks.draw import any_layers, deep_layers, layers_like_the_headline, plain_layers
-from benchmarks.layer import Layer, channels_last
+from benchmarks.layer import Layer, channels_last, channels_last_view
 from benchmarks.peers.layers import (
     layer_peers,
     ncnn_peers,
@@ -115,9 +115,11 @@ def banks(layers: list[Layer], target: float) -> list[Case]:
 
 def plain_trial(layer: Layer, last: bool, threads: int) -> Trial:
     """conv1d, conv2d or conv3d against torch's function of that name, both with unprepared filters."""
-    arrays = x, weight, bias = layer.data()
+    x, weight, bias = layer.data()
+    # Both read the same memory: where an array starts in a cache line can change a time by a third.
+    arrays = channels_last_view(x) if last else x, weight, bias
     name, options = f"conv{layer.axes}d", layer.options | {"layout": "NHWC" if last else "NCHW"}
-    call = partial(getattr(fc, name), channels_last(x) if last else x, weight, bias, **options)
+    call = partial(getattr(fc, name), np.moveaxis(arrays[0], 1, -1) if last else x, weight, bias, **options)
     order = (0, layer.axes + 1, *range(1, layer.axes + 1))
     ours = Way(lambda: (lambda: call().transpose(order)) if last else call)
     return Trial({name: ours}, torch_in_the_same_layout(layer, arrays, last), layer.error(*arrays), 1e-3)
