@@ -14,7 +14,7 @@ from fastconv._conv.job import Job
 from fastconv._conv.plan import Filters, Plan, Term
 from fastconv._core.arrays import CHUNK_BYTES, Shape
 from fastconv._core.dtypes import FLOAT64
-from fastconv._core.window import Window, ceil_div
+from fastconv._core.window import POINT, Window, ceil_div
 
 _MOST_SUBGRIDS = 1024
 _MOST_RERUNS = 6  # of an image with connections; past this, a plan for each filter is quicker
@@ -111,6 +111,27 @@ class Dilated(Wrapper):
                 self.inner.run(
                     x[view], results, prepared, threads, None, None if residual is None else residual[view]
                 )
+
+
+class Upright(Wrapper):
+    """A channels-last layer with a last axis of one pixel added, so that the pixels of a row become rows."""
+
+    @staticmethod
+    def view(job: Job) -> Job:
+        options = job.options._replace(windows=(*job.options.windows, POINT))
+        return replace(job, options=options, image_shape=(*job.image_shape, 1))
+
+    def run(
+        self,
+        x: np.ndarray,
+        out: np.ndarray,
+        prepared: Any,
+        threads: int,
+        factors: Term = None,
+        residual: Term = None,
+    ) -> None:
+        residual = None if residual is None else residual[..., None, :]
+        self.inner.run(x[..., None, :], out[..., None, :], prepared, threads, None, residual)
 
 
 class Connected(Wrapper):

@@ -7,6 +7,9 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
     cpdef enum class Lanes:
         filters, groups, images, channels, mixed, outputs
 
+    cpdef enum class SweepTile:
+        rows, sharing_rows, folded_row, pixel
+
     cdef enum class LayerStep:
         measure, prepare, run, prepare_and_run
 
@@ -21,11 +24,13 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
         DType dtype
         Algorithm algorithm
         Lanes lanes
+        SweepTile sweep_tile
         Boundary boundary
         Activation activation
         double activation_parameter
         Reduction reduction
-        bint split, compensated, in_place, joined_taps, fused_product, keep_spectra, stream_filters
+        bint split, compensated, in_place, joined_taps, mixed_tail, prefetch
+        bint fused_product, keep_spectra, stream_filters
         Index columns, wave, strip, batch, tile_depth
         Index tile[2]
         Index radices[2][5]

@@ -16,6 +16,15 @@ FC_INLINE Index input_position(const Window& window, Index output, Index tap = 0
   return output * window.stride + tap * window.dilation - window.before;
 }
 
+// Taps j, j + phases and so on read the same positions, for outputs that are a phase's dilation apart.
+FC_INLINE Index phases_of(const Window& window) {
+  return min(window.stride / gcd(window.stride, window.dilation), window.kernel);
+}
+
+FC_INLINE Index phase_dilation(const Window& window) {
+  return window.dilation / gcd(window.stride, window.dilation);
+}
+
 // The size, in whole units and about `most` at most, that cuts `total` into near-equal parts.
 FC_INLINE Index even_part(Index total, Index most, Index unit = 1) {
   return most >= total ? total : min(round_up(ceil_div(total, ceil_div(total, most)), unit), total);
@@ -45,9 +54,9 @@ FC_INLINE Inside inside(Samples samples, Index size) {
 struct PackedAxis {
   // A run for each phase of the stride, so that neighbouring outputs read neighbouring places.
   static PackedAxis by_phase(const Window& window, Index outputs) {
-    const Index common = gcd(window.stride, window.dilation), runs = window.stride / common;
-    if (runs >= window.kernel || window.dilation / common > outputs) return by_tap(window, outputs);
-    return {window, runs, window.dilation / common, window.stride, 1, outputs};
+    const Index runs = phases_of(window), shift = phase_dilation(window);
+    if (runs == window.kernel || shift > outputs) return by_tap(window, outputs);
+    return {window, runs, shift, window.stride, 1, outputs};
   }
 
   // For a stride or a dilation that leaves most of the input unread.

@@ -16,12 +16,20 @@ LAYERS = [
     ("mixed", 12, 38, 2),
     ("mixed", 2100, 3, 1),
     ("channels", 37, 1, 1),
+    ("tail", 37, 81, 1),
+    ("tail", 1100, 34, 2),
+    ("patches", 6, 74, 2),
+    ("patches", 1, 9, 1),
     ("channels", 4200, 2, 2),
     ("outputs", 83, 83, 83),
     ("outputs", 6, 6, 6),
     ("outputs", 11, 33, 11),
     ("outputs", 26, 39, 13),
 ]
+KINDS = {
+    "tail": {"lanes": "filters", "mixed_tail": True},
+    "patches": {"lanes": "filters", "in_place": False},  # short sums, which use the same product
+}
 GEOMETRIES = [
     {"padding": 0},
     {"padding": 1, "stride": 2, "activation": "relu"},
@@ -31,11 +39,8 @@ GEOMETRIES = [
 
 
 def run(x, weight, bias, lanes, joined_taps=False, **options):
-    def accept(candidate):
-        schedule = candidate.build.args[1]
-        reads_in_place = getattr(schedule, "in_place", False) or getattr(schedule, "lanes", "") == "outputs"
-        return reads_in_place and (schedule.lanes, schedule.joined_taps) == (lanes, joined_taps)
-
+    kind = {"lanes": lanes, "in_place": lanes != "outputs", "mixed_tail": False} | KINDS.get(lanes, {})
+    accept = plans.schedule_with(joined_taps=joined_taps, **kind)
     rng = np.random.default_rng(0)
     return plans.run_any_plan(
         x, weight, bias, rng, accept=accept, algorithm="direct", layout="NHWC", **options
@@ -63,7 +68,7 @@ def test_sums_are_right_and_read_nothing_past_the_array(isa, lanes, channels, fi
         assert abs(result - expected).max() <= reference.contract(x.dtype, x, weight, bias)
 
 
-@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::2])
+@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[::2] + LAYERS[7:10:2])
 def test_the_way_an_input_is_stored_changes_no_bit(isa, lanes, channels, filters, groups):
     x, weight, bias = arrays(channels, filters, groups)
     x, options = (9 * x).round(), {"padding": 4, "dilation": 4, "groups": groups}
@@ -85,7 +90,7 @@ def test_an_infinite_weight_over_padding_still_gives_nan(isa, lanes, channels, f
     [*GEOMETRIES[:2], {"padding": ((9, 0), (2, 14)), "dilation": (3, 1)}, {"padding": (1, 0), "stride": 4}],
 )
 @pytest.mark.parametrize(
-    ("lanes", "channels", "filters"), [("mixed", 3, 7), ("mixed", 2, 19), ("filters", 5, 70)]
+    ("lanes", "channels", "filters"), [("mixed", 3, 7), ("mixed", 2, 19), ("filters", 5, 70), ("tail", 5, 33)]
 )
 def test_joined_taps_read_their_own_window_only(isa, lanes, channels, filters, options):
     clean, weight, bias = arrays(channels, filters, 1)
@@ -115,3 +120,14 @@ def test_a_nan_stays_in_its_own_group(isa):
     x[..., 21] = np.nan
     spoiled = np.isnan(run(x, weight, bias, "mixed", groups=2))
     assert spoiled[..., 3:].all() and not spoiled[..., :3].any()
+
+
+@pytest.mark.parametrize(("lanes", "channels", "filters", "groups"), LAYERS[6:11])
+def test_the_way_a_residual_is_stored_changes_no_bit(isa, lanes, channels, filters, groups):
+    x, weight, bias = arrays(channels, filters, groups)
+    residual = np.random.default_rng(1).integers(-9, 9, (2, 9, 11, filters), np.int8)
+    options = {"padding": 1, "groups": groups, "activation": "relu"}
+    np.testing.assert_array_equal(
+        run(x, weight, bias, lanes, residual=residual, **options),
+        run(x, weight, bias, lanes, residual=residual.astype("f"), **options),
+    )

@@ -12,13 +12,11 @@ from systems import fenced
 import fastconv as fc
 
 
-def is_sweep(candidate):
-    return getattr(candidate.build.args[1], "lanes", "") == "outputs"
-
-
-def run(x, weight, bias, seed=0, **options):
-    rng = np.random.default_rng(seed)
-    return plans.run_any_plan(x, weight, bias, rng, accept=is_sweep, algorithm="direct", **options)
+def run(x, weight, bias, seed=0, having=(), **options):
+    accept = plans.schedule_with(lanes="outputs", **dict(having))
+    return plans.run_any_plan(
+        x, weight, bias, np.random.default_rng(seed), accept=accept, algorithm="direct", **options
+    )
 
 
 def draw(seed):
@@ -75,17 +73,31 @@ def test_drawn_layers_are_right_however_they_are_stored(isa, seed):
     )
 
 
-@pytest.mark.parametrize(("channels", "stride"), [(16, 1), (48, 1), (128, 2), (144, 3)])
-def test_where_the_input_starts_changes_no_bit(isa, channels, stride):
+TILES = [{"sweep_tile": "sharing_rows", "upright": False}, {"upright": True}, {"sweep_tile": "pixel"}]
+
+
+@pytest.mark.parametrize("having", TILES)
+@pytest.mark.parametrize(("channels", "stride"), [(32, 1), (48, 1), (128, 2), (144, 2), (141, 2)])
+def test_where_the_input_starts_changes_no_bit(isa, channels, stride, having):
     rng = np.random.default_rng(0)
-    x, weight = rng.random((2, 11, 9, channels), "f"), rng.standard_normal((channels, 1, 3, 3), "f")
+    x, weight = rng.random((2, 11, 13, channels), "f"), rng.standard_normal((channels, 1, 3, 3), "f")
     options = {"stride": stride, "padding": 1, "groups": channels, "layout": "NHWC"}
-    expected, memory = run(x, weight, None, **options), np.full(x.size + 16, np.nan, "f")
+    expected, memory = run(x, weight, None, 0, having, **options), np.full(x.size + 16, np.nan, "f")
     reference.assert_local(expected, x, weight, **options)
     for start in range(16):
         shifted = memory[start : start + x.size].reshape(x.shape)
         memory[:], shifted[...] = np.nan, x
-        np.testing.assert_array_equal(run(shifted, weight, None, **options), expected)
+        np.testing.assert_array_equal(run(shifted, weight, None, 0, having, **options), expected)
+
+
+@pytest.mark.parametrize("having", TILES)
+def test_an_infinite_weight_over_padding_gives_nan(isa, having):
+    x, weight = np.ones((1, 9, 9, 40), "f"), np.ones((40, 1, 3, 3), "f")
+    weight[37, 0, 0, 0] = np.inf
+    spoiled = np.isnan(run(x, weight, None, 0, having, padding=1, groups=40, layout="NHWC"))
+    expected = np.zeros_like(spoiled)
+    expected[0, 0, :, 37] = expected[0, :, 0, 37] = True
+    np.testing.assert_array_equal(spoiled, expected)
 
 
 def test_a_long_sum_of_equal_terms_does_not_drift(isa):

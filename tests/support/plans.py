@@ -19,6 +19,13 @@ class NoPlan(Exception):
     pass
 
 
+def schedule_with(**fields):
+    """Accepts the plans of the layer kernels whose schedule has these values."""
+    return lambda plan: all(
+        getattr(plan.build.args[1], name, None) == value for name, value in fields.items()
+    )
+
+
 def run_any_plan(
     x, weight, bias, rng, connections=None, accept=lambda candidate: True, residual=None, **options
 ):

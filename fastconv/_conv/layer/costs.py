@@ -12,6 +12,9 @@ from fastconv._core.window import ceil_div
 
 Counts = dict[str, float]
 
+FILTER_WORK = "filter_transform", "winograd_filter", "streamed_few", "filters_written"
+LONGEST_CHUNK = 128  # terms that a sum takes in registers, before its rounding errors could pass the contract
+
 
 def share(value: float) -> float:
     return 0.0 if value < 0 else value if value < 1 else 1.0
@@ -31,9 +34,22 @@ def memory_counts(job: Job, family: str) -> Counts:
     }
 
 
+def _lines_past_l2(job: Job, size: int) -> float:
+    """Of filters that a call must transform. The larger they are, the likelier their pages are new too."""
+    return max(0, size - job.machine.l2_bytes) / LINE_BYTES * (1 + share(size / job.machine.l3_bytes))
+
+
 def survey_counts(job: Job) -> Counts:
     """A transform must know its filters' class, which a bank finds only once."""
     return {} if job.reused else {"survey": job.options.filters * (job.taps / job.lanes + 20) + 4000}
+
+
+def stores_from_registers(job: Job, schedule: Schedule) -> bool:
+    if schedule.tilings or job.options.pool or not job.options.channels_last:
+        return False
+    if schedule.in_place:
+        return schedule.lanes != "channels" or job.options.filters == 1
+    return schedule.lanes == "filters" and job.taps <= LONGEST_CHUNK
 
 
 def output_counts(job: Job, schedule: Schedule) -> Counts:
@@ -44,7 +60,9 @@ def output_counts(job: Job, schedule: Schedule) -> Counts:
     outputs = maps * schedule.images * math.prod([cut.regions.number * cut.pieces for cut in schedule.cuts])
     adjacent = lanes != "images" and (lanes != "groups" or job.filters == 1)
     in_order = options.channels_last and adjacent
-    from_registers = in_order and schedule.in_place and lanes != "channels" and not options.pool
+    from_registers = in_order and stores_from_registers(job, schedule)
+    if from_registers and lanes == "channels":  # a vector holds the results of many pixels
+        outputs //= job.lanes
     strip_width = schedule.strip * (schedule.tilings[1].step if schedule.tilings else 1)
     rows_at_once = 2 if schedule.algorithm == "winograd" else 1
     return {
@@ -56,6 +74,7 @@ def output_counts(job: Job, schedule: Schedule) -> Counts:
         * (options.channels_last and not adjacent and options.maps > 1),
         "store_line": 0 if in_order else outputs / min(across.span, strip_width),
         "store_apart": outputs * (in_order and not from_registers and blocks > schedule.columns),
+        "store_ragged": outputs * (from_registers and job.groups > 1 and job.filters % job.lanes > 0),
         "unit": maps * schedule.units,
         "filter_pack": 0 if job.reused else blocks * job.taps,
     }
@@ -197,6 +216,8 @@ class _Tiled:
         if job.options.network_bytes:  # the first wave finds none of them in a cache
             far += (1 - far) * job.groups / waves
         counted["filters_from_memory"] = lines * schedule.keep_spectra * far
+        remade = not (job.reused and schedule.keep_spectra)
+        counted["filters_written"] = remade * _lines_past_l2(job, spectra_bytes)
         # With a tile or two in a wave, no arithmetic hides the wait for the filters.
         counted["filters_unshared"] = lines * far * share(2 * waves / self.tiles)
         if schedule.fused_product:
@@ -230,6 +251,7 @@ def dilated_counts(job: Job, subgrid: Mapping[str, float], filter_bytes: int) ->
     counted["setup"] = counted.get("setup", 0) + 2 * calls
     counted["row_scattered"] = 0 if last else job.input_values + job.output_values
     counted["filter_pack"] = 0 if job.reused else filter_bytes / job.machine.vector_bytes
+    counted["filters_written"] = 0 if job.reused else 2 * _lines_past_l2(job, filter_bytes)
     for name, lines in memory_counts(job, "dilated").items():
         counted[name] = counted.get(name, 0) + lines * (1 if last else job.windows[2].dilation)
     return counted

@@ -154,12 +154,20 @@ def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
     )
 
 
+def with_mixed_tail(job: Job, schedule: Schedule) -> Iterator[Schedule]:
+    """The same schedule, if its last block leaves so many lanes empty that mixed ones could be quicker."""
+    few, tail = min(job.machine.tile_columns, job.lanes), job.filters % job.lanes
+    if schedule.lanes == "filters" and schedule.blocks > 1 and 0 < tail <= job.lanes - job.lanes // few:
+        columns = even_part(schedule.blocks - 1, job.machine.tile_columns)
+        yield schedule._replace(mixed_tail=True, columns=columns)
+
+
 def in_place_lanes(job: Job) -> Iterator[str]:
     if job.options.boundary != "constant":
         return
     if job.groups > 1 == job.channels == job.filters:
         return
-    if job.options.channels_last or job.windows[2].before > 1:
+    if job.options.channels_last or any(window.before > 1 for window in job.windows):
         yield "filters"
     if (
         job.filters < _MOST_MIXED_FILTERS

@@ -5,7 +5,14 @@ from __future__ import annotations
 import math
 
 from fastconv._conv.job import Job
-from fastconv._conv.layer.costs import Counts, memory_counts, output_counts, share
+from fastconv._conv.layer.costs import (
+    LONGEST_CHUNK,
+    Counts,
+    memory_counts,
+    output_counts,
+    share,
+    stores_from_registers,
+)
 from fastconv._conv.layer.cuts import patch_length
 from fastconv._conv.layer.direct import copied_pixels
 from fastconv._conv.layer.schedules import Schedule
@@ -36,6 +43,8 @@ def _patch_counts(job: Job, schedule: Schedule) -> Counts:
         "direct_pack_line": packed / width / (channels if whole_pixels else 1),
         "direct_pack": packed / job.lanes * (lanes == "filters"),
         "direct_pack_picked": packed / (channels if whole_pixels else 1) * picked,
+        "direct_pack_lanes_picked": packed * (lanes != "filters" and gaps > 1 and job.windows[2].stride > 1),
+        "direct_pixel": pixels * ceil_div(blocks, schedule.columns),
         "direct_task": schedule.sets * schedule.units,
         "strip": blocks * pixels / schedule.strip,
     }
@@ -63,7 +72,8 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
     if schedule.joined_taps:
         windows, channels = (*windows[:2], POINT), channels * windows[2].kernel
     taps = pixels * math.prod(map(_taps_met, windows, job.sizes, job.outputs, (1, 1, min(across.extent, 6))))
-    panels, vectors = ceil_div(blocks, schedule.columns), ceil_div(channels, job.lanes)
+    full = blocks - schedule.mixed_tail
+    panels, vectors = ceil_div(full, schedule.columns) + schedule.mixed_tail, ceil_div(channels, job.lanes)
     counted = {
         "in_place_pixel": pixels * panels,
         "in_place_tap": taps * panels,
@@ -73,15 +83,17 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
         "strip": panels * pixels / schedule.strip,
     }
     if lanes == "filters":
-        counted["in_place_multiply"] = taps * channels * blocks
+        counted["in_place_multiply"] = taps * channels * full
         counted["in_place_narrow"] = taps * channels * (schedule.columns == 1)
-    elif lanes == "mixed":
+    if lanes == "mixed" or schedule.mixed_tail:
         few = min(job.machine.tile_columns, job.lanes)
-        steps, columns = taps * ceil_div(channels, few), ceil_div(job.filters * few, job.lanes)
-        counted["mixed_multiply"], counted["mixed_load"] = steps * columns, steps * blocks
-        counted["mixed_last"] = taps * blocks * (channels % few > 0)
-        counted["mixed_total"] = pixels * blocks * ceil_div(job.taps, 128 * few)
-    else:
+        filters, own = (job.filters % job.lanes, 1) if schedule.mixed_tail else (job.filters, blocks)
+        steps, columns = taps * ceil_div(channels, few), ceil_div(filters * few, job.lanes)
+        counted["mixed_multiply"], counted["mixed_load"] = steps * columns, steps * own
+        counted["mixed_step"] = steps * own * (columns > own * few // 2)  # a tile of fewer rows
+        counted["mixed_last"] = taps * own * (channels % few > 0)
+        counted["mixed_total"] = pixels * own * ceil_div(job.taps, LONGEST_CHUNK * few)
+    if lanes == "channels":
         counted["dot_multiply"] = taps * vectors * job.filters
         counted["dot_load"] = taps * vectors * ceil_div(job.filters, job.machine.tile_columns)
         counted["dot_split"] = counted["dot_load"] * (channels % job.lanes > 0) * job.options.channels_last
@@ -100,6 +112,5 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
 
 def counts(job: Job, schedule: Schedule) -> Counts:
     own = (_in_place_counts if schedule.in_place else _patch_counts)(job, schedule)
-    return (
-        memory_counts(job, "in_place" if schedule.in_place else "direct") | output_counts(job, schedule) | own
-    )
+    family = "in_place" if schedule.in_place or stores_from_registers(job, schedule) else "direct"
+    return memory_counts(job, family) | output_counts(job, schedule) | own

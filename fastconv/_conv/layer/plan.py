@@ -13,7 +13,7 @@ from fastconv._conv.job import Job
 from fastconv._conv.layer import costs, direct, direct_costs, schedules, sweep
 from fastconv._conv.layer.schedules import Schedule
 from fastconv._conv.plan import Candidate, Filters, Method, Plan
-from fastconv._conv.wrappers import Joined
+from fastconv._conv.wrappers import Joined, Upright
 from fastconv._core.arrays import dense, lasting_bytes
 from fastconv._core.dtypes import FLOAT64, kernel_type
 from fastconv._core.extension import kernels
@@ -45,6 +45,7 @@ class LayerPlan(Plan):
             dtype=kernel_type(job.dtype),
             algorithm=kernels.Algorithm[schedule.algorithm],
             lanes=kernels.Lanes[schedule.lanes],
+            sweep_tile=kernels.SweepTile[schedule.sweep_tile],
             boundary=BOUNDARIES[options.boundary],
             activation=job.activation.code,
             activation_parameter=options.negative_slope,
@@ -53,6 +54,8 @@ class LayerPlan(Plan):
             compensated=options.pool != "max" and additions > _LONGEST_PLAIN_SUM,
             in_place=schedule.in_place,
             joined_taps=schedule.joined_taps,
+            mixed_tail=schedule.mixed_tail,
+            prefetch=schedule.prefetch,
             fused_product=schedule.fused_product,
             keep_spectra=schedule.keep_spectra,
             stream_filters=schedule.stream_filters,
@@ -83,6 +86,8 @@ class LayerPlan(Plan):
             schedule.lanes,
             schedule.in_place,
             schedule.joined_taps,
+            schedule.mixed_tail,
+            schedule.upright,
             schedule.columns,
             spectra,
         )
@@ -103,6 +108,8 @@ class LayerPlan(Plan):
 
 
 def _build(job: Job, schedule: Schedule, cycles: float) -> Plan:
+    if schedule.upright:
+        return Upright(job, LayerPlan(Upright.view(job), schedule, cycles))
     plan = LayerPlan(job, schedule, cycles)
     pieces = tuple([cut.pieces for cut in schedule.cuts[3 - len(job.image_shape) :]])
     return Joined(plan, pieces) if max(pieces) > 1 else plan
@@ -116,6 +123,9 @@ def _priced(job: Job, schedule: Schedule) -> Candidate:
         cycles *= max(
             1.0, math.prod(schedule.tile) * schedules.planes(job) * job.machine.vector_bytes / _ROOMY_BYTES
         )
+        # One thread transforms a lone panel's filters while the others wait, or each does it all.
+        if schedule.sets == 1 and schedule.blocks <= schedule.columns and not job.reused:
+            cycles += job.machine.price({name: counts.get(name, 0) for name in costs.FILTER_WORK}) / 2
     return Candidate(cycles, counts, functools.partial(_build, job, schedule, cycles))
 
 
@@ -124,11 +134,10 @@ def candidates(job: Job, algorithm: str, cycles_to_beat: float) -> Iterator[Cand
     if algorithm == "direct":
         yield from (_priced(job, direct.on_patches(job, lanes)) for lanes in direct.patch_lanes(job))
         for lanes in direct.in_place_lanes(job):
-            yield _priced(job, direct.in_place(job, lanes))
-            if lanes != "channels" and direct.can_join_taps(job):
-                yield _priced(job, direct.in_place(job, lanes, joined_taps=True))
-        if sweep.suits(job):
-            yield _priced(job, sweep.schedule(job))
+            for joined_taps in (False, True)[: 1 + (lanes != "channels" and direct.can_join_taps(job))]:
+                yield _priced(job, schedule := direct.in_place(job, lanes, joined_taps))
+                yield from (_priced(job, other) for other in direct.with_mixed_tail(job, schedule))
+        yield from (_priced(job, schedule) for schedule in sweep.schedules(job))
         return
     if cycles_to_beat < costs.least_cycles(job, algorithm):
         return

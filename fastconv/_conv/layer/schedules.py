@@ -41,6 +41,10 @@ class Schedule(NamedTuple):
     joined_taps: bool = False
     deep: Tiling | None = None  # if the depth is transformed too
     stream_filters: bool = False
+    mixed_tail: bool = False
+    sweep_tile: str = "rows"
+    prefetch: bool = False
+    upright: bool = False  # the schedule is for `Upright.view(job)`
 
     @property
     def tile(self) -> tuple[int, ...]:

@@ -42,13 +42,15 @@ class RowPlan(Plan):
                 out += residual
 
 
-def _counts(job: Job, algorithm: str, own_estimate: float) -> dict[str, float]:
+def _counts(job: Job, algorithm: str, kernel: PricedKernel) -> dict[str, float]:
     """A kernel's own estimate is made for one channel that lies along the row."""
     inputs, outputs, memory = job.input_values, job.output_values, memory_counts(job, "row")
     scattered = inputs * (job.channels * job.groups > 1) + outputs * (job.filters * job.groups > 1)
     memory |= survey_counts(job) if algorithm == "fft" else {}
     return memory | {
-        f"row_{algorithm}": own_estimate,
+        f"row_{algorithm}": kernel.cycles,
+        "row_overflow": kernel.cycles * share(kernel.scratch_bytes / job.machine.l2_bytes),
+        "row_repacked": kernel.cycles * job.options.channels_last * (job.channels * job.groups > 1),
         "row_activate": outputs / job.lanes * job.activation.costly,
         "row_deep": memory["read_line"]
         * share((job.channels - 16) / 128)
@@ -96,6 +98,6 @@ def candidates(job: Job, algorithm: str, cycles_to_beat: float) -> Iterator[Cand
     if algorithm == "fft" and cycles_to_beat < least_spectral_cycles(problem):
         return
     if kernel := plan_spectral(problem) if algorithm == "fft" else plan_direct(problem):
-        counts = _counts(job, algorithm, kernel.cycles)
+        counts = _counts(job, algorithm, kernel)
         cycles = job.machine.price(counts)
         yield Candidate(cycles, counts, functools.partial(RowPlan, job, algorithm, kernel, cycles))

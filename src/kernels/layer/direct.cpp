@@ -2,6 +2,7 @@
 #include "kernels/io/pack_lanes.hpp"
 #include "kernels/layer/driver.hpp"
 #include "kernels/layer/in_place.hpp"
+#include "kernels/layer/pixel_lists.hpp"
 #include "kernels/layer/product.hpp"
 #include "kernels/layer/sweep.hpp"
 
@@ -33,7 +34,9 @@ class PatchStage : public PixelStrips {
         scalar_data_(plan_.lanes == Lanes::filters),
         channels_last_(scalar_data_ && plan_.channels > 1 && call.x.strides[1] == call.x.itemsize),
         depth_(FilterLayout<T>(plan_).taps),
-        rows_(round_up(plan_.batch, 2)) {
+        rows_(round_up(plan_.batch, 2)),
+        results_(call, rows_, arena),
+        starts_(take_pixel_list(arena, rows_)) {
     slides_ = !scalar_data_ && plan_.filters == 1 && depth_ <= kChunk && plan_.windows[2].kernel > 1 &&
               plan_.windows[2].stride == 1 && plan_.windows[2].dilation == 1;
     steps_[2] = channels_last_ ? plan_.channels : scalar_data_ ? 1 : L;
@@ -67,15 +70,16 @@ class PatchStage : public PixelStrips {
 
   void select(const Panel& panel, const V* packed, const V*) {
     weights_ = packed, columns_ = panel.columns, set_ = panel.set, first_panel_ = panel.index == 0;
+    first_filter_ = FilterLayout<T>(plan_).filters(panel.set, panel.first_block).first;
   }
 
-  Computed compute(const Strip* strips, Index count, const Output<T>&) {
-    const Index across = axes_[2].spacing * steps_[2], down = axes_[1].spacing * steps_[1];
+  Computed compute(const Strip* strips, Index count, const Output<T>& output) {
+    if (scalar_data_ && output.one_pass && depth_ <= kChunk) return compute_and_store(strips, count, output);
+    const Index across = site_step(2), down = site_step(1);
     const T** site = sites_;
     V* sums = sums_;
     for (const Strip* strip = strips; strip < strips + count; ++strip) {
-      const T* row = patches_ + (strip->unit - units_) * patch_size_ +
-                     strip->z * axes_[0].spacing * steps_[0] + strip->y * down + strip->x * across;
+      const T* row = first_site(*strip);
       for (Index y = 0, width = strip->width; y < strip->rows; ++y, row += down) {
         if (slides_) {
           slide(reinterpret_cast<const V*>(row), width, offsets_, depth_, plan_.windows[2].kernel, weights_,
@@ -109,6 +113,34 @@ class PatchStage : public PixelStrips {
   }
 
  private:
+  Index site_step(int axis) const { return axes_[axis].spacing * steps_[axis]; }
+
+  const T* first_site(const Strip& strip) const {
+    return patches_ + (strip.unit - units_) * patch_size_ + strip.z * site_step(0) + strip.y * site_step(1) +
+           strip.x * site_step(2);
+  }
+
+  // Short sums take as long to store as to compute, unless the two overlap.
+  Computed compute_and_store(const Strip* strips, Index count, const Output<T>& output) const {
+    Address* end = starts_;
+    for (const Strip* strip = strips; strip < strips + count; end += strip++->tiles)
+      list_strip(*strip, Address(first_site(*strip)), site_step(1) * sizeof(T), site_step(2) * sizeof(T),
+                 end);
+    end_list(end);
+    const Tap<T> window = {.pixels = starts_, .weights = weights_};
+    const PixelFinish<T> finish = output.finish({0, columns_});
+    TapProduct<T> product{.taps = &window,
+                          .tap_count = 1,
+                          .rows = round_up(end - starts_, fewest_rows(columns_)),
+                          .steps = depth_,
+                          .out = sums_,
+                          .finish = &finish,
+                          .offsets = offsets_};
+    results_.list(strips, count, first_filter_, product);
+    multiply_tap_columns<Take::listed, kMaxColumns>(product, 0, columns_);
+    return Computed::stored;
+  }
+
   // A pointwise layer spends as long reading its input as multiplying, unless the two overlap.
   void aim_at_next_wave(const Strip& strip, Product<T>& product) const {
     const Index* strides = source_.array.strides;
@@ -157,6 +189,8 @@ class PatchStage : public PixelStrips {
   const PackedAxis axes_[3];
   const bool scalar_data_, channels_last_;
   const Index depth_, rows_;
+  const ResultLists results_;
+  Address* const starts_;
   bool slides_;
   Index steps_[3], channel_step_, patch_size_;  // in values
   T *patches_, *staging_;
@@ -165,7 +199,7 @@ class PatchStage : public PixelStrips {
   Index* offsets_;
   const Unit* units_;
   const V* weights_;
-  Index columns_, set_;
+  Index columns_, set_, first_filter_;
   bool first_panel_;
 };
 

@@ -17,6 +17,9 @@ namespace fastconv {
 enum class Algorithm { direct, fft, winograd };
 // Channels and mixed are only in place. The sweep's lanes hold outputs, as they lie in a channels-last row.
 enum class Lanes { filters, groups, images, channels, mixed, outputs };
+// What the sweep takes at once: rows; rows a dilation apart, which share their loads; stretches of one row;
+// or several vectors of one pixel.
+enum class SweepTile { rows, sharing_rows, folded_row, pixel };
 
 // Pooling along one axis. Region i starts at i * stride + min(i, extra) and is `size` long, or one more
 // if i < extra; that covers windows, np.array_split, and (with size 1) no pooling. Each is cut into
@@ -35,6 +38,7 @@ struct LayerPlan {
   DType dtype;
   Algorithm algorithm;
   Lanes lanes;
+  SweepTile sweep_tile;
   Boundary boundary;
   Activation activation;
   double activation_parameter;
@@ -43,6 +47,8 @@ struct LayerPlan {
   bool compensated;     // regions are large enough for a plain sum to drift
   bool in_place;        // direct sums read whole pixels where they lie, and skip the padding
   bool joined_taps;     // in place, a row of the kernel is one tap; padding at the sides needs a copy
+  bool mixed_tail;      // in place, the last filters are few, and take mixed lanes in a panel of their own
+  bool prefetch;        // the sweep's arrays are too large for L3
   bool fused_product;   // few channels: the FFT's first pass makes the products as it needs them
   bool keep_spectra;    // transformed filters are stored, rather than remade by each task
   bool stream_filters;  // Winograd transforms them in the midst of its products; see streamed.hpp

@@ -89,11 +89,11 @@ class PixelSource {
       if (own.count()) visit(start + own.first, start + own.first - first_copied(unit, axis), own.count());
       return;
     }
-    for (Index tap = 0; tap < window.kernel; ++tap) {
-      const Index start = input_position(window, unit.start[axis], tap);
-      const Inside own = inside({start, window.stride, unit.extent[axis]}, size);
-      for (Index i = own.first; i < own.last; ++i)
-        visit(start + i * window.stride, tap * plan_.regions[axis].extent + i, 1);
+    for (Index i = 0; i < unit.extent[axis]; ++i) {
+      const Index start = input_position(window, unit.start[axis] + i);
+      const Inside own = inside({start, window.dilation, window.kernel}, size);
+      for (Index tap = own.first; tap < own.last; ++tap)
+        visit(start + tap * window.dilation, tap * plan_.regions[axis].extent + i, 1);
     }
   }
 

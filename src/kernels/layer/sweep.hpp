@@ -5,6 +5,7 @@
 
 #include "kernels/layer/driver.hpp"
 #include "kernels/layer/sweep_lanes.hpp"
+#include "kernels/layer/sweep_pixels.hpp"
 
 namespace fastconv {
 namespace {
@@ -28,19 +29,20 @@ class SweepStage : public WholeUnits {
         filters_(plan_.groups * plan_.filters),
         steps_(across_.kernel * plan_.channels),
         phases_(phases_of(down_)),
-        folds_(plan_.regions[1].extent < kFewestSweepRows && plan_.regions[2].extent >= 2 * kSweepRows),
-        shares_(!folds_ && down_.kernel > phases_ && plan_.regions[1].extent / 3 >= phase_dilation(down_)),
+        shares_(plan_.sweep_tile == SweepTile::sharing_rows),
         spacing_(shares_ ? phase_dilation(down_) : 1),
         lists_in_a_plane_(shares_ ? phases_ : down_.kernel),
         source_(call, arena, shares_),
         lanes_(call, source_.copies, arena) {
     list_length_ = round_up(kSweepRows - 1 + ceil_div(down_.kernel, lists_in_a_plane_), kWords);
-    const Index row_values = min(reach(across_, plan_.regions[2].extent), call.x.shape[4]) * channels_;
+    const Index row_values =
+        max<Index>(min(reach(across_, plan_.regions[2].extent), call.x.shape[4]), 1) * channels_;
     zeros_ = arena.take<T>(row_values);
     lists_ = arena.take<Address>(deep_.kernel * lists_in_a_plane_ * list_length_);
     passes_ = arena.take<Pass>(deep_.kernel * down_.kernel);
     fresh_ = arena.take<FreshRows>(deep_.kernel * lists_in_a_plane_ * across_.kernel + 1);
     offsets_ = arena.take<Index>(steps_);
+    window_ = arena.take<Address>(deep_.kernel * down_.kernel * steps_);
     if (!zeros_ || !call.x.data) return;
     fill_run(zeros_, row_values, T(0));
     for (Index x = 0, *offset = offsets_; x < across_.kernel; ++x) {
@@ -59,7 +61,7 @@ class SweepStage : public WholeUnits {
 
   void load(Index, const Wave&) {}
 
-  void select(const Panel&, const V* packed, const V*) { weights_ = reinterpret_cast<const T*>(packed); }
+  void select(const Panel&, const V* packed, const V*) { lanes_.select(packed); }
 
   void store_unit(const Unit& unit, const Output<T>& output) const {
     Inside read[3];  // the positions that the unit reads
@@ -73,13 +75,12 @@ class SweepStage : public WholeUnits {
     Sweep<T> sweep{.slots = lanes_.first,
                    .period = lanes_.period,
                    .slots_end = lanes_.end,
-                   .fresh = is_large(call_.x) || is_large(call_.out) ? fresh_ : nullptr,
+                   .fresh = plan_.prefetch ? fresh_ : nullptr,
                    .passes = passes_,
                    .passes_end = passes_end_,
                    .offsets = offsets_,
                    .offsets_end = offsets_ + steps_,
-                   .weights = weights_,
-                   .step_pitch = down_.kernel * 2 * L};
+                   .step_pitch = down_.kernel};
     const auto finish = [&](V* sums, V bias, Index count, const char* residual, char* target) {
       for (Index r = 0; residual && r < sweep.rows; ++r, residual += sweep.residual_pitch) {
         V terms = {};
@@ -107,10 +108,13 @@ class SweepStage : public WholeUnits {
       sweep.target = corner(call_.out), sweep.target_pitch = pitch(call_.out);
       if (call_.residual.data)
         sweep.residual = corner(call_.residual), sweep.residual_pitch = pitch(call_.residual);
-      run(sweep, output.one_pass ? &clamp : nullptr, finish);
+      const PixelFinish<T>* const own = output.one_pass ? &clamp : nullptr;
+      if (plan_.sweep_tile != SweepTile::pixel) return run(sweep, own, finish);
+      sweep_pixels(sweep, tile.width, across_.stride * pixel_bytes, Address(zeros_), window_, own, finish);
     };
     for (Index z = unit.start[0]; z < unit.start[0] + unit.extent[0]; ++z)
-      folds_ ? for_each_folded_tile(unit, z, sweep_tile) : for_each_tile(unit, z, sweep_tile);
+      plan_.sweep_tile == SweepTile::folded_row ? for_each_folded_tile(unit, z, sweep_tile)
+                                                : for_each_tile(unit, z, sweep_tile);
   }
 
  private:
@@ -122,7 +126,8 @@ class SweepStage : public WholeUnits {
   // Tiles are of nearly equal height.
   template <class Visitor>
   FC_INLINE void for_each_tile(const Unit& unit, Index z, Visitor visit) const {
-    const Index longest = ceil_div(unit.extent[1], spacing_), height = even_part(longest, kSweepRows);
+    const Index longest = ceil_div(unit.extent[1], spacing_);
+    const Index height = plan_.sweep_tile == SweepTile::pixel ? 1 : even_part(longest, kSweepRows);
     const Index long_phases = unit.extent[1] - (longest - 1) * spacing_;
     for (Index first = 0; first < longest; first += height) {
       for (Index phase = 0; phase < spacing_; ++phase) {
@@ -147,16 +152,6 @@ class SweepStage : public WholeUnits {
     }
   }
 
-  static Index phase_dilation(const Window& window) {
-    return window.dilation / gcd(window.stride, window.dilation);
-  }
-
-  static bool is_large(const Array& array) {
-    constexpr Index kCachedBytes = 1 << 19;
-    const Index* shape = array.shape;
-    return shape[0] * shape[1] * shape[2] * shape[3] * shape[4] > kCachedBytes / array.itemsize;
-  }
-
   void list_passes() {
     const Index most = shares_ ? min<Index>(kChunk / steps_, kSweepTaps) : 1;
     Pass* pass = passes_;
@@ -167,7 +162,7 @@ class SweepStage : public WholeUnits {
           taps = even_part(count - done, most);
           if (terms + taps * steps_ > kChunk) pass[-1].ends_chunk = true, terms = 0;
           const Index list = z * lists_in_a_plane_ + phase + (shares_ ? 0 : done * phases_);
-          *pass++ = {lists_ + list * list_length_ + (shares_ ? done : 0), place * 2 * L, int(taps), false};
+          *pass++ = {lists_ + list * list_length_ + (shares_ ? done : 0), place, int(taps), false};
         }
       }
     }
@@ -215,15 +210,13 @@ class SweepStage : public WholeUnits {
   const Epilogue<T> epilogue_;
   const Window deep_, down_, across_;
   const Index channels_, filters_, steps_, phases_;
-  const bool folds_;   // the rows are too few for a tile, which takes stretches of one instead
-  const bool shares_;  // a tile's rows lie a dilation apart, and share their loads
+  const bool shares_;
   const Index spacing_, lists_in_a_plane_;
   const PixelSource<T> source_;
-  const SweepLanes<T> lanes_;
+  SweepLanes<T> lanes_;
   Index list_length_;
   T* zeros_;
-  const T* weights_;
-  Address* lists_;
+  Address *lists_, *window_;
   FreshRows* fresh_;
   Pass *passes_, *passes_end_;
   Index* offsets_;

@@ -1,15 +1,10 @@
 // What the lanes of the sweep hold: the slots along a row, and the filters in the order that they take them.
 #pragma once
 
-#include "kernels/layer/sweep_product.hpp"
+#include "kernels/layer/sweep_pixels.hpp"
 
 namespace fastconv {
 namespace {
-
-// Taps j, j + phases and so on read the same positions, for different outputs.
-FC_INLINE Index phases_of(const Window& window) {
-  return min(window.stride / gcd(window.stride, window.dilation), window.kernel);
-}
 
 template <class T>
 class SweepLanes {
@@ -24,28 +19,46 @@ class SweepLanes {
         channels_(plan_.groups * plan_.channels),
         filters_(plan_.groups * plan_.filters),
         taps_(FilterLayout<T>(plan_).taps) {
-    first = arena.take<Slot<T>>(kSlotsInAPeriod + (channels_ + filters_) / L + 3);
+    const Index most_slots = kSlotsInAPeriod + (channels_ + filters_) / L + 3;
+    first = arena.take<Slot<T>>(most_slots);
+    shifted_ = arena.take<V>(most_slots * taps_);
     if (first && call.x.data) list(reads_a_copy);
   }
 
-  // The weights are [block][depth][step][tap down, by phase]. Each is followed by those of the next vector of
-  // filters, or of the first filters again, so that a slot can start at any filter.
+  // The weights are [block][depth][step][tap down, by phase]. The first filters follow the last again, so
+  // that a slot can start at any filter.
   void pack(const T* weight, V* packed) const {
     const Index taps = taps_, blocks = ceil_div(filters_, L), last_lanes = filters_ - (blocks - 1) * L;
-    V* const in_order = packed + blocks * 2 * taps;
-    Permutation<T> again;
-    for (Index lane = 0; lane < L; ++lane) again.set(lane, lane % filters_);
+    V *const last = packed + (blocks - 1) * taps, *const spare = last + taps;
     for (Index block = 0; block < blocks; ++block) {
-      const bool last = block + 1 == blocks;
       interleave<T>(reinterpret_cast<const char*>(weight + block * L * taps), taps * sizeof(T),
-                    last ? last_lanes : L, taps, {in_order});
-      V* target = packed + block * 2 * taps;
-      for_each_weight([&](Index tap) FC_LAMBDA_INLINE {
-        target[0] = target[1] = in_order[tap];
-        if (last) store(reinterpret_cast<T*>(target) + last_lanes, again(target[-block * 2 * taps]));
-        if (block > 0) target[1 - 2 * taps] = target[0];
-        target += 2;
-      });
+                    block + 1 == blocks ? last_lanes : L, taps, {spare});
+      V* target = packed + block * taps;
+      for_each_weight([&](Index tap) FC_LAMBDA_INLINE { *target++ = spare[tap]; });
+    }
+    Permutation<T> filled, following;
+    for (Index lane = 0; lane < L; ++lane) {
+      filled.set(lane, lane < last_lanes ? lane : L + (lane - last_lanes) % filters_);
+      following.set(lane, (L + lane - last_lanes) % filters_ % L);
+    }
+    for (Index tap = 0; tap < taps; ++tap)
+      spare[tap] = following(packed[tap]), last[tap] = filled(last[tap], packed[tap]);
+  }
+
+  // Gives each slot its weights. One that starts within a block gets a copy, which loads twice as fast. The
+  // slots of a pixel's tile all do, side by side.
+  void select(const V* packed) {
+    if (std::exchange(packed_, packed) == packed) return;
+    const Index step = plan_.sweep_tile == SweepTile::pixel ? kSweepVectors : 1;
+    for (Index i = 0; i < end - first; ++i) {
+      Slot<T>& slot = first[i];
+      const V* const block = packed + slot.filter / L * taps_;
+      V* const copy = shifted_ + (i - i % step) * taps_ + i % step;
+      slot.weights = slot.filter % L || step > 1 ? copy : block;
+      if (slot.weights == block) continue;
+      Permutation<T> shift = Permutation<T>::of_pixels(1, 1, L);
+      shift += Permutation<T>::shift(slot.filter % L);
+      for (Index tap = 0; tap < taps_; ++tap) copy[tap * step] = shift(block[tap], block[taps_ + tap]);
     }
   }
 
@@ -87,7 +100,8 @@ class SweepLanes {
     const T* bias = reinterpret_cast<const T*>(call_.bias.data);
     const Index pixel_step = plan_.windows[2].stride * channels_;
     Index filter = 0, in_group = 0, pixels = 0, channel = 0;  // the last is counted from the first pixel's
-    const Index skewed = runs_on && !reads_a_copy && channels_ % L == 0 ? skew() : 0;
+    const bool one_pixel = plan_.sweep_tile == SweepTile::pixel;
+    const Index skewed = (runs_on || one_pixel) && !reads_a_copy && channels_ % L == 0 ? skew() : 0;
     Slot<T>* slot = first;
     period = first + (skewed > 0);
     picks = false;
@@ -103,14 +117,14 @@ class SweepLanes {
         if (++in_group == plan_.filters) in_group = 0, channel += plan_.channels;
         if (++filter < filters_) continue;
         filter = 0, channel = ++pixels * pixel_step;
-        ended = !skewed && (!runs_on || count + 1 == L || channel - first_channel >= L ||
-                            slot - first >= kSlotsInAPeriod);
+        ended = one_pixel || (!skewed && (!runs_on || count + 1 == L || channel - first_channel >= L ||
+                                          slot - first >= kSlotsInAPeriod));
       }
       ended |= skewed && pixels > 0 && filter == L - skewed;
       const auto bytes = [&](const Array& array) {
         return (pixels - first_pixel) * array.strides[4] + (filter - first_filter) * array.strides[1];
       };
-      slot->count = count, slot->weights = first_filter / L * taps_ * 2 * L + first_filter % L;
+      slot->count = count, slot->filter = first_filter;
       slot->input = (channel - first_channel) * sizeof(T);
       slot->target = bytes(call_.out), slot->residual = call_.residual.data ? bytes(call_.residual) : 0;
     }
@@ -125,6 +139,8 @@ class SweepLanes {
   const LayerCall& call_;
   const LayerPlan& plan_;
   const Index channels_, filters_, taps_;
+  const V* packed_ = nullptr;
+  V* shifted_;
 };
 
 }  // namespace

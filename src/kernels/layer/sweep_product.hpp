@@ -16,7 +16,8 @@ template <class T>
 struct Slot {
   Permutation<T> picks;  // the first channel of each lane's group, counted from that of the first lane
   Vec<T> bias;
-  Index count, weights;           // the lanes in use, and where their weights start
+  const Vec<T>* weights;
+  Index filter, count;            // of the first lane, and the lanes in use
   Index input, target, residual;  // bytes to the next slot's
   Index input_ahead;              // and to that of the slot to prefetch
 };
@@ -41,7 +42,6 @@ struct Sweep {
   const FreshRows* fresh;  // up to one without rows; null if all the input is in the cache
   const Pass *passes, *passes_end;
   const Index *offsets, *offsets_end;  // in bytes, of each step: a tap across and a channel
-  const T* weights;
   Index step_pitch;
   Index start, limit;  // where the first window starts, and the input's rows end, in bytes
   Index values, rows;  // of the result
@@ -51,7 +51,7 @@ struct Sweep {
 };
 
 template <int Rows, int Taps, class T, class Loader>
-FC_INLINE void add_pass(const Sweep<T>& sweep, const Pass& pass, const T* weights, Loader loader,
+FC_INLINE void add_pass(const Sweep<T>& sweep, const Pass& pass, const Vec<T>* weights, Loader loader,
                         Vec<T> (&sums)[Rows]) {
   if constexpr (Taps < kSweepTaps) {
     if (pass.taps > Taps) return add_pass<Rows, Taps + 1>(sweep, pass, weights, loader, sums);
@@ -61,7 +61,7 @@ FC_INLINE void add_pass(const Sweep<T>& sweep, const Pass& pass, const T* weight
   do {
     const auto read = loader(sweep.start + *offset);
     slide_taps<Rows, Taps>([&](int i) FC_LAMBDA_INLINE { return read(rows[i]); },
-                           [&](int t) FC_LAMBDA_INLINE { return load<T>(weights + t * 2 * kLanes<T>); },
+                           [&](int t) FC_LAMBDA_INLINE { return weights[t]; },
                            [&](int r) FC_LAMBDA_INLINE -> Vec<T>& { return sums[r]; });
     weights += sweep.step_pitch;
     rows = advance(rows, 0);  // they are too many to keep in registers
@@ -69,7 +69,7 @@ FC_INLINE void add_pass(const Sweep<T>& sweep, const Pass& pass, const T* weight
 }
 
 template <int Rows, class T, class Loader>
-FC_INLINE void add_passes(const Sweep<T>& sweep, const T* weights, Loader loader, Vec<T> (&sums)[Rows]) {
+FC_INLINE void add_passes(const Sweep<T>& sweep, const Vec<T>* weights, Loader loader, Vec<T> (&sums)[Rows]) {
   Vec<T> totals[Rows];
   bool carried = false;
   for (const Pass* pass = sweep.passes; pass < sweep.passes_end; ++pass) {
@@ -125,7 +125,7 @@ FC_NOINLINE void sweep_rows(const Sweep<T>& given, const PixelFinish<T>* clamp, 
     V sums[Rows];
     FC_UNROLL
     for (int r = 0; r < Rows; ++r) sums[r] = V{};
-    const T* weights = sweep.weights + slot->weights;
+    const V* weights = slot->weights;
     sweep.start >= 0 && sweep.start <= last_inside ? add_passes(sweep, weights, inside, sums)
                                                    : add_passes(sweep, weights, at_an_end, sums);
 

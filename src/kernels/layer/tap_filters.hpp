@@ -12,13 +12,15 @@ class TapFilters {
   static constexpr Index L = kLanes<T>;
 
  public:
-  explicit TapFilters(const LayerPlan& plan)
-      : take(kind_of(plan)),
+  TapFilters(const LayerPlan& plan, Lanes lanes)
+      : take(kind_of(lanes)),
         window(FilterLayout<T>(plan).taps / tap_channels(plan)),
         step_channels(take == Take::vector ? L
                       : take == Take::few  ? kMixed<T>
                                            : 1),
         steps(ceil_div(tap_channels(plan), step_channels)),
+        taps_in_chunk(min(max<Index>(kChunk / steps, 1), window)),
+        parts(ceil_div(steps, kChunk)),
         plan_(plan) {}
 
   Index tap_vectors(Index columns) const { return steps * (take == Take::few ? kMixed<T> : columns); }
@@ -57,11 +59,12 @@ class TapFilters {
 
   const Take take;
   const Index window, step_channels, steps;  // the first is the number of taps
+  const Index taps_in_chunk, parts;          // a chunk is several taps, or a part of one
 
  private:
-  static Take kind_of(const LayerPlan& plan) {
-    if (plan.lanes == Lanes::mixed) return Take::few;
-    return plan.lanes == Lanes::filters ? Take::value : Take::vector;
+  static Take kind_of(Lanes lanes) {
+    if (lanes == Lanes::mixed) return Take::few;
+    return lanes == Lanes::filters ? Take::value : Take::vector;
   }
 
   // Gives each tap whole steps. The last moves first, because they move up.

@@ -28,6 +28,7 @@ struct Tap {
 // What a step along the channels takes from a pixel.
 enum class Take {
   value,   // for every lane and column
+  listed,  // the same, but from a listed place: one tap is then the whole window
   few,     // channels, repeated for each filter of every column
   vector,  // of channels, for every column
 };
@@ -49,6 +50,7 @@ struct TapProduct {
   // and the input that lies so many bytes further on, unless that is negative.
   bool fetches_targets;
   Index input_ahead;
+  const Index* offsets;  // of listed steps, in values
 };
 
 // The rows are a multiple of this.
@@ -67,7 +69,7 @@ FC_INLINE V lane_totals(const V* values) {
 
 // A lone column has too few sums to keep the multipliers busy, so every other step has its own.
 constexpr bool has_odd_sums(Take kind, int columns) {
-  return kind == Take::value && columns == 1 && kRegisters > 16;
+  return (kind == Take::value || kind == Take::listed) && columns == 1 && kRegisters > 16;
 }
 
 template <Take Kind, int Rows, int Columns, class T>
@@ -83,9 +85,9 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
     for (int r = 0; r < Rows; ++r) needed |= pixels[r] ^ tap.padding;
     if (!needed) return;
   }
-  constexpr Index kStepBytes = sizeof(T) * (Kind == Take::value ? 1
-                                            : Kind == Take::few ? kMixed<T>
-                                                                : kLanes<T>);
+  constexpr Index kStepBytes = sizeof(T) * (Kind == Take::value || Kind == Take::listed ? 1
+                                            : Kind == Take::few                         ? kMixed<T>
+                                                                                        : kLanes<T>);
   const Index pitch = Kind == Take::vector ? p.columns : Kind == Take::few ? kMixed<T> : Columns;
   const Index lanes = p.last_lanes;
   const V* weights = tap.weights + p.first_step * pitch + column;
@@ -104,6 +106,7 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
     }
     weights += pitch, at += kStepBytes;
   };
+  const auto value = [](Address pixel) FC_LAMBDA_INLINE { return broadcast(*pointer<T>(pixel)); };
   if constexpr (Kind == Take::value || Kind == Take::few) {
     // So many short runs would defeat the processor's own prefetching.
     for (Index line = at; end - at >= 64 && line < end + 63; line += 64) {
@@ -121,8 +124,15 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
       step(sums, [lanes](Address pixel) FC_LAMBDA_INLINE {
         return load_first_repeated<T, kMixed<T>>(pointer<char>(pixel), lanes);
       });
+  } else if constexpr (Kind == Take::listed) {
+    const auto listed = [&](V(&totals)[Rows][Columns], Index k) FC_LAMBDA_INLINE {
+      at = p.offsets[k] * sizeof(T);
+      step(totals, value);
+    };
+    Index k = 0;
+    for (; has_odd_sums(Kind, Columns) && k + 1 < p.steps; k += 2) listed(sums, k), listed(odd, k + 1);
+    for (; k < p.steps; ++k) listed(sums, k);
   } else if constexpr (Kind == Take::value) {
-    const auto value = [](Address pixel) FC_LAMBDA_INLINE { return broadcast(*pointer<T>(pixel)); };
     if constexpr (has_odd_sums(Kind, Columns)) {
       while (at + kStepBytes < end) step(sums, value), step(odd, value);
       if (at < end) step(sums, value);

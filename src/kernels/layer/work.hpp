@@ -128,22 +128,24 @@ struct FilterLayout {
         blocks(one_set    ? 1
                : adjacent ? ceil_div(set_filters, L)
                           : plan.filters),
-        panels(ceil_div(blocks, plan.columns)),
+        panels(ceil_div(blocks - plan.mixed_tail, plan.columns) + plan.mixed_tail),
         block_size(plan.in_place + taps / tap_channels(plan) * tap_vectors(plan)) {}
 
   static Index tap_vectors(const LayerPlan& plan) {
-    // Each weight is there twice, and one block is put in order at a time.
-    if (plan.lanes == Lanes::outputs)
-      return plan.channels * (2 * ceil_div(plan.groups * plan.filters, L) + 1);
+    if (plan.lanes == Lanes::outputs) return plan.channels * (ceil_div(plan.groups * plan.filters, L) + 1);
     if (plan.lanes == Lanes::channels) return ceil_div(plan.channels, L) * min(L, plan.filters);
-    return round_up(tap_channels(plan), plan.lanes == Lanes::mixed ? kMixed<T> : 1);
+    return round_up(tap_channels(plan), plan.lanes == Lanes::mixed || plan.mixed_tail ? kMixed<T> : 1);
   }
 
   // Panels are of nearly equal width, because a narrow one multiplies slowly.
   Panel panel(Index set, Index index) const {
-    const Index narrow = blocks / panels, wider = blocks % panels;
+    const Index full = panels - plan.mixed_tail;
+    if (index == full) return {set, index, blocks - 1, 1};
+    const Index narrow = (blocks - plan.mixed_tail) / full, wider = (blocks - plan.mixed_tail) % full;
     return {set, index, index * narrow + min(index, wider), narrow + (index < wider)};
   }
+
+  bool is_tail(const Panel& panel) const { return panel.index == panels - plan.mixed_tail; }
 
   BlockFilters filters(Index set, Index block) const {
     if (adjacent) return {set * set_filters + block * L, 1, min(L, set_filters - block * L)};
