@@ -130,7 +130,6 @@ def plan_selection(
             planes_per_band=max(band // (outputs[0] * outputs[1]), 1),
             channels=channels,
             ahead=ahead if math.prod(shape) * dtype.itemsize > machine.l3_bytes // 16 else 0,
-            abutting=abutting,
             divisor=divisor or deep.kernel * down.kernel * across.kernel,
         )
     back = tuple(map(order.index, range(len(order))))

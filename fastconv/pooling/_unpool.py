@@ -3,18 +3,38 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
+from fastconv._core.arrays import Shape
 from fastconv._core.dtypes import kernel_type
 from fastconv._core.extension import kernels
 from fastconv._core.machine import Machine
 from fastconv._core.window import POINT, Window, ceil_div, even_part
-from fastconv.pooling._unpool_methods import Kernel, Maps, cells, covers, offers, task_count
+from fastconv.pooling._options import PLANS_KEPT, Pooling
+from fastconv.pooling._select import Selector
+from fastconv.pooling._unpool_methods import (
+    Kernel,
+    Maps,
+    Method,
+    by_strips,
+    cells,
+    covers,
+    offers,
+    task_count,
+)
 
 _MOST_COVERS = 32  # along an axis
 _LONGEST = 1 << 11  # of a span or a stride
 _LANES = 16  # the most that a kernel loads at once
+
+
+def maps_of(shape: Shape, pooling: Pooling, selector: Selector) -> Maps:
+    spatial, channels = pooling.spatial(len(shape)), selector.channels
+    sizes, outputs = (whole[spatial.start : spatial.stop] for whole in (shape, selector.shape))
+    planes = math.prod(shape) // math.prod(sizes) // channels
+    return Maps(planes, channels, sizes, outputs, pooling.windows, selector.dtype, None)
 
 
 def _with_long_rows(maps: Maps) -> Maps:
@@ -65,9 +85,24 @@ def plan_unpooling(maps: Maps, machine: Machine, threads: int) -> kernels.Unpool
     if not _suits(maps):
         return None
     found = offers(maps, _as_one_plane(_with_long_rows(maps)), machine, threads)
-    if not found:
+    return _kernel(*min(found, key=lambda offer: offer[0].cycles), machine, threads) if found else None
+
+
+@lru_cache(PLANS_KEPT)
+def plan_search(
+    shape: Shape, pooling: Pooling, selector: Selector, threads: int
+) -> kernels.UnpoolingKernel | None:
+    """For the maxima and their indices. With channels first it fills more lanes than the selector does."""
+    if len(pooling.windows) != 2 or selector.channels > 1 or selector.dtype.kind != "f" or 0 in shape:
         return None
-    method, maps = min(found, key=lambda offer: offer[0].cycles)
+    maps = maps_of(shape, pooling.fitted(shape), selector)
+    method = _suits(maps) and by_strips(maps, selector.machine)
+    return (
+        _kernel(method, maps, selector.machine, threads) if method and method.windows_per_step > 1 else None
+    )
+
+
+def _kernel(method: Method, maps: Maps, machine: Machine, threads: int) -> kernels.UnpoolingKernel:
     divisors = None
     if maps.divisors is not None:
         rows, columns = maps.divisors

@@ -74,11 +74,12 @@ def _by_blocks(maps: Maps, machine: Machine) -> Method | None:
         not all(
             not w.before and w.kernel == w.span == w.stride and n == size // w.kernel for w, size, n in axes
         )
-        or (largest and not down.kernel == across.kernel == 2)
+        or (largest and not 2 <= down.kernel == across.kernel <= 4)
         or (
             across.kernel > 4 and channels * maps.dtype.itemsize >= 1024
         )  # its stores would crowd a set of L1
-        or (channels < lanes and (across.kernel * channels > lanes or machine.vector_bytes < 32))
+        or (channels < lanes and machine.vector_bytes < 32)
+        or 2.5 * channels < lanes < across.kernel * channels
     ):
         return None
     pixels = lanes // (across.kernel * channels) * across.kernel
@@ -93,7 +94,7 @@ def _by_blocks(maps: Maps, machine: Machine) -> Method | None:
     )
 
 
-def _by_strips(maps: Maps, machine: Machine) -> Method | None:
+def by_strips(maps: Maps, machine: Machine) -> Method | None:
     (down, across), (height, width), channels = maps.windows, maps.sizes, maps.channels
     itemsize, largest = maps.dtype.itemsize, maps.divisors is None
     lanes, rows = machine.vector_bytes // itemsize, cells(maps)[0]
@@ -198,10 +199,10 @@ def _walk_by_strips(maps: Maps, machine: Machine) -> Method | None:
 
 
 def _walk_by_pixels(maps: Maps, machine: Machine) -> Method | None:
-    (down, across), (height, width), (rows, columns) = maps.windows, maps.sizes, cells(maps)
+    (down, across), (height, width), rows = maps.windows, maps.sizes, cells(maps)[0]
     lanes = machine.vector_bytes // maps.dtype.itemsize
     band = even_part(rows, 12 * (covers(down) - 1))
-    cycles = columns * _walk_cycles(maps, rows)
+    cycles = (maps.outputs[1] + 1) * _walk_cycles(maps, rows)
     if maps.channels == 1:  # a vector of maps at a time
         if machine.vector_bytes * width * band * down.stride > 2 * machine.l2_bytes:
             return None
@@ -220,6 +221,6 @@ def offers(maps: Maps, long: Maps, machine: Machine, threads: int) -> list[tuple
     methods = [_by_pixels(maps, machine, threads), _by_maps(maps, machine)]
     if _walks(maps):
         methods += _walk_by_strips(maps, machine), _walk_by_pixels(maps, machine)
-    along_rows = _by_blocks(long, machine) or _by_strips(long, machine)
+    along_rows = _by_blocks(long, machine) or by_strips(long, machine)
     found = [(along_rows, long)] if along_rows else []
     return found + [(method, maps) for method in methods if method]

@@ -18,6 +18,8 @@ from fastconv._core.window import Window
 from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
 from fastconv.pooling._reduce import Operation, Reducer
 from fastconv.pooling._select import Selection, plan_selection
+from fastconv.pooling._unpool import plan_search
+from fastconv.runtime import thread_count
 
 INT64 = np.dtype(np.int64)
 WHOLE = Window(0)  # which the reducing kernel stretches over its axis
@@ -106,7 +108,11 @@ def _max_pool_with_indices(
         check_out(out, plan.shape, dtype, x)
     top_bit = np.uint64(2**63) if dtype == np.uint64 else None  # flipping it orders them as signed
     values, indices = plan.empty(plan.shape, plan.dtype), plan.empty(plan.shape, INT64)
-    plan.run(plan.dense(x if top_bit is None else x ^ top_bit), None, values, indices, workers)
+    x = plan.dense(x if top_bit is None else x ^ top_bit)
+    if search := plan_search(x.shape, pooling, plan, thread_count(workers)):
+        search.run(x, values, values, indices)
+    else:
+        plan.run(x, None, values, indices, workers)
     values = values.astype(dtype, copy=False)
     if top_bit is not None:
         values ^= top_bit

@@ -19,8 +19,7 @@ from fastconv._core.window import Window
 from fastconv.pooling._options import PLANS_KEPT, Pooling, checked_divisor, options
 from fastconv.pooling._reduce import Operation, Reducer
 from fastconv.pooling._select import Selection, Selector, plan_selection
-from fastconv.pooling._unpool import plan_indexed, plan_unpooling
-from fastconv.pooling._unpool_methods import Maps
+from fastconv.pooling._unpool import maps_of, plan_indexed, plan_unpooling
 from fastconv.pooling.forward import INT64, Mean, plan_pooling
 from fastconv.runtime import thread_count
 
@@ -47,13 +46,6 @@ def _check_pooled(name: str, given: Shape, shape: Shape, selector: Selector) -> 
         raise ValueError(f"{name} has shape {given}, but x of shape {shape} pools to shape {selector.shape}")
 
 
-def _maps(shape: Shape, pooling: Pooling, selector: Selector) -> Maps:
-    spatial, channels = pooling.spatial(len(shape)), selector.channels
-    sizes, outputs = (whole[spatial.start : spatial.stop] for whole in (shape, selector.shape))
-    planes = math.prod(shape) // math.prod(sizes) // channels
-    return Maps(planes, channels, sizes, outputs, pooling.windows, selector.dtype, None)
-
-
 @lru_cache(PLANS_KEPT)
 def _plan(dy: Layout, x: Layout, pooling: Pooling, mean: Mean | None, on: Machine, threads: int) -> _Plan:
     shape, strides, given = x
@@ -72,7 +64,7 @@ def _plan(dy: Layout, x: Layout, pooling: Pooling, mean: Mean | None, on: Machin
     # With stride 1 the means' gradient is a pool too, whose cost hardly grows with the window.
     sliding = selector.channels == 1 and all(w.stride == 1 and w.kernel > 3 for w in pooling.windows)
     if 0 not in shape and not (sliding if mean else _overlaps_much(pooling)):
-        maps = _maps(shape, pooling, selector)
+        maps = maps_of(shape, pooling, selector)
         divisors = _divisors(pooling.windows, maps.sizes, maps.outputs, *mean) if mean else None
         kernel = plan_unpooling(maps._replace(divisors=divisors), on, threads)
     as_given = dtype == selector.dtype and selector.is_dense(*dy) and (bool(mean) or selector.is_dense(*x))
@@ -141,7 +133,7 @@ def _plan_indexed(
     selector = plan_selection(Selection.largest_gradient, shape, strides, dtype, pooling, on)
     _check_pooled("dy", dy[0], shape, selector)
     _check_pooled("indices", indices[0], shape, selector)
-    arguments = None if 0 in shape else plan_indexed(_maps(shape, pooling, selector), on, threads)
+    arguments = None if 0 in shape else plan_indexed(maps_of(shape, pooling, selector), on, threads)
     return selector, arguments, dtype, selector.is_dense(*dy) and selector.is_dense(*indices, INT64)
 
 

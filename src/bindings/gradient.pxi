@@ -64,6 +64,7 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
         const char* dy
         char* dx
         const char* divisors
+        char* indices
         int threads
 
     cdef struct IndexedUnpooling:
@@ -148,10 +149,10 @@ cdef class UnpoolingKernel:
         self.job.plan, self.isa, self.method, self.job.threads = plan, isa, method, threads
         self.divisors, self.job.divisors = divisors, first_element(divisors)
 
-    def run(self, x, dy, dx):
+    def run(self, x, dy, dx, indices=None):
         cdef Unpooling job = self.job
         cdef Status status
-        job.x, job.dy, job.dx = first_element(x), first_element(dy), first_element(dx)
+        job.x, job.dy, job.dx, job.indices = first_element(x), first_element(dy), first_element(dx), first_element(indices)
         with nogil:
             if self.method == UnpoolingMethod.blocks:
                 status = unpool_blocks(self.isa, job)

@@ -38,7 +38,6 @@ cdef extern from "bindings/pool_axes.hpp" namespace "fastconv" nogil:
         Selection selection
         DType type
         Index planes, planes_per_band, channels, ahead
-        bint abutting
         double divisor
         PoolAxis axes[3]
 
@@ -205,9 +204,9 @@ cdef class SelectKernel:
     cdef Isa isa
 
     def __init__(self, *, Isa isa, Selection selection, DType dtype, windows, sizes, outputs, Index band, Index planes,
-                 Index planes_per_band, Index channels, Index ahead, bint abutting, double divisor):
+                 Index planes_per_band, Index channels, Index ahead, double divisor):
         cdef SelectPlan* plan = &self.plan
-        self.isa, plan.selection, plan.type, plan.abutting, plan.divisor = isa, selection, dtype, abutting, divisor
+        self.isa, plan.selection, plan.type, plan.divisor = isa, selection, dtype, divisor
         plan.planes, plan.planes_per_band, plan.channels, plan.ahead = planes, planes_per_band, channels, ahead
         for a in range(3):
             plan.axes[a] = pool_axis(window_of(windows[a]), sizes[a], outputs[a], False, 0, 0)

@@ -31,7 +31,7 @@ def cases(draw):
 
 def check(case, dtype, last, special):
     x = ref.random_array(0, case.shape, dtype, special)
-    _, where = ref.max_pool(x, case)
+    pooled, where = ref.max_pool(x, case)
     dy = ref.random_array(1, where.shape, dtype, special)
     shares = dy.astype("f8") / ref.divisors(case, False, None)
     with np.errstate(invalid="ignore"):
@@ -41,6 +41,8 @@ def check(case, dtype, last, special):
         maxima = ref.scatter(dy, where, x.shape)
     arrays = [np.ascontiguousarray(ref.to_layout(array, last)) for array in (dy, x)]
     options = {"dilation": case.dilation, "ceil_mode": case.ceil_mode, "layout": "NHWC" if last else "NCHW"}
+    found = fc.max_pool2d(arrays[1], *case.arguments, **options, return_indices=True)
+    np.testing.assert_equal([ref.from_layout(array, last) for array in found], [pooled, where])
     for backward, expected, more in (
         (fc.max_pool2d_backward, maxima, {}),
         (fc.max_pool2d_backward, maxima, {"indices": ref.to_layout(where, last)}),
@@ -94,8 +96,8 @@ def test_ties_go_to_the_first_in_row_order(isa, kernel, stride, last):
 
 
 @pytest.mark.parametrize("special", [False, True])
-@pytest.mark.parametrize("channels", [1, 3, 7, 20])
-@pytest.mark.parametrize("kernel", [(2, 2), (3, 4)])
+@pytest.mark.parametrize("channels", [1, 3, 7, 11, 20])
+@pytest.mark.parametrize("kernel", [(2, 2), (3, 3), (4, 4), (3, 4)])
 @pytest.mark.parametrize("sides", [(12, 16), (141, 39)])
 def test_whole_windows_that_abut(isa, sides, kernel, channels, special):
     check(ref.Case((3, channels, *sides), kernel, kernel, (0, 0), (1, 1)), "f4", True, special)
@@ -124,18 +126,20 @@ def test_the_first_of_equal_values_has_it_all_and_padding_none(isa, layout, valu
     assert (ref.from_layout(dx, layout == "NHWC") == np.outer(firsts, firsts)).all()
 
 
-@settings(max_examples=150)
+@settings(max_examples=250)
 @given(
-    st.sampled_from([(3, 2), (3, 1), (5, 1)]),
-    st.sampled_from([(1, 1), (2, 3), (1, 5), (19, 1), (1, 16), (1, 37), (1, 130)]),
+    st.sampled_from([(3, 2), (3, 1), (5, 1), (2, 2), (3, 3), (4, 4)]),
+    st.sampled_from([(1, 1), (2, 3), (1, 7), (19, 1), (1, 16), (1, 37), (1, 130)]),
     st.tuples(st.integers(1, 70), st.integers(1, 70)),
-    st.tuples(*[st.tuples(st.integers(0, 2), st.integers(0, 2))] * 2),
+    st.just(((0, 0), (0, 0))) | st.tuples(*[st.tuples(st.integers(0, 2), st.integers(0, 2))] * 2),
     st.sampled_from(["f4", "f4", "f8"]),
     st.sampled_from([(0, 1, 2), (0, -np.inf), (*range(9), np.nan), (*range(999), np.nan), (np.inf, -np.inf)]),
     st.booleans(),
     st.booleans(),
 )
-def test_ties_and_nans_in_windows_that_overlap(isa, window, batch, sides, padding, dtype, values, ceil, last):
+def test_ties_and_nans_in_the_commonest_windows(
+    isa, window, batch, sides, padding, dtype, values, ceil, last
+):
     case = ref.Case((*batch, *sides), (window[0],) * 2, (window[1],) * 2, padding, (1, 1), ceil)
     assume(case.is_valid())
     rng = np.random.default_rng(0)
@@ -143,6 +147,8 @@ def test_ties_and_nans_in_windows_that_overlap(isa, window, batch, sides, paddin
     _, where = ref.max_pool(x, case)
     dy = rng.integers(1, 1000, where.shape).astype(dtype)  # whose sums are exact
     arrays = [ref.stored_as(array, "last") if last else array for array in (dy, x)]
+    _, indices = fc.max_pool2d(arrays[1], *case.arguments, ceil_mode=ceil, return_indices=True)
+    np.testing.assert_array_equal(indices, where)
     dx = fc.max_pool2d_backward(*arrays, *case.arguments, ceil_mode=ceil)
     np.testing.assert_array_equal(dx, ref.scatter(dy, where, x.shape))
 

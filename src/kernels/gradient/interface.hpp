@@ -100,6 +100,7 @@ struct Unpooling {
   char* dx;
   // Of means: for each row, then for each column (by strips, each element of a row), and a vector of ones.
   const char* divisors;
+  char* indices;  // if given, the search by strips only pools: into these, and the maxima into dx
   int threads;
 };
 

@@ -1,6 +1,6 @@
-// The gradients of whole windows that abut: means of any size, and 2x2 maxima. They do so little arithmetic
-// that staging would cost as much again, so this is one pass, in the order of memory.
-#include "kernels/gradient/unpool.hpp"
+// The gradients of whole windows that abut: means of any size, and maxima of squares up to 4x4. They do so
+// little arithmetic that staging would cost as much again, so this is one pass, in the order of memory.
+#include "kernels/gradient/unpool_walk.hpp"
 #include "kernels/io/convert.hpp"
 
 namespace fastconv {
@@ -27,12 +27,10 @@ class BlockTasks {
     const Rows all{(band.plane * plan_.rows + band.first * side) * width_,
                    (band.plane * plan_.output_rows + band.first) * outputs_, band.planes, rows,
                    spare * width_};
-    if (plan_.channels >= L) {
-      if (!by_pixels<false>(all)) by_pixels<true>(all);
-    } else if (!Largest) {
-      side == 2 ? by_stretches<2, false>(all) : by_stretches<0, false>(all);
-    } else if (!by_stretches<2, false>(all)) {
-      by_stretches<2, true>(all);
+    if constexpr (Largest) {
+      side == 2 ? unpool<2>(all) : side == 3 ? unpool<3>(all) : unpool<4>(all);
+    } else {
+      side == 2 ? unpool<2>(all) : unpool<0>(all);
     }
   }
 
@@ -59,11 +57,16 @@ class BlockTasks {
     return broadcast(Largest ? T(1) : divisors[0] * divisors[plan_.row_divisors]);
   }
 
-  template <bool Careful>
-  static FC_INLINE Place winner(const Vec<T> (&taps)[4]) {
-    Winner<T> best{taps[0], {}};
-    repeat<4, 1>(0, [&](int i) FC_LAMBDA_INLINE { best.template offer<Careful>(taps[i], broadcast(i)); });
-    return best.place;
+  // A Side of 0 is left to run time.
+  template <int Side, bool Careful = false>
+  void unpool(const Rows& rows) const {
+    const bool sure = plan_.channels >= L ? by_pixels<Largest * Side, false, Careful>(rows)
+                      : plan_.channels * plan_.horizontal.kernel > L
+                          ? by_pixels<Largest * Side, true, Careful>(rows)
+                          : by_stretches<Side, Careful>(rows);
+    if constexpr (Largest && !Careful) {
+      if (!sure) unpool<Side, true>(rows);
+    }
   }
 
   // Whole windows lie side by side in a vector. Returns false if there may be a NaN.
@@ -75,10 +78,19 @@ class BlockTasks {
     const Index taken = L / (across * channels) * channels, step = taken * across;
     const Index whole = min(outputs / taken, width < L ? 0 : (width - L) / step + 1) * step;
     const Index rest = min(L, width - whole), rest_taken = min(outputs - whole / across, taken);
-    const Place window = PixelLanes<T>::quotient(lanes_.pixel, 1.0f / across), column = lanes_.pixel & 1;
-    const Place left = PixelLanes<T>::numbers() - column * channels;
+    const Place window = PixelLanes<T>::quotient(lanes_.pixel, 1.0f / across),
+                column = lanes_.pixel - window * across;
     const Permutation<T> spread = PixelLanes<T>::taking(window * channels + lanes_.channel);
-    const Permutation<T> other = PixelLanes<T>::taking(left + (1 - column) * channels);
+    // Two turns, by one column and by two, show each lane all those of its window.
+    Permutation<T> turns[2];
+    repeat<2>(0, [&](int i) FC_LAMBDA_INLINE {
+      turns[i] = PixelLanes<T>::taking(PixelLanes<T>::numbers() +
+                                       (i + 1 - ((column + i + 1 >= across) & across)) * channels);
+    });
+    const auto over_window = [&](auto values, auto combine) FC_LAMBDA_INLINE {
+      const auto pairs = combine(values, turns[0](values));
+      return Side == 2 ? pairs : combine(pairs, turns[1](Side == 3 ? values : pairs));
+    };
     const auto is_left = same<T>(column, Place{});
     const Vec<T> by = divisor();
     Vec<T> total{};
@@ -99,19 +111,31 @@ class BlockTasks {
         if constexpr (!Largest) {
           const Vec<T> mean = share / by + none;  // a negative divisor must not leave -0 where no window lies
           repeat<Side>(side, [&](Index) FC_LAMBDA_INLINE { write(mean); });
-        } else {
+        } else if constexpr (Side == 2 && !Careful) {
+          const Permutation<T>& other = turns[0];
           const Vec<T> upper = read(x + at), lower = read(x + at + width);
-          if constexpr (Careful) {
-            const Place place =
-                winner<true>({is_left ? upper : other(upper), is_left ? other(upper) : upper,
-                              is_left ? lower : other(lower), is_left ? other(lower) : lower});
-            write(same<T>(place, column) ? share : none), write(same<T>(place, column + 2) ? share : none);
-          } else {
-            const auto above = max(upper, other(upper)) >= max(lower, other(lower));
-            const Vec<T> mine = above ? upper : lower, rival = other(mine);
-            const Vec<T> won = mine > rival ? share : mine == rival ? (is_left ? share : none) : none;
-            write(above ? won : none), write(above ? none : won), total += upper + lower;
-          }
+          const auto above = max(upper, other(upper)) >= max(lower, other(lower));
+          const Vec<T> mine = above ? upper : lower, rival = other(mine);
+          const Vec<T> won = mine > rival ? share : mine == rival ? (is_left ? share : none) : none;
+          write(above ? won : none), write(above ? none : won), total += upper + lower;
+        } else {
+          Taps<T, Side, false> down;
+          Vec<T> sum = -none;
+          repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE { sum += down.values[i] = read(x + at + i * width); });
+          down.find_largest(), total += sum;
+          const Vec<T> largest = over_window(down.largest, [](Vec<T> a, Vec<T> b) { return max(a, b); });
+          // The least rank wins. A maximum has its tap's number, and a NaN the complement of that.
+          Place rank = broadcast(Side * Side);
+          repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE {
+            rank = choose<T>(down.values[Side - 1 - i] == largest, column + (Side - 1 - i) * Side, rank);
+          });
+          repeat<Careful ? Side : 0>(0, [&](int i) FC_LAMBDA_INLINE {
+            rank = choose<T>(down.values[i] != down.values[i], ~(column + i * Side), rank);
+          });
+          rank = over_window(rank, [](Place a, Place b) { return min(a, b); });
+          if (Careful) rank = max(rank, ~rank);
+          repeat<Side>(
+              0, [&](int i) FC_LAMBDA_INLINE { write(same<T>(rank, column + i * Side) ? share : none); });
         }
       };
       Index at = 0, left = outputs;
@@ -125,9 +149,9 @@ class BlockTasks {
   }
 
   // Channels are the lanes.
-  template <bool Careful>
+  template <int Side, bool Narrow, bool Careful>
   FC_NOINLINE bool by_pixels(const Rows& rows) const {
-    const PixelVectors<T, false> vectors{plan_.channels};
+    const PixelVectors<T, Narrow> vectors{plan_.channels};
     const Index side = plan_.vertical.kernel, across = plan_.horizontal.kernel, channels = plan_.channels;
     const Index width = width_, covered = outputs_ * across, ahead = plan_.ahead;
     const Vec<T> by = divisor();
@@ -135,31 +159,36 @@ class BlockTasks {
     for_each_row(rows, side * width, [&](const T* x, const T* dy, T* dx) FC_LAMBDA_INLINE {
       for (Index at = 0; at < covered; at += across * channels, dy += channels) {
         vectors.for_each([&](Index c) FC_LAMBDA_INLINE {
-          const Vec<T> share = load<T>(dy + c);
+          const Vec<T> share = vectors.read(dy + c);
           __builtin_prefetch(dy + c + 16 * L);
           if constexpr (Largest) {
-            const auto tap = [&](int i)
-                                 FC_LAMBDA_INLINE { return at + c + i / 2 * width + i % 2 * channels; };
-            Vec<T> taps[4];
-            repeat<4>(0, [&](int i) FC_LAMBDA_INLINE {
-              taps[i] = in_register(load<T>(x + tap(i))), __builtin_prefetch(x + tap(i) + ahead);
+            const auto for_each_tap = [&](auto* start, auto visit) FC_LAMBDA_INLINE {
+              repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE {
+                auto* row = advance(start + i * width, 0);
+                repeat<Side>(0, [&](int j) FC_LAMBDA_INLINE {
+                  visit(i * Side + j, row + j * channels),
+                      __builtin_prefetch(advance(row + ahead, 0) + j * channels);
+                });
+              });
+            };
+            Taps<T, Side * Side, Careful> taps;
+            Vec<T> shares[Side * Side], sum = -Vec<T>{};
+            for_each_tap(x + at + c, [&](int i, const T* tap) FC_LAMBDA_INLINE {
+              sum += taps.values[i] = in_register(vectors.read(tap));
             });
-            const Place place = winner<Careful>(taps);
-            repeat<4>(0, [&](int i) FC_LAMBDA_INLINE {
-              store(dx + tap(i), same<T>(place, broadcast(i)) ? share : Vec<T>{});
-              __builtin_prefetch(dx + tap(i) + ahead);
-            });
-            total += (taps[0] + taps[1]) + (taps[2] + taps[3]);
+            taps.find_largest(), taps.template hand_out<0>(share, broadcast(Side * Side), shares),
+                total += sum;
+            for_each_tap(dx + at + c, [&](int i, T* tap) FC_LAMBDA_INLINE { vectors.write(tap, shares[i]); });
           } else {
             const Vec<T> mean = share / by;
             T* target = dx + at + c;
             repeat<0>(across, [&](Index) FC_LAMBDA_INLINE {
-              store(target, mean), __builtin_prefetch(target + ahead), target += channels;
+              vectors.write(target, mean), __builtin_prefetch(target + ahead), target += channels;
             });
           }
         });
       }
-      for (Index i = 0; i < (Largest ? 2 : 1); ++i) fill_run(dx + i * width + covered, width - covered, T(0));
+      for (Index i = 0; i < max(Side, 1); ++i) fill_run(dx + i * width + covered, width - covered, T(0));
       for (Index i = 1; !Largest && i < side; ++i) __builtin_memcpy(dx + i * width, dx, width * sizeof(T));
     });
     return !any_nan(total);

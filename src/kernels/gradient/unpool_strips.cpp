@@ -34,6 +34,7 @@ class StripTasks {
 
   void run(const Band& band) const {
     const Index first = max<Index>(band.first - halo_, 0), last = min(band.last, plan_.output_rows);
+    if (Largest && job_.indices) return pool(band, last);
     with_form<Largest>(plan_, [&](auto side, auto stride) {
       if constexpr (!Largest) {
         stage_means(band, first, last), gather<side, stride>(band);
@@ -133,6 +134,24 @@ class StripTasks {
                         });
                       });
       }
+    }
+  }
+
+  // The forward pass with indices is the same search, for one channel.
+  FC_NOINLINE void pool(const Band& band, Index last) const {
+    if (band.first >= last) return;
+    stage_winners(band, band.first, last, memory_, 0);
+    const Index count = (last - band.first) * outputs_,
+                start = (band.plane * plan_.output_rows + band.first) * outputs_;
+    const T *const x = reinterpret_cast<const T*>(job_.x) + origin(band), *places = line(band, band.first);
+    T* maxima = reinterpret_cast<T*>(job_.dx) + start;
+    Index* indices = reinterpret_cast<Index*>(job_.indices) + start;
+    for (Index plane = 0; plane < band.planes; ++plane, places += count, maxima += count, indices += count) {
+      const Index corner = (input_position(plan_.vertical, band.first) - plane * plan_.rows) * width_;
+      const auto place = [&](Index i) { return *reinterpret_cast<const int*>(places + i); };
+      for (Index i = 0; i < count; ++i) indices[i] = corner + place(i);
+      _Pragma("GCC unroll 4") for (Index i = 0; i < count; ++i) maxima[i] =
+          read_element<T>(reinterpret_cast<const char*>(x + place(i)));
     }
   }
 

@@ -82,9 +82,9 @@ struct Descent {
 // Lanes is a PixelColumn or a StripColumn. Each array is given at row 0. Returns the sum of the values, which
 // shows whether there may be a NaN.
 template <class T, int Side, int Stride, bool Careful, class Lanes>
-FC_INLINE Vec<T> walk_down(const Descent& d, Lanes lanes, const T* x, const T* dy, Index dy_step, T* dx) {
+FC_INLINE Vec<T> walk_down(const Descent& d, Lanes lanes, const T* x, const T* dy, T* dx) {
   constexpr int kKept = Side - Stride;
-  const Index width = d.width, ahead = d.ahead;
+  const Index width = d.width, outputs = d.outputs, ahead = d.ahead;
   Taps<T, Side, Careful> rows[Side], down;
   Vec<T> sums[Side] = {}, total{};
   const auto search = [&](int i, const T* row) FC_LAMBDA_INLINE {
@@ -93,7 +93,7 @@ FC_INLINE Vec<T> walk_down(const Descent& d, Lanes lanes, const T* x, const T* d
   repeat<kKept>(
       0, [&](int i) FC_LAMBDA_INLINE { search(i, x + min(max<Index>(d.start + i, 0), d.lowest) * width); });
   const T* const last = x + d.lowest * width;
-  x += (d.start + kKept) * width, dy += d.first * dy_step, dx += d.start * width;
+  x += (d.start + kKept) * width, dy += d.first * outputs, dx += d.start * width;
   const T* finished = x - kKept * width;
   Index y = d.start - d.top;
   const auto finish = [&](int i) FC_LAMBDA_INLINE {
@@ -106,7 +106,7 @@ FC_INLINE Vec<T> walk_down(const Descent& d, Lanes lanes, const T* x, const T* d
     }
     dx = advance(dx + width, 0), finished += width, ++y;
   };
-  for (const Index end = y + d.windows * Stride; y < end; dy = advance(dy + dy_step, 0)) {
+  for (const Index end = y + d.windows * Stride; y < end; dy = advance(dy + outputs, 0)) {
     repeat<Side, kKept>(0,
                         [&](int i) FC_LAMBDA_INLINE { search(i, min(x, last)), x = advance(x + width, 0); });
     repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE { down.values[i] = rows[i].largest; });

@@ -124,17 +124,25 @@ FC_NOINLINE Vec<T> walk_columns(const UnpoolingPlan& plan, const Descent& given,
   PixelColumn<T, Side, Stride, Narrow, Careful> column{{channels}};
   const Index each = descent.rows * (Side - Stride);
   __builtin_memset(carried, 0, each * ceil_div(channels, kLanes<T>) * kVectorBytes);
-  const T nothing[kLanes<T>] = {};
   Vec<T> total{};
-  for (Index cell = 0, left = -plan.horizontal.before; left < plan.columns; ++cell, left += Stride) {
-    column.move_to(left, plan.columns);
-    column.carried = carried;
-    const bool is_window = cell < plan.output_columns;
+  Index left = -plan.horizontal.before;
+  for (const T* const end = dy + descent.outputs; dy < end; dy += channels, left += Stride) {
+    column.move_to(left, plan.columns), column.carried = carried;
     column.vectors.for_each([&](Index c) FC_LAMBDA_INLINE {
-      total += walk_down<T, Side, Stride, Careful>(descent, column, x + left * channels + c,
-                                                   is_window ? dy + cell * channels + c : nothing,
-                                                   is_window * descent.outputs, dx + left * channels + c);
+      const Index at = left * channels + c;
+      total += walk_down<T, Side, Stride, Careful>(descent, column, x + at, dy + c, dx + at);
       column.carried += each;
+    });
+  }
+  // The columns past the last window's cell have only what was carried.
+  for (Index j = max<Index>(-left, 0); left + j < plan.columns; ++j) {
+    const Vec<T>* sums = carried + j;
+    column.vectors.for_each([&](Index c) FC_LAMBDA_INLINE {
+      const Index at = (left + j) * channels + c;
+      for (Index y = max<Index>(descent.start, 0); y <= descent.lowest; ++y)
+        total += column.vectors.read(x + y * descent.width + at);
+      for (Index y = descent.top; y < descent.top + descent.rows; ++y, sums += Side - Stride)
+        column.vectors.write(dx + y * descent.width + at, j < Side - Stride ? *sums : Vec<T>{});
     });
   }
   return total;

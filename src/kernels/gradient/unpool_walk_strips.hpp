@@ -82,7 +82,7 @@ FC_NOINLINE void walk_strip(const UnpoolingPlan& plan, const Descent& given, con
   for (Index plane = 0; plane < planes; ++plane) {
     const Index at = plane * plan.rows * descent.width, pooled = plane * plan.output_rows * descent.outputs;
     total += walk_down<T, Side, Stride, Careful>(descent, column, x + at + s.first_input * channels,
-                                                 dy + pooled + s.first_window * channels, descent.outputs,
+                                                 dy + pooled + s.first_window * channels,
                                                  dx + at + s.start * channels);
   }
   if (!Careful && any_nan(total))

@@ -58,6 +58,7 @@ struct ReduceArguments {
 
 FC_DECLARE_KERNEL(reduce_windows, ReduceArguments)
 
+// A mean_gradient needs whole windows, with no gaps or overlaps.
 enum class Selection { largest, drawn, expected, largest_gradient, mean_gradient };
 
 // For the operations that single out a place in each window. Every array is dense and native, as (plane,
@@ -66,8 +67,7 @@ struct SelectPlan {
   Selection selection;
   DType type;  // f32, f64, or i64 for `largest`
   Index planes, planes_per_band, channels;
-  Index ahead;    // how many elements further on the input is fetched for later, or 0
-  bool abutting;  // whether the windows are whole, with no gaps or overlaps; mean_gradient needs it
+  Index ahead;  // how many elements further on the input is fetched for later, or 0
   double divisor;
   PoolAxis axes[3];
 };

@@ -44,7 +44,7 @@ class Selector {
       const Index pixel = i / sweep_.channels, channel = i % sweep_.channels;
       spread_.set(i, pixel / sweep_.stride * sweep_.channels + channel);
       lane_start_[i] = pixel < sweep_.at_once ? pixel * sweep_.stride : 0;
-      lane_channel_[i] = channel, lane_column_[i] = pixel % sweep_.stride;
+      lane_channel_[i] = channel;
     }
   }
 
@@ -185,17 +185,17 @@ class Selector {
     };
     const Index first = start(band.first_row),
                 last = next == rows.outputs ? rows.size * row_size : start(next);
-    const bool mean = plan_.selection == Selection::mean_gradient, fills = mean || (plan_.abutting && !wide_);
-    const Index bare = fills && columns.size == columns.outputs * columns.stride ? start(next) : first;
+    const bool mean = plan_.selection == Selection::mean_gradient;
+    const Index bare = mean && columns.size == columns.outputs * columns.stride ? start(next) : first;
     for (Index plane = band.first_plane; plane < band.first_plane + band.planes && bare < last; ++plane) {
       __builtin_memset(output_ + plane * rows.size * row_size + bare, 0, (last - bare) * sizeof(T));
     }
-    if (!fills) {
+    if (!mean) {
       band.first_row = max<Index>(band.first_row - (reach(rows, 1) - 1) / rows.stride, 0);
       band.rows = next - band.first_row;
     }
-    sweep_.for_each_strip(band, wide_ && !fills, [&](const Strip& strip) {
-      !fills ? scatter(strip, first, last) : mean ? fill_windows<false>(strip) : fill_windows<true>(strip);
+    sweep_.for_each_strip(band, wide_ && !mean, [&](const Strip& strip) {
+      mean ? fill_windows(strip) : scatter(strip, first, last);
     });
   }
 
@@ -216,34 +216,28 @@ class Selector {
         });
   }
 
-  // Abutting windows write each element once, and so need no scattering.
-  template <bool OnlyLargest>
+  // For means whose windows abut.
   FC_NOINLINE void fill_windows(const Strip& strip) const {
     const Selector self = *this;
     const T divisor = T(plan_.divisor);
-    self.sweep_.template for_each_chunk<2>(strip, [&](const Footprint& window,
-                                                      const Chunk& chunk) FC_LAMBDA_INLINE {
-      Vec<T> gradient = OnlyLargest ? self.given(chunk) : self.given(chunk) / divisor;
-      Places place{};
-      if constexpr (OnlyLargest) place = self.largest(window, chunk).place;
-      const auto fill = [&](Index position, Index lanes) FC_LAMBDA_INLINE {
-        T* target = self.output_ + chunk.input + position * self.sweep_.channels;
-
-        store_first(target, !OnlyLargest ? gradient : place == Word(position) ? gradient : Vec<T>{}, lanes);
-      };
-      self.fetch(self.output_, window, chunk);
-      if (self.step_ <= L) {
-        gradient = self.spread_(gradient);
-        place = self.spread_(self.pick_(place)) - self.lane_column_;
-        window.for_each_row([&](Index row) FC_LAMBDA_INLINE { fill(row, chunk.windows * self.step_); });
-      } else if (!OnlyLargest && self.sweep_.channels == 1) {
-        window.for_each_row([&](Index row) FC_LAMBDA_INLINE {
-          fill_run(self.output_ + chunk.input + row, self.step_, gradient[0]);
+    self.sweep_.template for_each_chunk<0>(
+        strip, [&](const Footprint& window, const Chunk& chunk) FC_LAMBDA_INLINE {
+          const Vec<T> share = self.given(chunk) / divisor;
+          const auto at = [&](Index position) FC_LAMBDA_INLINE {
+            return self.output_ + chunk.input + position * self.sweep_.channels;
+          };
+          self.fetch(self.output_, window, chunk);
+          if (self.step_ <= L) {
+            window.for_each_row([&](Index row) FC_LAMBDA_INLINE {
+              store_first(at(row), self.spread_(share), chunk.windows * self.step_);
+            });
+          } else if (self.sweep_.channels == 1) {
+            window.for_each_row([&](Index row) FC_LAMBDA_INLINE { fill_run(at(row), self.step_, share[0]); });
+          } else {
+            window.for_each([&](Index position)
+                                FC_LAMBDA_INLINE { store_first(at(position), share, chunk.channels); });
+          }
         });
-      } else {
-        window.for_each([&](Index position) FC_LAMBDA_INLINE { fill(position, chunk.channels); });
-      }
-    });
   }
 
   const SelectPlan& plan_;
@@ -254,7 +248,7 @@ class Selector {
   const Index step_, ahead_;  // in elements: from window to window, and to what is fetched for later
   const bool wide_;
   Permutation<T> pick_, spread_;  // from the lanes of the input to those of the windows, and back
-  Places lane_start_, lane_channel_, lane_column_;
+  Places lane_start_, lane_channel_;
 };
 
 template <class T>
