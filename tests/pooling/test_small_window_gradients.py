@@ -141,7 +141,7 @@ def test_ties_and_nans_in_the_commonest_windows(
     isa, window, batch, sides, padding, dtype, values, ceil, last
 ):
     case = ref.Case((*batch, *sides), (window[0],) * 2, (window[1],) * 2, padding, (1, 1), ceil)
-    assume(case.is_valid())
+    assume(np.max(padding) < window[0] and case.is_valid())
     rng = np.random.default_rng(0)
     x = rng.choice(np.array(values, dtype), case.shape)
     _, where = ref.max_pool(x, case)

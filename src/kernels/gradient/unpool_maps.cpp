@@ -55,9 +55,8 @@ class MapTasks {
   static Place cover(const Window& window, Index outputs, Place position, Index back) {
     const Place padded = position + int(window.before);
     const Place number = PixelLanes<T>::quotient(padded, 1.0f / window.stride) - int(back);
-    return (number < int(outputs)) & (padded - number * int(window.stride) < int(window.kernel))
-               ? number
-               : broadcast(-1);
+    const Place tap = padded - number * int(window.stride);
+    return ((number < int(outputs)) & (tap < int(window.kernel))) ? number : broadcast(-1);
   }
 
   // The last lane of the shares is never loaded, and so is zero.

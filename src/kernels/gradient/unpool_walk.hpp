@@ -106,7 +106,7 @@ FC_INLINE Vec<T> walk_down(const Descent& d, Lanes lanes, const T* x, const T* d
     }
     dx = advance(dx + width, 0), finished += width, ++y;
   };
-  for (const Index end = y + d.windows * Stride; y < end; dy = advance(dy + outputs, 0)) {
+  for (Index left = d.windows; left > 0; --left, dy = advance(dy + outputs, 0)) {
     repeat<Side, kKept>(0,
                         [&](int i) FC_LAMBDA_INLINE { search(i, min(x, last)), x = advance(x + width, 0); });
     repeat<Side>(0, [&](int i) FC_LAMBDA_INLINE { down.values[i] = rows[i].largest; });
