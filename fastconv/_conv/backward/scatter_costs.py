@@ -78,8 +78,8 @@ def _forward_cost(s: _Sizes, channels_last: bool, reused: bool) -> float:
     merged = down.stride == across.stride == 2
     along = across if s.inputs[1] > 1 else down
     store = 12 if along.stride == 1 or channels_last else 48 if merged else 96
-    # Filters for one call are swapped, surveyed and packed, each in a pass of its own.
-    preparation = (0.7 if reused else 7) * s.groups * s.filters * s.channels * s.area
+    # Filters for one call are swapped, surveyed and packed, each in a pass that threads share poorly.
+    preparation = (0.7 if reused else 10) * s.groups * s.filters * s.channels * s.area
     calls = phases * s.machine.cycles_worth_a_thread * (0.6 if reused else 1.15)
     return 1.15 * vectors * math.prod(s.inputs) * (products + store) + preparation + calls
 
@@ -187,7 +187,7 @@ def _by_channels(s: _Sizes, channels_last: bool) -> Scatter | None:
     # Bands are cut to share out the work, but not so thin that their overlap takes over.
     threads = machine.threads_worth(s.images * all_vectors * math.prod(s.outputs) * s.area * s.filters)
     shared = ceil_div(s.images * height, ceil_div(min(threads, 4), parts * s.groups))
-    rows = max(min(int(s.dx_bytes / (row_bytes + read_bytes)), shared), 6 * halo, down.stride)
+    rows = max(min(int(machine.l2_bytes / 2 / (row_bytes + read_bytes)), shared), 6 * halo, down.stride)
     if rows < height:
         rows = even_part(height, rows, down.stride)
     else:
