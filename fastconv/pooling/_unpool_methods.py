@@ -89,6 +89,8 @@ def _by_blocks(maps: Maps, machine: Machine) -> Method | None:
     # In long rows it fetches further along each, and in short ones the same place in a later window.
     ahead = 512 if row > 2048 else ceil_div(1024, down.kernel * row) * down.kernel * row
     cycles = maps.planes * height * (vectors + 1) * (1.5 + 2 * largest)
+    if largest and down.kernel == 2 and height % 2 == width % 2 == 0 and 2 * row <= lanes:
+        cycles /= 2 * (lanes // (2 * row))  # so many rows share a vector
     return Method(
         cycles, Kernel.blocks, False, even_part(maps.planes, band // rows), even_part(rows, band), 0, ahead
     )

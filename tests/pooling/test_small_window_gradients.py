@@ -161,3 +161,14 @@ def test_ties_and_nans_in_the_commonest_windows(
 def test_many_tiny_maps(isa, kernel, stride, padding, sides, dtype):
     case = ref.Case((3, 211, *sides), (kernel,) * 2, (stride,) * 2, (padding,) * 2, (1, 1), True)
     check(case, dtype, False, True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("channels", "width"), [(1, 2), (1, 4), (1, 6), (1, 8), (2, 4), (3, 2)])
+def test_ties_where_rows_of_windows_share_a_vector(isa, channels, width, dtype):
+    case = ref.Case((301, channels, 6, width), (2, 2), (2, 2), (0, 0), (1, 1))
+    x = np.random.default_rng(0).integers(0, 3, case.shape).astype(dtype)
+    _, where = ref.max_pool(x, case)
+    dy = ref.random_array(1, where.shape, dtype)
+    dx = fc.max_pool2d_backward(ref.stored_as(dy, "last"), ref.stored_as(x, "last"), 2)
+    np.testing.assert_array_equal(dx, ref.scatter(dy, where, x.shape))

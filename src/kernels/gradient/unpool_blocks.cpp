@@ -60,6 +60,10 @@ class BlockTasks {
   // A Side of 0 is left to run time.
   template <int Side, bool Careful = false>
   void unpool(const Rows& rows) const {
+    if constexpr (Largest && Side == 2 && !Careful && kVectorBytes >= 32) {
+      const bool unbroken = plan_.rows % 2 == 0 && plan_.columns % 2 == 0;
+      if (unbroken && 2 * width_ <= L && by_short_rows(rows)) return;
+    }
     const bool sure = plan_.channels >= L ? by_pixels<Largest * Side, false, Careful>(rows)
                       : plan_.channels * plan_.horizontal.kernel > L
                           ? by_pixels<Largest * Side, true, Careful>(rows)
@@ -145,6 +149,35 @@ class BlockTasks {
       while (dy += taken, left -= taken, (at += step) < width)
         unpool(at, min(L, width - at), min(max<Index>(left, 0), taken));
     });
+    return !any_nan(total);
+  }
+
+  // Whole rows of 2x2 windows lie in a vector, and follow each other without a gap.
+  FC_NOINLINE bool by_short_rows(const Rows& rows) const {
+    const int channels = plan_.channels, width = width_;
+    const Index step = L / (2 * width) * 2 * width, size = rows.planes * rows.count * 2 * width;
+    const PixelLanes<T> lines(width);
+    const Place lower = lines.pixel & 1, right = lanes_.pixel & 1, own = 2 * lower + right;
+    const Permutation<T> beside =
+        PixelLanes<T>::taking(PixelLanes<T>::numbers() + (1 - 2 * right) * channels);
+    const Permutation<T> across = PixelLanes<T>::taking(PixelLanes<T>::numbers() + (1 - 2 * lower) * width);
+    const Place window = (lanes_.pixel - ((lines.pixel + 1) >> 1) * int(plan_.columns)) >> 1;
+    const Permutation<T> spread = PixelLanes<T>::taking(window * channels + lanes_.channel);
+    const T *x = reinterpret_cast<const T*>(job_.x) + rows.input,
+            *dy = reinterpret_cast<const T*>(job_.dy) + rows.output;
+    T* dx = reinterpret_cast<T*>(job_.dx) + rows.input;
+    Vec<T> total{};
+    const auto unpool = [&](Index at, Index lanes) FC_LAMBDA_INLINE {
+      const Vec<T> values = in_register(load_first<T>(x + at, lanes)), pairs = max(values, beside(values));
+      const Place ranks = choose<T>(values == max(pairs, across(pairs)), own, broadcast(4));
+      const Place least = min(ranks, beside(ranks));
+      const Vec<T> share = spread(load_first<T>(dy + at / 4, lanes / 4));
+      store_first(dx + at, same<T>(min(least, across(least)), own) ? share : Vec<T>{}, lanes),
+          total += values;
+    };
+    Index at = 0;
+    for (; at + step <= size; at += step) unpool(at, step);
+    unpool(at, size - at);
     return !any_nan(total);
   }
 

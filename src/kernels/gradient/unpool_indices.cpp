@@ -53,20 +53,23 @@ template <class T, int Planes, bool OneChannel>
 FC_NOINLINE bool add_planes(const IndexedUnpooling& job, const T* dy, const Index* indices, T* dx) {
   const Index channels = OneChannel ? 1 : job.channels, outputs = job.outputs * channels,
               size = job.pixels * channels;
-  return add_shares<T>({dx, job.pixels, channels, channels, Planes}, channels,
-                       [&](auto add) FC_LAMBDA_INLINE {
-                         Index c = 0;
-                         for (const T* const end = dy + outputs; dy < end;
-                              dy = advance(dy + 1, 0), indices = advance(indices + 1, 0)) {
-                           FC_UNROLL
-                           for (int i = 0; i < Planes; ++i) {
-                             if (!add(indices + i * outputs, dy + i * outputs, dx + c + i * size))
-                               return false;
-                           }
-                           c = c + 1 == channels ? 0 : c + 1;
-                         }
-                         return true;
-                       });
+  return add_shares<T>(
+      {dx, job.pixels, channels, channels, Planes}, channels, [&](auto add) FC_LAMBDA_INLINE {
+        Index c = 0;
+        Fetcher next_shares{reinterpret_cast<const char*>(dy + Planes * outputs), Planes * sizeof(T)};
+        Fetcher next_indices{reinterpret_cast<const char*>(indices + Planes * outputs),
+                             Planes * sizeof(Index)};
+        for (const T* const end = dy + outputs; dy < end;
+             dy = advance(dy + 1, 0), indices = advance(indices + 1, 0)) {
+          FC_UNROLL
+          for (int i = 0; i < Planes; ++i) {
+            if (!add(indices + i * outputs, dy + i * outputs, dx + c + i * size)) return false;
+          }
+          c = c + 1 == channels ? 0 : c + 1;
+          if (Planes > 1) next_shares(), next_indices();
+        }
+        return true;
+      });
 }
 
 template <class T>
