@@ -19,7 +19,7 @@ struct Product {
   const T* dy;
   const Index *sources, *targets;  // of each pixel, in dy and in the sums
   Index pixels;
-  const Index* filters;  // offsets in dy
+  const Index *filters, *later;  // offsets in dy: to multiply, and unless null to fetch
   Index depth;
   const Vec<T>* weights;  // [filter][column]
   const Index* columns;   // offsets in the sums
@@ -37,7 +37,8 @@ FC_NOINLINE void multiply(const Product<T>& product, Index columns) {
       product.dy, [sources = product.sources](Index pixel) { return sources[pixel]; }, 0, product.pixels,
       product.filters, product.depth, reinterpret_cast<const T*>(product.weights),
       [&, targets = product.targets](Index pixel, int column, Vec<T> sum)
-          FC_LAMBDA_INLINE { sums[column][targets[pixel]] += sum; });
+          FC_LAMBDA_INLINE { sums[column][targets[pixel]] += sum; },
+      product.later);
 }
 
 template <class T>
@@ -70,7 +71,7 @@ class ChannelTasks {
 
  private:
   struct Buffers {
-    Index *filters, *columns, *slots, *sources, *targets;
+    Index *filters, *later, *columns, *slots, *sources, *targets;
     Vec<T>*staged, *weights, *sums;  // the last are [vector of channels][image][row][column], with margins
   };
 
@@ -84,6 +85,7 @@ class ChannelTasks {
     const Index columns = vectors_ * area_, margin = reach(down_) - 1;
     const Index pixels = images_ * ceil_div(rows_ + margin, down_.stride) * job_.dy.shape[3];
     return {arena.take<Index>(kChunk),
+            arena.take<Index>(kChunk),
             arena.take<Index>(columns),
             arena.take<Index>(2 * columns),
             arena.take<Index>(pixels),
@@ -107,7 +109,10 @@ class ChannelTasks {
       const Index row = i % area_ / across_.kernel, column = i % across_.kernel;
       buffers.columns[i] = i / area_ * plane + row * down_.dilation * pitch_ + column * across_.dilation;
     }
-    for (Index k = 0; k < kChunk; ++k) buffers.filters[k] = k * step(job_.dy, 1);
+    for (Index k = 0; k < kChunk; ++k) {
+      buffers.filters[k] = k * step(job_.dy, 1);
+      buffers.later[k] = buffers.filters[k] + (job_.channels_last ? (8 + k % 8) * job_.dy.shape[1] : 2 * L);
+    }
     __builtin_memset(buffers.sums, 0, ceil_div(channels, L) * plane * kVectorBytes);
     const Index chunk = even_part(filters_, kChunk), width = even_part(columns, kMaxColumns);
     for (Index k = 0; k < filters_; k += chunk) {
@@ -116,8 +121,8 @@ class ChannelTasks {
       if (!packed) pack(buffers, filter, depth, channel, channels, width, weights);
       for (Index i = 0; i < columns; i += width) {
         multiply<T>({reinterpret_cast<const T*>(job_.dy.data) + filter * step(job_.dy, 1), buffers.sources,
-                     buffers.targets, pixels, buffers.filters, depth, weights + i * depth,
-                     buffers.columns + i, buffers.sums},
+                     buffers.targets, pixels, buffers.filters, i ? nullptr : buffers.later, depth,
+                     weights + i * depth, buffers.columns + i, buffers.sums},
                     min(width, columns - i));
       }
     }
