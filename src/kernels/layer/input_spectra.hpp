@@ -1,8 +1,8 @@
 // The transforms of a wave's tiles: one set for each pass that the guard asks for.
 #pragma once
 
+#include "kernels/layer/depth_pass.hpp"
 #include "kernels/layer/repair.hpp"
-#include "kernels/layer/squares.hpp"
 
 namespace fastconv {
 namespace {
@@ -52,6 +52,7 @@ class InputSpectra {
         short_tiles_(short_tiles),
         planes_(planes),
         guard_(guard),
+        depth_pass_(plan, transform.squares, planes, arena),
         spectrum_(arena.take<V>(plan.fused_product ? kParts * sizes.points : 0)),
         spectra_(arena.take<T>(sizes.passes * layout.size)) {
     for (Index plane = 0; offsets && plane < layout.planes; ++plane) offsets[plane] = layout.offset(plane);
@@ -120,19 +121,17 @@ class InputSpectra {
   void forward_as_squares(Index first, Index lanes, V* spectra, Screen<T>& screen) {
     const Index depth = plan_.tile_depth, point_step = depth * layout_.part_step,
                 next = layout_.tile_step / L;
+    const Strip& strip = strips_[first / layout_.planes];
+    const EdgeOutputs edge = short_tiles_.edge(strip);
     SampleLines slices[kSquareInputs];
-    const Index width = planes_.view(first, lanes, slices), tiles = tiles_in(width);
-    const EdgeOutputs edge = short_tiles_.edge(strips_[first / layout_.planes]);
-    if (depth == 1) return forward_squares<true>(slices[0], tiles, edge, {spectra, point_step, next}, screen);
-    for (Index y = 0; y < kSquareInputs; ++y) {
-      SampleLines row = slices[0];
-      for (Index z = 0; z < depth; ++z) row.starts[z] = slices[z].starts[y];
-      (depth == 4 ? forward_slices<4, T> : forward_slices<6, T>)(row, width, edge.deep,
-                                                                 planes_.buffer + y * planes_.pitch,
-                                                                 kSquareInputs * planes_.pitch, screen);
+    if (depth == 1) {
+      const Index tiles = tiles_in(planes_.view(first, lanes, slices));
+      return forward_squares<true>(slices[0], tiles, edge, {spectra, point_step, next}, screen);
     }
+    const Index tiles = tiles_in(
+        depth_pass_.transform(strip, first, lanes, edge.deep, slices, screen, guard_.verdict(strip).data));
     for (Index z = 0; z < depth; ++z, spectra += layout_.part_step)
-      forward_squares<false>(planes_.buffered(z, width), tiles, edge, {spectra, point_step, next}, screen);
+      forward_squares<false>(slices[z], tiles, edge, {spectra, point_step, next}, screen);
   }
 
   // Calls visit(lane, its strip's verdict) for the planes from `first` on.
@@ -166,6 +165,7 @@ class InputSpectra {
   const ShortTiles<T>& short_tiles_;
   Planes<T>& planes_;
   StripGuard<T>& guard_;
+  DepthPass<T> depth_pass_;
   V* const spectrum_;
   T* const spectra_;
   const Strip* strips_;

@@ -64,18 +64,20 @@ class Planes {
   }
 
   void select(Index set, const Wave& wave) { set_ = set, strips_ = wave.strips; }
+  Index set() const { return set_; }
 
   // What gather() found to be in use: the rows from the first slice's first to the last slice's last.
   struct Gathered {
     Index rows, width;
   };
 
-  // Fills the buffer's lanes with `lanes` planes, counted through the wave's strips from `first`.
-  Gathered gather(Index first, Index lanes) {
+  // Fills the buffer's lanes with `lanes` planes, counted through the wave's strips from `first`. Their
+  // rows above `top` are left out.
+  Gathered gather(Index first, Index lanes, Index top = 0) {
     Gathered used = {};
     for (Index slice = 0; slice < plan_.tile_depth; ++slice) {
-      const Gathered own = gather_slice(first, lanes, slice);
-      clear_around(slice, own);
+      const Gathered own = gather_slice(first, lanes, slice, top);
+      clear_around(slice, own, rows_ - top);
       used = {slice * rows_ + own.rows, max(used.width, own.width)};
     }
     return used;
@@ -83,18 +85,18 @@ class Planes {
 
   // The same planes as each slice's rows, which are the array's own if its pixels have these lanes side by
   // side. Returns their width.
-  Index view(Index first, Index lanes, SampleLines* slices) {
+  Index view(Index first, Index lanes, SampleLines* slices, Index top = 0) {
     const Strip& strip = strips_[first / count];
     const Index plane = first % count;
     const bool in_place = source_.native && source_.array.strides[1] == sizeof(T) &&
                           source_.pads_with_fill() && origins_[plane].channel + L <= plan_.channels;
-    const Index width = in_place ? strip.width + halo_[1] : gather(first, lanes).width;
+    const Index width = in_place ? strip.width + halo_[1] : gather(first, lanes, top).width;
     for (Index slice = 0; slice < plan_.tile_depth; ++slice) {
       if (!in_place) {
         slices[slice] = buffered(slice, width);
         continue;
       }
-      const Place place = locate(strip, plane, slice, L);
+      const Place place = locate(strip, plane, slice, top, L);
       const Box own = box(place);
       slices[slice] = {};
       for (Index y = own.down.first; y < own.down.last; ++y)
@@ -122,7 +124,7 @@ class Planes {
   Index gather_taps(Index plane, const V* weights, Index columns, V ordinary, T scale) {
     for (Index slice = 0; slice < plan_.windows[0].kernel / depth_planes(plan_); ++slice) {
       V* const taps = buffer + slice * rows_ * pitch;
-      if (plane == 0) clear_around(slice, {});
+      if (plane == 0) clear_around(slice, {}, rows_);
       for (Index y = 0; y <= halo_[0]; ++y) {
         for (Index x = 0; x <= halo_[1]; ++x) taps[y * pitch + x] = V{};
       }
@@ -146,13 +148,13 @@ class Planes {
     Index lanes;  // of channels in a row
   };
 
-  FC_INLINE Gathered gather_slice(Index first, Index lanes, Index slice) {
+  FC_INLINE Gathered gather_slice(Index first, Index lanes, Index slice, Index top) {
     V* const target = buffer + slice * rows_ * pitch;
     const Index channel_stride = source_.array.strides[1];
     Place places[L];
     Index runs = 0, rows = 0, width = 0;
     for (Index lane = 0, strip = first / count, plane = first % count; lane < lanes; ++runs) {
-      const Place& place = places[runs] = locate(strips_[strip], plane, slice, lanes - lane);
+      const Place& place = places[runs] = locate(strips_[strip], plane, slice, top, lanes - lane);
       rows = max(rows, place.rows), width = max(width, place.width);
       lane += place.lanes, plane += place.lanes;
       if (plane == count) plane = 0, ++strip;
@@ -181,7 +183,7 @@ class Planes {
     return {rows, width};
   }
 
-  FC_INLINE Place locate(const Strip& strip, Index plane, Index slice, Index most_lanes) const {
+  FC_INLINE Place locate(const Strip& strip, Index plane, Index slice, Index top, Index most_lanes) const {
     const Origin& origin = origins_[plane];
     const auto input = [&](int axis, Index output, Index tap) {
       return input_position(plan_.windows[axis], strip.unit->start[axis] + output, tap);
@@ -189,9 +191,9 @@ class Planes {
     const bool needed = slice < strip.depth + plan_.windows[0].kernel - 1;
     return {source_.volume(strip.unit->image, set_ * plan_.channels + origin.channel),
             input(0, strip.z, origin.z + slice),
-            input(1, strip.y, origin.y),
+            input(1, strip.y + top, origin.y),
             input(2, strip.x, origin.x),
-            needed ? strip.rows + halo_[0] : 0,
+            needed ? strip.rows + halo_[0] - top : 0,
             strip.width + halo_[1],
             min(most_lanes, plan_.channels - origin.channel)};
   }
@@ -216,8 +218,8 @@ class Planes {
     }
   }
 
-  void clear_around(Index slice, Gathered used) const {
-    for (Index y = 0; y < rows_; ++y) {
+  void clear_around(Index slice, Gathered used, Index rows) const {
+    for (Index y = 0; y < rows; ++y) {
       for (Index x = y < used.rows ? used.width : 0; x < width_; ++x)
         buffer[(slice * rows_ + y) * pitch + x] = V{};
     }
