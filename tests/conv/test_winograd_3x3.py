@@ -89,6 +89,23 @@ def test_tiles_cut_short_by_the_edges(small_cache, sizes, streamed, kind):
     reference.assert_local(result, x, weight, None, padding=1)
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_strips_of_a_volume_share_rows_and_what_the_guard_saw_in_them(isa, monkeypatch, layout, groups):
+    monkeypatch.setattr(machine, "active", replace(machine.active, cycles_worth_a_thread=1))
+    rng, options = np.random.default_rng(0), {"padding": 1, "groups": groups, "layout": layout}
+    x = rng.random((2, 16 * groups, 9, 30, 10), "f")
+    x[0, 3, 4, 7, 5], x[1, -1, 2, 20, 2] = 1e9, np.nan  # in rows that two strips read
+    x = np.moveaxis(x, 1, -1).copy() if layout == "NHWC" else x
+    weight = rng.choice(np.float32([-1, 1]), (32, 16, 3, 3, 3))
+    weight *= rng.uniform(1, 1.1, weight.shape)
+    bank = fc.FilterBank(weight, algorithm="winograd", **options)
+    assert bank.explain(x.shape).tile[1:] == (6, 6)
+    reference.assert_local(result := bank(x, workers=1), x, weight, **options)
+    for workers in 2, 5:
+        np.testing.assert_array_equal(bank(x, workers=workers), result)
+
+
 @pytest.mark.parametrize("scale", [1, 1e-30])
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_deep_bank_on_a_small_map_keeps_only_its_taps(isa, scale, groups):

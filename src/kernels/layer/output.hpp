@@ -35,9 +35,7 @@ class Output {
         totals_(arena.take<V>(plan_.columns * halves_ * cells_ * (plan_.compensated ? 2 : 1))) {
     stores_pixels = !pooled_ && !plan_.split && !call.scale.data && call.out.strides[1] == sizeof(T) &&
                     (FilterLayout<T>(plan_).adjacent || (plan_.lanes == Lanes::groups && plan_.filters == 1));
-    one_pass = stores_pixels &&
-               (plan_.activation == kActivation<Identity> || plan_.activation == kActivation<Relu> ||
-                plan_.activation == kActivation<Relu6>) &&
+    one_pass = stores_pixels && epilogue_.clamps &&
                (!call.residual.data || (residual_.native && call.residual.strides[1] == sizeof(T)));
     overlapping_ = !deferred_ && plan_.regions[2].size > plan_.regions[2].stride;
     const bool activated = deferred_ || overlapping_;  // elsewhere than in the reduction
@@ -89,9 +87,13 @@ class Output {
     if (call_.residual.data) add_residual(unit, column, at, strip.width, sums);
     for (Index half = 0; half < halves_; ++half) {
       const Affine<T>& affine = affines_[column * halves_ + half];
+      if (!pooled_ && epilogue_.clamps && fills_squares(sums, strip.width)) {
+        write(unit, column, half, at, sums, strip.width, epilogue_.clamp(affine));
+        continue;
+      }
       if (!pooled_ || overlapping_) epilogue_.apply(sums, strip.width, affine, activated_, strip.width);
       if (!pooled_) {
-        write(unit, column, half, at, sums.rows, strip.width, activated_);
+        write(unit, column, half, at, {activated_, sums.rows, strip.width}, strip.width);
       } else if (overlapping_) {
         pool(strip, strip.y + y, {activated_, sums.rows, strip.width}, {broadcast(T(1)), V{}},
              totals_of(column, half));
@@ -136,9 +138,8 @@ class Output {
     PixelFinish<T> finish;
     for (Index column = columns.start; column < columns.stop; ++column)
       finish.bias[column - columns.start] = one_pass ? affines_[column].bias : -V{};
-    constexpr T kInfinity = T(__builtin_inf());
-    finish.floor = one_pass && plan_.activation != kActivation<Identity> ? 0 : -kInfinity;
-    finish.ceiling = one_pass && plan_.activation == kActivation<Relu6> ? 6 : kInfinity;
+    finish.floor = one_pass ? epilogue_.floor : -T(__builtin_inf());
+    finish.ceiling = one_pass ? epilogue_.ceiling : T(__builtin_inf());
     finish.last_lanes = filters_[columns.stop - 1].count;
     return finish;
   }
@@ -157,7 +158,7 @@ class Output {
         } else if (plan_.reduction == Reduction::mean) {
           finite &= divide_by_area(at, rows, width, totals) || !epilogue_.traits.homogeneous;
         }
-        write(unit, column, half, at, rows, width, totals);
+        write(unit, column, half, at, {totals, rows, width}, width);
       }
     }
     return finite;
@@ -169,6 +170,14 @@ class Output {
  private:
   Index bytes_to_next(Index rows, Index width) const {
     return call_.out.shape[3] > 1 ? rows * call_.out.strides[3] : width * call_.out.strides[4];
+  }
+
+  // Whether rows are stored as transposed squares, and take few more as they lie than they would end to end.
+  bool fills_squares(const Sums<T>& sums, Index width) const {
+    if (width == 1 || call_.out.strides[4] != sizeof(T)) return false;
+    const Index count = sums.rows * width;
+    return sums.pitch == width ||
+           4 * (sums.rows * round_up(width, kLanes<T>) - round_up(count, kLanes<T>)) <= count;
   }
 
   V identity() const { return is_max_ ? Max<T>::identity() : Sum<T>::identity(); }
@@ -267,16 +276,18 @@ class Output {
     return !any_bits(not_finite);
   }
 
-  void write(const Unit& unit, Index column, Index half, const Index* at, Index rows, Index width,
-             const V* values) const {
+  template <class Finish = AsGiven>
+  void write(const Unit& unit, Index column, Index half, const Index* at, const VectorRows<T>& given,
+             Index width, const Finish& finish = {}) const {
+    auto [values, rows, pitch] = given;
     const Index* strides = call_.out.strides;
     char* target = address_of(call_.out, unit.image, channel(column, half), at[0], at[1], at[2]);
     const auto [lanes, lane_stride] = lanes_in(call_.out, unit, column);
     const Index ahead = bytes_to_next(rows, width);
-    if (strides[3] == width * strides[4]) width *= rows, rows = 1;
+    if (pitch == width && strides[3] == width * strides[4]) width *= rows, rows = 1;
     for (Index y = 0; y < rows; ++y) {
-      deinterleave<T>(values + y * width, width, lanes, target + y * strides[3], lane_stride, strides[4],
-                      ahead);
+      deinterleave<T>(values + y * pitch, width, lanes, target + y * strides[3], lane_stride, strides[4],
+                      ahead, finish);
     }
   }
 

@@ -21,6 +21,13 @@ struct Affine {
   Vec<T> parameter = {};  // the activation's own
 };
 
+// The whole epilogue, for an activation that only clamps. It is cheap enough to do on the way to a store.
+template <class T>
+struct Clamp {
+  Vec<T> gain, bias, floor, ceiling;
+  FC_INLINE Vec<T> operator()(Vec<T> sum) const { return min(ceiling, max(floor, sum * gain + bias)); }
+};
+
 template <class A, class T>
 FC_NOINLINE void activate_rows(const VectorRows<T>& sums, Index width, const Affine<T>& affine,
                                Vec<T>* target, Index target_pitch) {
@@ -38,6 +45,13 @@ struct Epilogue {
       using A = decltype(entry);
       traits = A::kTraits, prescale = T(A::kPrescale), apply = activate_rows<A, T>;
     });
+    if (activation == kActivation<Relu> || activation == kActivation<Relu6>) floor = 0;
+    if (activation == kActivation<Relu6>) ceiling = 6;
+    clamps = floor == 0 || activation == kActivation<Identity>;
+  }
+
+  Clamp<T> clamp(const Affine<T>& affine) const {
+    return {affine.gain, affine.bias, broadcast(floor), broadcast(ceiling)};
   }
 
   void in_place(const VectorRows<T>& sums, Index width, Vec<T> bias = Vec<T>{}) const {
@@ -45,6 +59,8 @@ struct Epilogue {
   }
 
   ActivationTraits traits;
+  bool clamps;  // the activation does no more than keep its argument between these two
+  T floor = -T(__builtin_inf()), ceiling = T(__builtin_inf());
   T parameter;
   T prescale;  // what apply() needs its Affine multiplied by
   decltype(&activate_rows<Identity, T>) apply;

@@ -53,29 +53,38 @@ FC_NOINLINE void interleave(const char* source, Index lane_stride, Index lanes, 
   for (; i < count; i += L) square(i, min<Index>(L, count - i), lanes);
 }
 
-// Stores values[i][lane] at target + lane * lane_stride + i * stride. Stores to so many places defeat the
-// processor's own prefetching, so `ahead` says how many bytes further on the next call will store.
-template <class T>
+struct AsGiven {
+  template <class V>
+  FC_INLINE V operator()(V value) const {
+    return value;
+  }
+};
+
+// Stores finish(values[i])[lane] at target + lane * lane_stride + i * stride. Stores to so many places defeat
+// the processor's own prefetching, so `ahead` says how many bytes further on the next call will store.
+template <class T, class Finish = AsGiven>
 FC_NOINLINE void deinterleave(const Vec<T>* values, Index count, Index lanes, char* target, Index lane_stride,
-                              Index stride, Index ahead = 0) {
+                              Index stride, Index ahead = 0, const Finish& given = {}) {
   constexpr int L = kLanes<T>;
+  const Finish finish = given;  // a copy, which the stores cannot alias
   if (lane_stride == sizeof(T)) {
     for (Index i = 0; i < count; ++i, target += stride) {
-      store_first(target, values[i], lanes);
+      store_first(target, finish(values[i]), lanes);
       __builtin_prefetch(target + ahead, 0, 2);
     }
     return;
   }
   if (stride != sizeof(T) || count == 1) {
     for (Index lane = 0; lane < lanes; ++lane) {
-      for (Index i = 0; i < count; ++i) store(target + lane * lane_stride + i * stride, T(values[i][lane]));
+      for (Index i = 0; i < count; ++i)
+        store(target + lane * lane_stride + i * stride, T(finish(values[i])[lane]));
     }
     return;
   }
   const auto square = [&](Index i, Index width, Index lanes) FC_LAMBDA_INLINE {
     Vec<T> rows[L];
     FC_UNROLL
-    for (int j = 0; j < L; ++j) rows[j] = values[i + min<Index>(j, width - 1)];
+    for (int j = 0; j < L; ++j) rows[j] = finish(values[i + min<Index>(j, width - 1)]);
     transpose(rows);
     char* run = target + i * sizeof(T);
     FC_UNROLL
