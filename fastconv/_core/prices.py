@@ -20,6 +20,7 @@ PRICES = {
     "tiled_far_write": 9.56,
     "dilated_far_read": 1.64,
     "dilated_far_write": 15.3,
+    "dilated_line": 14.0,
     "row_far_read": 2.0,
     "row_far_write": 3.07,
     "activate": 3.43,

@@ -69,6 +69,12 @@ struct PackedAxis {
     return {window, 1, window.dilation, 1, window.stride, outputs};
   }
 
+  // The same, without what a common factor of the stride and the dilation passes over.
+  static PackedAxis thinned(const Window& window, Index outputs) {
+    const Index common = gcd(window.stride, window.dilation);
+    return {window, 1, window.dilation / common, common, window.stride / common, outputs};
+  }
+
   PackedAxis() = default;
   PackedAxis(const Window& window, Index runs, Index shift, Index step, Index spacing, Index outputs)
       : window(window), runs(runs), shift(shift), step(step), spacing(spacing) {

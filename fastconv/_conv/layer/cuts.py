@@ -45,9 +45,9 @@ def cut(regions: Regions, extent: int, longest: int, even: bool = False) -> Cut:
     return Cut(regions, 1, span, whole, units, last, (units - 1) * whole + last)
 
 
-def patch_length(window: Window, outputs: int) -> int:
+def patch_length(window: Window, outputs: int, step: int = 1) -> int:
     """What the direct algorithm packs for so many outputs: the input under them, or a run for each tap."""
-    return min(window.kernel * outputs, window.reach(outputs))
+    return min(window.kernel * outputs, ceil_div(window.reach(outputs), step))
 
 
 class Tiling(NamedTuple):

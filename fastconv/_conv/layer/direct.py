@@ -24,6 +24,10 @@ def _patch_bytes(machine: Machine) -> int:
     return machine.l2_bytes // 4
 
 
+def _has_far_result(job: Job) -> bool:
+    return job.output_values * job.itemsize > 4 * job.machine.l2_bytes
+
+
 def _direct_extents(job: Job, pixel_cycles: float, packed_bytes: Callable[[list[int]], int]) -> list[int]:
     """Halve the depth, then the height, until a unit is a fair task."""
     machine, extents = job.machine, list(map(min, job.outputs, _LARGEST_DIRECT_UNIT))
@@ -45,6 +49,13 @@ def _pixel_strip(job: Job, cuts: tuple[Cut, ...], batch: int) -> int:
     return width * (rows - rows % window if 1 < window <= rows else even_part(cuts[1].extent, rows))
 
 
+def patch_lengths(job: Job, extents: Iterable[int]) -> list[int]:
+    """A patch leaves out what a common factor of stride and dilation passes over, but along a dense row."""
+    steps = [math.gcd(window.stride, window.dilation) for window in job.windows]
+    steps[2] = steps[2] if job.options.channels_last else 1
+    return list(map(patch_length, job.windows, extents, steps))
+
+
 def on_patches(job: Job, lanes: str) -> Schedule:
     machine, batch = job.machine, _DIRECT_BATCH
     blocks = ceil_div(job.filters, job.lanes) if lanes == "filters" else job.filters
@@ -55,17 +66,28 @@ def on_patches(job: Job, lanes: str) -> Schedule:
     pixel_cycles = (job.taps / 2 + 4) * columns
 
     extents = _direct_extents(
-        job, pixel_cycles, lambda tried: pixel_bytes * math.prod(map(patch_length, job.windows, tried))
+        job, pixel_cycles, lambda tried: pixel_bytes * math.prod(patch_lengths(job, tried))
     )
     deep, down, across = cuts = tuple(map(cut, job.regions, extents, longest_pieces(job), (True,) * 3))
     extents = [deep.extent, down.extent, across.extent]
     pixels, units = math.prod(extents), images * deep.units * down.units * across.units
-    patch_bytes = pixel_bytes * math.prod(map(patch_length, job.windows, extents))
+    patch_bytes = pixel_bytes * math.prod(patch_lengths(job, extents))
     share = min(_patch_bytes(machine) // patch_bytes, int(TASK_CYCLES / 8 / (pixels * pixel_cycles)))
     wave = max(share, min(ceil_div(batch, pixels), most_wave_bytes(machine) // patch_bytes), 1)
     strip = _pixel_strip(job, cuts, batch)
     return Schedule(
-        "direct", lanes, cuts, sets, blocks, images, units, columns, min(wave, units), strip, batch
+        "direct",
+        lanes,
+        cuts,
+        sets,
+        blocks,
+        images,
+        units,
+        columns,
+        min(wave, units),
+        strip,
+        batch,
+        prefetch=_has_far_result(job),
     )
 
 
@@ -110,7 +132,7 @@ def _is_mostly_filters(job: Job, pixel_cycles: float) -> bool:
 def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
     machine, blocks, sets, images = job.machine, ceil_div(job.filters, job.lanes), job.groups, job.images or 1
     columns = even_part(blocks, machine.tile_columns) if lanes == "filters" else 1
-    batch = _DIRECT_BATCH if lanes in ("filters", "mixed") else _SHALLOW_BATCH
+    batch = _DIRECT_BATCH if lanes in ("filters", "mixed") else _SHALLOW_BATCH * (3 if job.filters < 3 else 1)
     pixel_cycles = (
         (job.taps / 2 + 4) * columns * (min(job.filters / job.lanes, 1) if lanes == "channels" else 1)
     )
@@ -151,6 +173,7 @@ def in_place(job: Job, lanes: str, joined_taps: bool = False) -> Schedule:
         batch,
         in_place=True,
         joined_taps=joined_taps,
+        prefetch=_has_far_result(job),
     )
 
 

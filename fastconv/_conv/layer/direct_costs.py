@@ -13,8 +13,7 @@ from fastconv._conv.layer.costs import (
     share,
     stores_from_registers,
 )
-from fastconv._conv.layer.cuts import patch_length
-from fastconv._conv.layer.direct import copied_pixels
+from fastconv._conv.layer.direct import copied_pixels, patch_lengths
 from fastconv._conv.layer.schedules import Schedule
 from fastconv._core.window import POINT, Window, ceil_div
 
@@ -23,7 +22,7 @@ def _patch_counts(job: Job, schedule: Schedule) -> Counts:
     lanes, (deep, down, across), blocks = schedule.lanes, schedule.cuts, schedule.blocks
     machine, channels, last = job.machine, job.channels, job.options.channels_last
     pixels = schedule.sets * schedule.images * deep.covered * down.covered * across.covered
-    depth, height, width = map(patch_length, job.windows, (deep.extent, down.extent, across.extent))
+    depth, height, width = patch_lengths(job, (deep.extent, down.extent, across.extent))
     patch = channels * depth * height * width
     packed, products = schedule.sets * schedule.units * patch, pixels * blocks * job.taps
     vector_loads = products / schedule.columns * (lanes != "filters")
@@ -31,8 +30,10 @@ def _patch_counts(job: Job, schedule: Schedule) -> Counts:
     whole_pixels = last and lanes == "filters"
     gaps = job.windows[2].reach(across.extent) / width
     picked = job.groups > 1 or gaps > 1 if whole_pixels else gaps > 4 and job.windows[2].stride > 2
-    by_tap = zip(job.windows[1:], (down, across), strict=True)
-    boxes = depth * math.prod([w.kernel for w, own in by_tap if w.kernel * own.extent < w.reach(own.extent)])
+    by_tap = zip(job.windows[1:], (down, across), (height, width), strict=True)
+    boxes = depth * math.prod(
+        [w.kernel for w, own, length in by_tap if w.kernel * own.extent == length < w.reach(own.extent)]
+    )
     counted = {
         "direct_pack_box": schedule.sets * schedule.units * boxes * (1 if whole_pixels else channels),
         "direct_multiply": products,

@@ -17,6 +17,15 @@ void pack_pixels(const Source<T>& source, const char* volume, const Box& box, In
     const Index stride = box.stride, cell = target.cell, length = together * channels;
     const bool native = source.native;
     for (Index y = 0; y < rows; ++y, offset += box.row_stride, to += target.pitch) {
+      if (native &&
+          length <= kLanes<T>) {  // too short for a loop of its own, or for the processor to prefetch
+        const char* from = volume + offset;
+        for (Index x = 0, ahead = box.row_stride; x < count; x += together, from += stride) {
+          store_first(to + x * cell, load_first<T>(from, length), length);
+          __builtin_prefetch(from + 2 * ahead, 0, 2);
+        }
+        continue;
+      }
       for (Index x = 0; x < count; x += together) {
         const char* from = volume + offset + x * stride;
         native ? copy_run<T>(from, length, to + x * cell) : source.read(from, size, length, to + x * cell);

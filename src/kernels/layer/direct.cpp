@@ -14,9 +14,10 @@ PackedAxis patch_axis(const LayerCall& call, int axis) {
   const Window& window = plan.windows[axis];
   const Index extent = plan.regions[axis].extent;
   // Along a row in memory, copying the gaps too is quicker than picking out the values, but for every other.
-  const bool picks = axis == 2 && call.x.strides[4] == call.x.itemsize && window.stride > 2;
-  const bool mostly_gaps = (picks ? 4 : 1) * window.kernel * extent < reach(window, extent);
-  return mostly_gaps ? PackedAxis::by_tap(window, extent) : PackedAxis::whole(window, extent);
+  const bool dense = axis == 2 && call.x.strides[4] == call.x.itemsize;
+  const PackedAxis one_run = dense ? PackedAxis::whole(window, extent) : PackedAxis::thinned(window, extent);
+  const bool mostly_gaps = (dense && window.stride > 2 ? 4 : 1) * window.kernel * extent < one_run.size();
+  return mostly_gaps ? PackedAxis::by_tap(window, extent) : one_run;
 }
 
 constexpr Index kChannelsAhead = 8;

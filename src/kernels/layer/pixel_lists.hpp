@@ -48,6 +48,8 @@ class ResultLists {
     };
     product.targets = list_array(call_.out, targets_);
     product.residuals = call_.residual.data ? list_array(call_.residual, residuals_) : nullptr;
+    // The processor does not follow masked stores.
+    product.target_ahead = has_small_pixels(call_.out) && call_.plan->prefetch ? 2048 : 0;
     product.fetches_targets = !has_small_pixels(call_.out);
   }
 

@@ -50,6 +50,7 @@ struct TapProduct {
   // and the input that lies so many bytes further on, unless that is negative.
   bool fetches_targets;
   Index input_ahead;
+  Index target_ahead;    // unless zero: small targets are fetched by their bytes too, from further on
   const Index* offsets;  // of listed steps, in values
 };
 
@@ -184,6 +185,10 @@ FC_INLINE void multiply_tap_tile(const TapProduct<T>& p, Index row, Index column
         __builtin_prefetch(pointer<char>(list[row + 2 * Rows + r] + (c + 1) * kVectorBytes - 1));
       });
     }
+  }
+  if (Kind != Take::vector && p.finish && p.target_ahead) {
+    FC_UNROLL
+    for (int r = 0; r < Rows; ++r) __builtin_prefetch(pointer<char>(p.targets[row + r] + p.target_ahead));
   }
   if (Kind == Take::vector && p.input_ahead >= 0) {
     const Index bytes = p.steps * kVectorBytes;
