@@ -54,6 +54,7 @@ class Job:
     machine: Machine
     reused: bool = False  # the filters are prepared once for many calls
     weights: Weights = Weights.EVEN
+    lasting: bool = True  # reused filters outlive the call that prepares them
 
     def __post_init__(self) -> None:
         options = self.options

@@ -91,7 +91,7 @@ class Dilated(Wrapper):
             )
             sizes.append(size)
         return replace(
-            job, options=options._replace(windows=tuple(windows)), image_shape=tuple(sizes), reused=True
+            job, options=options._replace(windows=tuple(windows)), image_shape=tuple(sizes), reused=True, lasting=job.reused
         )
 
     def run(

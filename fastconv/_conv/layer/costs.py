@@ -249,7 +249,7 @@ def dilated_counts(job: Job, subgrid: Mapping[str, float], filter_bytes: int) ->
     calls, last = math.prod([window.dilation for window in job.windows]), job.options.channels_last
     counted = {name: calls * count for name, count in subgrid.items()}
     counted["setup"] = counted.get("setup", 0) + 2 * calls
-    counted["row_scattered"] = 0 if last else job.input_values + job.output_values
+    counted["dilated_value"] = 0 if last else job.input_values + job.output_values
     counted["filter_pack"] = 0 if job.reused else filter_bytes / job.machine.vector_bytes
     counted["filters_written"] = 0 if job.reused else 2 * _lines_past_l2(job, filter_bytes)
     for name, lines in memory_counts(job, "dilated").items():

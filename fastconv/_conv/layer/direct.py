@@ -190,7 +190,8 @@ def in_place_lanes(job: Job) -> Iterator[str]:
         return
     if job.groups > 1 == job.channels == job.filters:
         return
-    if job.options.channels_last or any(window.before > 1 for window in job.windows):
+    padded = zip(job.windows, job.sizes, strict=True)
+    if job.options.channels_last or any(w.before > 1 or 8 * w.before >= size for w, size in padded):
         yield "filters"
     if (
         job.filters < _MOST_MIXED_FILTERS

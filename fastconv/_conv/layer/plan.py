@@ -14,7 +14,7 @@ from fastconv._conv.layer import costs, direct, direct_costs, schedules, sweep
 from fastconv._conv.layer.schedules import Schedule
 from fastconv._conv.plan import Candidate, Filters, Method, Plan
 from fastconv._conv.wrappers import Joined, Upright
-from fastconv._core.arrays import dense, lasting_bytes
+from fastconv._core.arrays import aligned_empty, dense, lasting_bytes
 from fastconv._core.dtypes import FLOAT64, kernel_type
 from fastconv._core.extension import kernels
 from fastconv._core.fft_sizes import MOST_PASSES
@@ -102,7 +102,8 @@ class LayerPlan(Plan):
         bias = None if bias is None else dense(bias, self.dtype)
         if not self.job.reused:
             return weight, bias
-        packed = lasting_bytes(self.method.filter_bytes)
+        size = self.method.filter_bytes
+        packed = lasting_bytes(size) if self.job.lasting else aligned_empty((size,), np.dtype(np.uint8))
         self._kernel.prepare(weight, packed, threads)
         return packed, bias
 

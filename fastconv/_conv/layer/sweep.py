@@ -98,13 +98,14 @@ def counts(job: Job, schedule: Schedule) -> Counts:
 
 def _pixel_counts(job: Job, schedule: Schedule) -> Counts:
     pixels, vectors = schedule.images * math.prod(job.outputs), ceil_div(job.groups, job.lanes)
-    tiles = pixels * ceil_div(vectors, _TILE_ROWS)
+    rows, tiles = pixels / schedule.cuts[2].extent, pixels * ceil_div(vectors, _TILE_ROWS)
     return memory_counts(job, "wide") | {
         "wide_multiply": pixels * vectors * job.taps,
         "wide_store": pixels * vectors,
         "wide_tap": tiles * job.taps,
+        "wide_list": rows * job.taps * (1 + (job.windows[2].before > 0) * 2),
         "wide_tile": tiles,
-        "sweep_tile": pixels / schedule.cuts[2].extent,
+        "sweep_tile": rows,
     }
 
 

@@ -42,7 +42,7 @@ class SweepStage : public WholeUnits {
     passes_ = arena.take<Pass>(deep_.kernel * down_.kernel);
     fresh_ = arena.take<FreshRows>(deep_.kernel * lists_in_a_plane_ * across_.kernel + 1);
     offsets_ = arena.take<Index>(steps_);
-    window_ = arena.take<Address>(deep_.kernel * down_.kernel * steps_);
+    window_ = arena.take<Address>(2 * deep_.kernel * down_.kernel * steps_);
     if (!zeros_ || !call.x.data) return;
     fill_run(zeros_, row_values, T(0));
     for (Index x = 0, *offset = offsets_; x < across_.kernel; ++x) {

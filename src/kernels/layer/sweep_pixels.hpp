@@ -13,7 +13,7 @@ constexpr int kSweepVectors = 8;
 // Where one pixel's window lies, and what takes its results.
 struct PixelSite {
   const Address *taps, *taps_end;
-  Index first;  // of the tile, in bytes from the start of each pixel
+  Index first;  // of the tile, in bytes from each of those
   char* target;
   const char* residual;  // may be null
 };
@@ -62,21 +62,28 @@ FC_INLINE void sweep_vectors(const Slot<T>* slots, Index count, PixelSite& site,
   }
 }
 
-// The sweep has one row, and its slots are those of one pixel. `taps` has room for a window.
+// The sweep has one row, and its slots are those of one pixel. `taps` has room for two windows.
 template <class T, class Finish>
 FC_NOINLINE void sweep_pixels(const Sweep<T>& sweep, Index pixels, Index pixel_step, Address zeros,
                               Address* taps, const PixelFinish<T>* clamp, const Finish& finish) {
-  const Index slots = sweep.slots_end - sweep.slots;
-  const Index steps = sweep.offsets_end - sweep.offsets;
-  PixelSite site = {taps, taps + (sweep.passes_end - sweep.passes) * steps, 0, sweep.target, sweep.residual};
-  for (Index start = sweep.start; pixels > 0; --pixels, start += pixel_step) {
+  const Index slots = sweep.slots_end - sweep.slots, steps = sweep.offsets_end - sweep.offsets;
+  const Index count = (sweep.passes_end - sweep.passes) * steps;
+  const auto list = [&](Address* list, auto address) FC_LAMBDA_INLINE {
     for (const Pass* pass = sweep.passes; pass < sweep.passes_end; ++pass) {
-      for (Index step = 0; step < steps; ++step) {
-        const Address at = start + sweep.offsets[step];
-        taps[pass->weights + step * sweep.step_pitch] = at < Address(sweep.limit) ? *pass->rows + at : zeros;
-      }
+      for (Index step = 0; step < steps; ++step)
+        list[pass->weights + step * sweep.step_pitch] = address(*pass->rows, sweep.offsets[step]);
     }
-    site.first = 0;
+  };
+  list(taps, [](Address row, Index offset) { return row + offset; });
+  PixelSite site = {.target = sweep.target, .residual = sweep.residual};
+  for (Index start = sweep.start; pixels > 0; --pixels, start += pixel_step) {
+    const bool at_an_end = start < 0 || start + sweep.offsets_end[-1] >= sweep.limit;
+    if (at_an_end) {
+      list(taps + count, [&](Address row, Index offset) {
+        return Address(start + offset) < Address(sweep.limit) ? row + start + offset : zeros;
+      });
+    }
+    site.taps = taps + at_an_end * count, site.taps_end = site.taps + count, site.first = at_an_end ? 0 : start;
     for (Index done = 0; done < slots; done += kSweepVectors)
       sweep_vectors<kSweepVectors>(sweep.slots + done, slots - done, site, clamp, finish);
   }
