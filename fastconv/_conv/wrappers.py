@@ -91,7 +91,11 @@ class Dilated(Wrapper):
             )
             sizes.append(size)
         return replace(
-            job, options=options._replace(windows=tuple(windows)), image_shape=tuple(sizes), reused=True, lasting=job.reused
+            job,
+            options=options._replace(windows=tuple(windows)),
+            image_shape=tuple(sizes),
+            reused=True,
+            lasting=job.reused,
         )
 
     def run(

@@ -254,7 +254,7 @@ def dilated_counts(job: Job, subgrid: Mapping[str, float], filter_bytes: int) ->
     counted["filters_written"] = 0 if job.reused else 2 * _lines_past_l2(job, filter_bytes)
     for name, lines in memory_counts(job, "dilated").items():
         counted[name] = counted.get(name, 0) + lines * (1 if last else job.windows[2].dilation)
-    counted["dilated_line"] = (counted["read_line"] + counted["write_line"]) * last  # nothing prefetches them
+    counted["dilated_line"] = counted["read_line"] * last  # nothing prefetches them
     return counted
 
 

@@ -43,7 +43,8 @@ def _patch_counts(job: Job, schedule: Schedule) -> Counts:
         "direct_pack_lanes": packed * (lanes != "filters"),
         "direct_pack_line": packed / width / (channels if whole_pixels else 1),
         "direct_pack": packed / job.lanes * (lanes == "filters"),
-        "direct_pack_picked": packed / (channels if whole_pixels else 1) * picked,
+        "direct_pack_pixel": packed / channels * (picked and whole_pixels),
+        "direct_pack_picked": packed * (picked and not whole_pixels),
         "direct_pack_lanes_picked": packed * (lanes != "filters" and gaps > 1 and job.windows[2].stride > 1),
         "direct_pixel": pixels * ceil_div(blocks, schedule.columns),
         "direct_task": schedule.sets * schedule.units,
@@ -55,7 +56,7 @@ def _patch_counts(job: Job, schedule: Schedule) -> Counts:
     return counted
 
 
-def _taps_met(window: Window, size: int, outputs: int, together: int = 1) -> float:
+def taps_met(window: Window, size: int, outputs: int, together: int = 1) -> float:
     """The mean number of taps that meet the input, for any of so many adjacent outputs."""
     if not window.before or window.kernel > 64:
         return window.kernel
@@ -72,7 +73,7 @@ def _in_place_counts(job: Job, schedule: Schedule) -> Counts:
     windows, channels = job.windows, job.channels
     if schedule.joined_taps:
         windows, channels = (*windows[:2], POINT), channels * windows[2].kernel
-    taps = pixels * math.prod(map(_taps_met, windows, job.sizes, job.outputs, (1, 1, min(across.extent, 6))))
+    taps = pixels * math.prod(map(taps_met, windows, job.sizes, job.outputs, (1, 1, min(across.extent, 6))))
     full = blocks - schedule.mixed_tail
     panels, vectors = ceil_div(full, schedule.columns) + schedule.mixed_tail, ceil_div(channels, job.lanes)
     counted = {

@@ -9,11 +9,12 @@ from fastconv._conv.job import Job
 from fastconv._conv.layer.costs import LONGEST_CHUNK, Counts, memory_counts, share
 from fastconv._conv.layer.cuts import cut
 from fastconv._conv.layer.direct import TASK_CYCLES
+from fastconv._conv.layer.direct_costs import taps_met
 from fastconv._conv.layer.schedules import Schedule
 from fastconv._conv.wrappers import Upright
 from fastconv._core.window import Window, ceil_div, even_part
 
-_TILE_ROWS, _FEWEST_ROWS = 8, 4
+_TILE_ROWS, _FEWEST_ROWS, _TILE_VECTORS = 8, 4, 4
 _MOST_TERMS = 2048  # of a sum, before its rounding errors could pass the contract
 _LONGEST_STEP = 1 << 20  # a longer stride, dilation or padding could overflow a count of bytes
 
@@ -82,7 +83,7 @@ def schedules(job: Job) -> Iterator[Schedule]:
         return
     if len(job.image_shape) < 3 and not by_rows.prefetch and _shares(job.windows[2], job.outputs[2]):
         yield _schedule(Upright.view(job))._replace(upright=True)
-    if job.channels == job.filters == 1 and job.taps <= LONGEST_CHUNK:
+    if job.channels == job.filters == 1 and 8 <= job.taps <= LONGEST_CHUNK:
         yield by_rows._replace(sweep_tile="pixel")
 
 
@@ -98,12 +99,15 @@ def counts(job: Job, schedule: Schedule) -> Counts:
 
 def _pixel_counts(job: Job, schedule: Schedule) -> Counts:
     pixels, vectors = schedule.images * math.prod(job.outputs), ceil_div(job.groups, job.lanes)
-    rows, tiles = pixels / schedule.cuts[2].extent, pixels * ceil_div(vectors, _TILE_ROWS)
+    width = schedule.cuts[2].extent
+    taps = job.windows[2].kernel * math.prod(map(taps_met, job.windows[:2], job.sizes, job.outputs))
+    rows = pixels / width
+    tiles = rows * ceil_div(width, job.machine.tile_columns) * ceil_div(vectors, _TILE_VECTORS)
     return memory_counts(job, "wide") | {
-        "wide_multiply": pixels * vectors * job.taps,
+        "wide_multiply": pixels * vectors * taps,
         "wide_store": pixels * vectors,
-        "wide_tap": tiles * job.taps,
-        "wide_list": rows * job.taps * (1 + (job.windows[2].before > 0) * 2),
+        "wide_tap": tiles * taps,
+        "wide_list": (rows + pixels / 8) * taps,
         "wide_tile": tiles,
         "sweep_tile": rows,
     }

@@ -33,7 +33,8 @@ class SweepStage : public WholeUnits {
         spacing_(shares_ ? phase_dilation(down_) : 1),
         lists_in_a_plane_(shares_ ? phases_ : down_.kernel),
         source_(call, arena, shares_),
-        lanes_(call, source_.copies, arena) {
+        lanes_(call, source_.copies, arena),
+        pixels_(by_pixel() ? deep_.kernel * down_.kernel * steps_ : 0, arena) {
     list_length_ = round_up(kSweepRows - 1 + ceil_div(down_.kernel, lists_in_a_plane_), kWords);
     const Index row_values =
         max<Index>(min(reach(across_, plan_.regions[2].extent), call.x.shape[4]), 1) * channels_;
@@ -42,7 +43,6 @@ class SweepStage : public WholeUnits {
     passes_ = arena.take<Pass>(deep_.kernel * down_.kernel);
     fresh_ = arena.take<FreshRows>(deep_.kernel * lists_in_a_plane_ * across_.kernel + 1);
     offsets_ = arena.take<Index>(steps_);
-    window_ = arena.take<Address>(2 * deep_.kernel * down_.kernel * steps_);
     if (!zeros_ || !call.x.data) return;
     fill_run(zeros_, row_values, T(0));
     for (Index x = 0, *offset = offsets_; x < across_.kernel; ++x) {
@@ -63,7 +63,7 @@ class SweepStage : public WholeUnits {
 
   void select(const Panel&, const V* packed, const V*) { lanes_.select(packed); }
 
-  void store_unit(const Unit& unit, const Output<T>& output) const {
+  void store_unit(const Unit& unit, const Output<T>& output) {
     Inside read[3];  // the positions that the unit reads
     for (int a = 0; a < 3; ++a) {
       const Index first = input_position(plan_.windows[a], unit.start[a]);
@@ -81,14 +81,14 @@ class SweepStage : public WholeUnits {
                    .offsets = offsets_,
                    .offsets_end = offsets_ + steps_,
                    .step_pitch = down_.kernel};
-    const auto finish = [&](V* sums, V bias, Index count, const char* residual, char* target) {
-      for (Index r = 0; residual && r < sweep.rows; ++r, residual += sweep.residual_pitch) {
+    const auto finish = [&](V* sums, Index rows, V bias, Index count, const char* residual, char* target) {
+      for (Index r = 0; residual && r < rows; ++r, residual += sweep.residual_pitch) {
         V terms = {};
         residual_.read(residual, call_.residual.strides[1], count, reinterpret_cast<T*>(&terms));
         sums[r] += terms;
       }
-      epilogue_.in_place({sums, 1, 0}, sweep.rows, bias);
-      deinterleave<T>(sums, sweep.rows, count, target, call_.out.strides[1], sweep.target_pitch);
+      epilogue_.in_place({sums, 1, 0}, rows, bias);
+      deinterleave<T>(sums, rows, count, target, call_.out.strides[1], sweep.target_pitch);
     };
     const PixelFinish<T> clamp = output.finish({0, 1});
     const auto run = lanes_.picks ? sweep_rows<true, kSweepRows, T, decltype(finish)>
@@ -96,7 +96,7 @@ class SweepStage : public WholeUnits {
     const auto sweep_tile = [&](const Tile& tile) {
       if (tile.rows == 0 || tile.width == 0) return;
       const auto pitch = [&](const Array& array) {
-        return tile.down * array.strides[3] + tile.across * array.strides[4];
+        return by_pixel() ? array.strides[4] : tile.down * array.strides[3] + tile.across * array.strides[4];
       };
       const auto corner = [&](const Array& array) {
         return address_of(array, unit.image, 0, tile.z, tile.y, tile.x);
@@ -109,8 +109,9 @@ class SweepStage : public WholeUnits {
       if (call_.residual.data)
         sweep.residual = corner(call_.residual), sweep.residual_pitch = pitch(call_.residual);
       const PixelFinish<T>* const own = output.one_pass ? &clamp : nullptr;
-      if (plan_.sweep_tile != SweepTile::pixel) return run(sweep, own, finish);
-      sweep_pixels(sweep, tile.width, across_.stride * pixel_bytes, Address(zeros_), window_, own, finish);
+      if (!by_pixel()) return run(sweep, own, finish);
+      pixels_.run(sweep, tile.width, across_.stride * pixel_bytes, Address(zeros_), lanes_.finite, own,
+                  finish);
     };
     for (Index z = unit.start[0]; z < unit.start[0] + unit.extent[0]; ++z)
       plan_.sweep_tile == SweepTile::folded_row ? for_each_folded_tile(unit, z, sweep_tile)
@@ -118,6 +119,8 @@ class SweepStage : public WholeUnits {
   }
 
  private:
+  bool by_pixel() const { return plan_.sweep_tile == SweepTile::pixel; }
+
   // Each row of a tile lies so many outputs down and across from the one before.
   struct Tile {
     Index z, y, x, width, rows, down, across;
@@ -127,7 +130,7 @@ class SweepStage : public WholeUnits {
   template <class Visitor>
   FC_INLINE void for_each_tile(const Unit& unit, Index z, Visitor visit) const {
     const Index longest = ceil_div(unit.extent[1], spacing_);
-    const Index height = plan_.sweep_tile == SweepTile::pixel ? 1 : even_part(longest, kSweepRows);
+    const Index height = by_pixel() ? 1 : even_part(longest, kSweepRows);
     const Index long_phases = unit.extent[1] - (longest - 1) * spacing_;
     for (Index first = 0; first < longest; first += height) {
       for (Index phase = 0; phase < spacing_; ++phase) {
@@ -214,9 +217,10 @@ class SweepStage : public WholeUnits {
   const Index spacing_, lists_in_a_plane_;
   const PixelSource<T> source_;
   SweepLanes<T> lanes_;
+  PixelSweep<T> pixels_;
   Index list_length_;
   T* zeros_;
-  Address *lists_, *window_;
+  Address* lists_;
   FreshRows* fresh_;
   Pass *passes_, *passes_end_;
   Index* offsets_;

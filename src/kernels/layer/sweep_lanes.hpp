@@ -50,6 +50,7 @@ class SweepLanes {
   void select(const V* packed) {
     if (std::exchange(packed_, packed) == packed) return;
     const Index step = plan_.sweep_tile == SweepTile::pixel ? kSweepVectors : 1;
+    finite = step > 1 && !any_nan(nan_unless_finite(packed, ceil_div(filters_, L) * taps_));
     for (Index i = 0; i < end - first; ++i) {
       Slot<T>& slot = first[i];
       const V* const block = packed + slot.filter / L * taps_;
@@ -63,6 +64,7 @@ class SweepLanes {
   }
 
   Slot<T>*first, *period, *end;  // after the last slot comes `period` again
+  bool finite;                   // the weights, if the tiles are pixels
   bool picks;                    // whether some lane reads another value than that in its own place
 
  private:

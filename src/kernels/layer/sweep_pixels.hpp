@@ -1,93 +1,111 @@
 // The sweep's product for wide pixels of a depthwise layer, where a stride leaves rows little to share. A
-// tile is several vectors of one pixel, so memory is read in order, and not from rows that compete for a set
-// of L1.
+// tile is a few vectors of a few adjacent pixels, so memory is read in order, and not from rows that compete
+// for one set of L1.
 #pragma once
 
+#include "kernels/arena.hpp"
 #include "kernels/layer/sweep_product.hpp"
 
 namespace fastconv {
 namespace {
 
-constexpr int kSweepVectors = 8;
+constexpr int kSweepVectors = 4, kSweepPixels = kRegisters / 8;
 
-// Where one pixel's window lies, and what takes its results.
-struct PixelSite {
-  const Address *taps, *taps_end;
-  Index first;  // of the tile, in bytes from each of those
-  char* target;
-  const char* residual;  // may be null
-};
+// The sweep has one row, and its slots are those of one pixel. Only the first and the last can be short.
+template <class T>
+class PixelSweep {
+  using V = Vec<T>;
+  using Words = Vec<Address>;
 
-// Only the first and the last slot of a pixel can be short.
-template <int Vectors, class T, class Finish>
-FC_INLINE void sweep_vectors(const Slot<T>* slots, Index count, PixelSite& site, const PixelFinish<T>* clamp,
-                             const Finish& finish) {
-  if constexpr (Vectors > 1) {
-    if (count < Vectors) return sweep_vectors<Vectors - 1>(slots, count, site, clamp, finish);
-  }
-  Vec<T> sums[Vectors];
-  FC_UNROLL
-  for (int v = 0; v < Vectors; ++v) sums[v] = Vec<T>{};
-  const Vec<T>* weights = slots->weights;
-  const Index second = site.first + slots->count * sizeof(T), last_lanes = slots[Vectors - 1].count;
-  for (const Address* tap = site.taps; tap < site.taps_end; ++tap, weights += kSweepVectors) {
-    const char* const others = advance(pointer<char>(*tap + second), 0);
-    FC_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const char* values = v ? others + (v - 1) * kVectorBytes : pointer<char>(*tap + site.first);
-      sums[v] += (v + 1 < Vectors ? load<T>(values) : load_first<T>(values, last_lanes)) * weights[v];
-    }
-  }
-  site.first = second + (Vectors - 1) * kVectorBytes;
-  const auto put = [&](auto each) FC_LAMBDA_INLINE {
-    FC_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      each(sums[v], slots[v], v);
-    }
-  };
-  if (clamp && !site.residual) {
-    char* target = site.target;
-    put([&, floor = clamp->floor, ceiling = clamp->ceiling](Vec<T> sum, const Slot<T>& slot,
-                                                            int v) FC_LAMBDA_INLINE {
-      const bool whole = v > 0 && v + 1 < Vectors;
-      PixelFinish<T>{{slot.bias}, floor, ceiling, whole ? kLanes<T> : slot.count}({sum}, nullptr, target);
-      target += whole ? kVectorBytes : slot.target;
-    });
-    site.target = target;
-  } else {
-    put([&](Vec<T> sum, const Slot<T>& slot, int) FC_LAMBDA_INLINE {
-      finish(&sum, slot.bias, slot.count, site.residual, site.target);
-      site.target += slot.target, site.residual += slot.residual;
-    });
-  }
-}
+ public:
+  PixelSweep(Index taps, Arena& arena)
+      : pitch_(round_up(taps, kLanes<Address>)),
+        rows_(arena.take<Address>(pitch_)),
+        offsets_(arena.take<Address>(pitch_)),
+        weights_(arena.take<Index>(taps)),
+        windows_(arena.take<Address>(kSweepPixels * pitch_)) {}
 
-// The sweep has one row, and its slots are those of one pixel. `taps` has room for two windows.
-template <class T, class Finish>
-FC_NOINLINE void sweep_pixels(const Sweep<T>& sweep, Index pixels, Index pixel_step, Address zeros,
-                              Address* taps, const PixelFinish<T>* clamp, const Finish& finish) {
-  const Index slots = sweep.slots_end - sweep.slots, steps = sweep.offsets_end - sweep.offsets;
-  const Index count = (sweep.passes_end - sweep.passes) * steps;
-  const auto list = [&](Address* list, auto address) FC_LAMBDA_INLINE {
+  // The windows start `step` bytes apart. A tile's pixels take the place of its rows. Rows of
+  // padding are passed over if the weights are finite: zero times infinity is NaN.
+  template <class Finish>
+  FC_NOINLINE void run(Sweep<T> sweep, Index pixels, Index step, Address zeros, bool finite,
+                       const PixelFinish<T>* clamp, const Finish& finish) {
+    taps_ = 0;
     for (const Pass* pass = sweep.passes; pass < sweep.passes_end; ++pass) {
-      for (Index step = 0; step < steps; ++step)
-        list[pass->weights + step * sweep.step_pitch] = address(*pass->rows, sweep.offsets[step]);
+      if (finite && *pass->rows == zeros) continue;
+      for (Index i = 0; i < sweep.offsets_end - sweep.offsets; ++i, ++taps_) {
+        rows_[taps_] = *pass->rows, offsets_[taps_] = sweep.offsets[i];
+        weights_[taps_] = (pass->weights + i * sweep.step_pitch) * kSweepVectors;
+      }
     }
+    for (const Index most = even_part(pixels, kSweepPixels); pixels > 0; pixels -= most) {
+      sweep.rows = min(most, pixels);
+      for (Index p = 0; p < sweep.rows; ++p, sweep.start += step) {
+        for (Index tap = 0; tap < taps_; tap += kLanes<Address>) {
+          const Words at = load<Address>(offsets_ + tap) + Address(sweep.start);
+          store(windows_ + p * pitch_ + tap,
+                at < Address(sweep.limit) ? load<Address>(rows_ + tap) + at : Words{} + zeros);
+        }
+      }
+      run_pixels<kSweepPixels>(sweep, clamp, finish);
+      sweep.target += most * sweep.target_pitch, sweep.residual += most * sweep.residual_pitch;
+    }
+  }
+
+ private:
+  // How far a tile lies into its pixels, in bytes.
+  struct Place {
+    Index input, target, residual;
   };
-  list(taps, [](Address row, Index offset) { return row + offset; });
-  PixelSite site = {.target = sweep.target, .residual = sweep.residual};
-  for (Index start = sweep.start; pixels > 0; --pixels, start += pixel_step) {
-    const bool at_an_end = start < 0 || start + sweep.offsets_end[-1] >= sweep.limit;
-    if (at_an_end) {
-      list(taps + count, [&](Address row, Index offset) {
-        return Address(start + offset) < Address(sweep.limit) ? row + start + offset : zeros;
+
+  template <int Pixels, class Finish>
+  FC_INLINE void run_pixels(const Sweep<T>& sweep, const PixelFinish<T>* clamp, const Finish& finish) const {
+    if constexpr (Pixels > 1) {
+      if (sweep.rows < Pixels) return run_pixels<Pixels - 1>(sweep, clamp, finish);
+    }
+    Place place = {};
+    for (Index done = 0; done < sweep.slots_end - sweep.slots; done += kSweepVectors)
+      run_tile<Pixels, kSweepVectors>(sweep, sweep.slots + done, place, clamp, finish);
+  }
+
+  template <int Pixels, int Vectors, class Finish>
+  FC_INLINE void run_tile(const Sweep<T>& sweep, const Slot<T>* slots, Place& place,
+                          const PixelFinish<T>* clamp, const Finish& finish) const {
+    if constexpr (Vectors > 1) {
+      if (sweep.slots_end - slots < Vectors)
+        return run_tile<Pixels, Vectors - 1>(sweep, slots, place, clamp, finish);
+    }
+    V sums[Vectors][Pixels];
+    for_tile<Vectors, Pixels>([&](int v, int p) FC_LAMBDA_INLINE { sums[v][p] = V{}; });
+    const Index* weight = weights_;
+    const Index first = place.input, second = first + slots->count * sizeof(T),
+                last_lanes = slots[Vectors - 1].count;
+    for (const Address *tap = windows_, *end = tap + taps_; tap < end; ++tap) {
+      const V* weights = slots->weights + *weight++;
+      V w[Vectors];
+      FC_UNROLL
+      for (int v = 0; v < Vectors; ++v) w[v] = in_register(weights[v]);
+      for_tile<Vectors, Pixels>([&, pitch = pitch_](int v, int p) FC_LAMBDA_INLINE {
+        const char* values = pointer<char>(tap[p * pitch]) + (v ? second + (v - 1) * kVectorBytes : first);
+        sums[v][p] += (v + 1 < Vectors ? load<T>(values) : load_first<T>(values, last_lanes)) * w[v];
       });
     }
-    site.taps = taps + at_an_end * count, site.taps_end = site.taps + count, site.first = at_an_end ? 0 : start;
-    for (Index done = 0; done < slots; done += kSweepVectors)
-      sweep_vectors<kSweepVectors>(sweep.slots + done, slots - done, site, clamp, finish);
+    place.input = second + (Vectors - 1) * kVectorBytes;
+    FC_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      put_slot(sweep, slots[v], slots[v].count, Pixels, sums[v],
+               sweep.residual ? sweep.residual + place.residual : nullptr, sweep.target + place.target, clamp,
+               finish);
+      place.target += slots[v].target, place.residual += slots[v].residual;
+    }
   }
-}
+
+  const Index pitch_;
+  Address *const rows_, *const offsets_;  // these three are for each tap
+  Index* const weights_;
+  Address* const windows_;  // each tap's address, for each pixel of a tile
+  Index taps_;
+};
 
 }  // namespace
 }  // namespace fastconv

@@ -99,7 +99,29 @@ FC_INLINE void prefetch_rows(const Sweep<T>& sweep, Index start) {
   for (int r = 0; r < Rows; ++r, target = advance(target, sweep.target_pitch)) __builtin_prefetch(target);
 }
 
-// Without `Picks`, lane i reads the i-th value. Unless `clamp` can finish the sums, `finish` is given them.
+// Stores a slot's first `count` lanes, on some rows. Unless `clamp` can finish the sums, `finish` is given
+// them.
+template <int Rows, class T, class Finish>
+FC_INLINE void put_slot(const Sweep<T>& sweep, const Slot<T>& slot, Index count, Index rows,
+                        const Vec<T> (&sums)[Rows], const char* residual, char* target,
+                        const PixelFinish<T>* clamp, const Finish& finish) {
+  if (!clamp) {
+    Vec<T> copies[Rows];
+    FC_UNROLL
+    for (int r = 0; r < Rows; ++r) copies[r] = sums[r];
+    return finish(copies, rows, slot.bias, count, residual, target);
+  }
+  const PixelFinish<T> own = {{slot.bias}, clamp->floor, clamp->ceiling, count};
+  const auto put = [&](const char* terms) FC_LAMBDA_INLINE {
+    FC_UNROLL
+    for (int r = 0; r < Rows; ++r, target = advance(target, sweep.target_pitch)) {
+      if (r < rows) own({sums[r]}, terms ? terms + r * sweep.residual_pitch : nullptr, target);
+    }
+  };
+  residual ? put(residual) : put(nullptr);
+}
+
+// Without `Picks`, lane i reads the i-th value.
 template <bool Picks, int Rows, class T, class Finish>
 FC_NOINLINE void sweep_rows(const Sweep<T>& given, const PixelFinish<T>* clamp, const Finish& finish) {
   if constexpr (Rows > kFewestSweepRows) {
@@ -130,22 +152,7 @@ FC_NOINLINE void sweep_rows(const Sweep<T>& given, const PixelFinish<T>* clamp, 
                                                    : add_passes(sweep, weights, at_an_end, sums);
 
     const Index count = min(slot->count, sweep.values), rows = Rows > kFewestSweepRows ? Rows : sweep.rows;
-    if (clamp) {
-      const PixelFinish<T> own = {{slot->bias}, clamp->floor, clamp->ceiling, count};
-      const auto put = [&](const char* residual) FC_LAMBDA_INLINE {
-        char* target = sweep.target;
-        FC_UNROLL
-        for (int r = 0; r < Rows; ++r, target = advance(target, sweep.target_pitch)) {
-          if (r < rows) own({sums[r]}, residual ? residual + r * sweep.residual_pitch : nullptr, target);
-        }
-      };
-      sweep.residual ? put(sweep.residual) : put(nullptr);
-    } else {
-      V copies[Rows];
-      FC_UNROLL
-      for (int r = 0; r < Rows; ++r) copies[r] = sums[r];
-      finish(copies, slot->bias, count, sweep.residual, sweep.target);
-    }
+    put_slot(sweep, *slot, count, rows, sums, sweep.residual, sweep.target, clamp, finish);
     sweep.values -= count, sweep.start += slot->input;
     sweep.target += slot->target, sweep.residual += slot->residual;
     if (++slot == sweep.slots_end) slot = sweep.period;

@@ -52,9 +52,7 @@ class TapFilters {
       }
     }
     if (take == Take::few) spread_taps(packed, tap_step);
-    Vec<Bits<T>> not_finite = {};
-    for (Index i = 0; i < window * tap_step; ++i) not_finite |= (Vec<Bits<T>>)(packed[i] - packed[i]);
-    packed[window * tap_step] = (V)not_finite;
+    packed[window * tap_step] = nan_unless_finite(packed, window * tap_step);
   }
 
   const Take take;

@@ -54,6 +54,13 @@ struct TapProduct {
   const Index* offsets;  // of listed steps, in values
 };
 
+template <class V>
+FC_INLINE V nan_unless_finite(const V* weights, Index count) {
+  Vec<Bits<Element<V>>> bits = {};
+  for (Index i = 0; i < count; ++i) bits |= (decltype(bits))(weights[i] - weights[i]);
+  return (V)bits;
+}
+
 // The rows are a multiple of this.
 constexpr int fewest_rows(Index columns) { return rows_for(columns) / 2 % 2 ? 2 : 4; }
 
