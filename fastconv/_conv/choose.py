@@ -22,11 +22,12 @@ from fastconv._conv.weights import Weights
 from fastconv._conv.wrappers import Connected, Dilated
 from fastconv._core.arrays import Shape, check_result_size
 from fastconv._core.machine import Machine
-from fastconv._core.size_classes import broad_class, fft_class, narrow_class
+from fastconv._core.size_classes import broad_class, fft_class, narrow_class, short_row_class
 from fastconv._core.window import Window
 
 _MAX_SUMS = 2**52  # convolution outputs in a call: months of work, and far from overflowing an index
 _MOST_CLASSES = 256
+_SHORT_CALL = 300_000  # cycles
 _LEAST_SAVING = 30_000  # cycles that another algorithm must be able to save, to be worth pricing
 
 
@@ -36,7 +37,9 @@ def _dilated(job: Job, thorough: bool) -> Iterator[Candidate]:
         for inner in found if thorough else found[:1]:
             plan = inner.build()
             counts = costs.dilated_counts(job, inner.counts, plan.method.filter_bytes)
-            cycles = job.machine.price(counts)
+            # Each subgrid is a call of its own, and threads share a short one poorly.
+            calls = math.prod([window.dilation for window in job.windows])
+            cycles = job.machine.price(counts) + calls * min(inner.cycles, _SHORT_CALL) / 2
             yield Candidate(cycles, counts, functools.partial(Dilated, job, plan, cycles))
 
 
@@ -133,6 +136,8 @@ class Planner:
             largest = fft_class(shape, self._least, cycles, self._windows)
         else:
             largest = narrow_class(shape, self._least, cycles)
+            if plan.method.lanes == "pixels" and self._options.filters > 1 and outputs[-1] < 4 * plan.job.lanes:
+                largest = (*largest[:-1], short_row_class(shape, self._least, cycles) or largest[-1])
         plan = self._plans.get(largest) or self._plan_class(largest)
         return plan, out_shape
 

@@ -28,6 +28,10 @@ def narrow_class(shape: Shape, least: Shape, cycles: float) -> Shape:
     return kernels.round_up_shape(shape, least, bits)
 
 
+def short_row_class(shape: Shape, least: Shape, cycles: float) -> int:
+    return kernels.round_up_shape(shape, least, 2)[-1]
+
+
 def fft_class(shape: Shape, least: Shape, cycles: float, windows: Shape | None = None) -> Shape:
     """The class of a call that takes about so many cycles. A large tile wastes much if it fits badly.
 
