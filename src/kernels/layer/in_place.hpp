@@ -74,7 +74,9 @@ class InPlaceStage : public PixelStrips {
         .columns = tile_columns_,
         .out = sums_,
         .column_step = column_step(),
-        .input_ahead = source_.copies || has_small_pixels(call_.x) ? -1 : bytes_to_next_wave()};
+        .input_ahead = source_.copies || has_small_pixels(call_.x) ? -1 : bytes_to_next_wave(),
+        .input_pace = (source_.output_bytes[2] - 1) / steps + 1,
+        .tap_steps = steps};
     if (may_store) results_.list(strips, count, first_filter_, product);
     // Chunks and bundles end at the same taps whichever are skipped, so a sum ignores its neighbours.
     Index chunk = 0, bundle = 0, bundles = 0;

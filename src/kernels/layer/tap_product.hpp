@@ -50,6 +50,8 @@ struct TapProduct {
   // and the input that lies so many bytes further on, unless that is negative.
   bool fetches_targets;
   Index input_ahead;
+  Address input_pace;    // the bytes from one pixel to the next, shared out among
+  Index tap_steps;       // so many steps
   Index target_ahead;    // unless zero: small targets are fetched by their bytes too, from further on
   const Index* offsets;  // of listed steps, in values
 };
@@ -60,6 +62,8 @@ FC_INLINE V nan_unless_finite(const V* weights, Index count) {
   for (Index i = 0; i < count; ++i) bits |= (decltype(bits))(weights[i] - weights[i]);
   return (V)bits;
 }
+
+constexpr Index kTilesAhead = 3;
 
 // The rows are a multiple of this.
 constexpr int fewest_rows(Index columns) { return rows_for(columns) / 2 % 2 ? 2 : 4; }
@@ -101,7 +105,12 @@ FC_INLINE void add_tap(const TapProduct<T>& p, const Tap<T>& tap, Index row, Ind
   const V* weights = tap.weights + p.first_step * pitch + column;
   Index at = tap.shift + p.first_step * kStepBytes;
   const Index end = at + p.steps * kStepBytes;
+  // Input from memory takes longer than a tile to come, and stalls it if it is asked for all at once.
+  const Address pace = Rows * p.input_pace;
+  Address later = pixels[0] + tap.shift + (kTilesAhead * p.tap_steps + p.first_step) * pace;
   const auto step = [&](V(&totals)[Rows][Columns], auto read) FC_LAMBDA_INLINE {
+    if (Kind == Take::value || Kind == Take::few)
+      __builtin_prefetch(pointer<char>(later), 0, 2), later += pace;
     V w[Columns];
     FC_UNROLL
     for (int c = 0; c < Columns; ++c) w[c] = in_register(weights[c]);
