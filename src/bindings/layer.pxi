@@ -29,7 +29,7 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
         Activation activation
         double activation_parameter
         Reduction reduction
-        bint split, compensated, in_place, joined_taps, mixed_tail, prefetch
+        bint split, compensated, in_place, joined_taps, mixed_tail, unpacked, prefetch
         bint fused_product, keep_spectra, stream_filters
         Index columns, wave, strip, batch, tile_depth
         Index tile[2]

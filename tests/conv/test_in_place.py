@@ -115,6 +115,25 @@ def test_a_copy_of_only_the_rows_that_are_read(isa, lanes, channels, filters, gr
     np.testing.assert_array_equal(result, run(x.astype("f"), weight, bias, lanes, groups=groups, **options))
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("options", [{"stride": (3, 2)}, {"dilation": 2, "pool": "max", "pool_size": 2}])
+@pytest.mark.parametrize(("channels", "filters", "groups"), [(1, 9, 1), (6, 74, 2), (40, 20, 1)])
+def test_an_input_that_is_its_own_patches(isa, channels, filters, groups, options, layout):
+    x, weight, bias = arrays(channels, filters, groups)
+    x = x if layout == "NHWC" else np.moveaxis(x, -1, 1).copy()
+    options = options | {"groups": groups, "layout": layout}
+
+    def unpacked(x):
+        accept, rng = plans.schedule_with(unpacked=True), np.random.default_rng(0)
+        return plans.run_any_plan(x, weight, bias, rng, accept=accept, algorithm="direct", **options)
+
+    result = unpacked(x)
+    error = abs(result - reference.layer(x, weight, bias, **options)).max()
+    assert error <= reference.contract(x.dtype, x, weight, bias)
+    for same in fenced(x, False), fenced(x, True), *(stored_as(x, view) for view in VIEWS):
+        np.testing.assert_array_equal(unpacked(same), result)
+
+
 def test_a_nan_stays_in_its_own_group(isa):
     x, weight, bias = arrays(42, 6, 2)
     x[..., 21] = np.nan

@@ -16,6 +16,7 @@ _DIRECT_BATCH = 120  # pixels: whole register tiles of every height, whose sums 
 _SHALLOW_BATCH = 96  # the same, where a sum has few steps and its pointers take room too
 _LARGEST_DIRECT_UNIT = (8, 256, 2048)  # outputs; whole rows make the best stores
 _MOST_UNIT_PIXELS = 4096  # a pooled unit's totals stay in L2
+_MOST_UNPACKED_CHANNELS, _LONGEST_UNPACKED_STRIDE = 64, 64
 _MOST_MIXED_FILTERS = 100  # more fill the lanes well enough themselves
 
 
@@ -56,6 +57,15 @@ def patch_lengths(job: Job, extents: Iterable[int]) -> list[int]:
     return list(map(patch_length, job.windows, extents, steps))
 
 
+def _can_skip_packing(job: Job) -> bool:
+    """A copy repays itself by its long runs if the input is far, and by its spacing if channels are many."""
+    return (
+        not any(w.before or w.after > 0 or w.stride > _LONGEST_UNPACKED_STRIDE for w in job.windows)
+        and job.input_values * job.itemsize <= job.machine.l3_bytes / 3
+        and job.channels <= _MOST_UNPACKED_CHANNELS
+    )
+
+
 def on_patches(job: Job, lanes: str) -> Schedule:
     machine, batch = job.machine, _DIRECT_BATCH
     blocks = ceil_div(job.filters, job.lanes) if lanes == "filters" else job.filters
@@ -87,6 +97,7 @@ def on_patches(job: Job, lanes: str) -> Schedule:
         min(wave, units),
         strip,
         batch,
+        unpacked=lanes == "filters" and _can_skip_packing(job),
         prefetch=_has_far_result(job),
     )
 

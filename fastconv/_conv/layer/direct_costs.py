@@ -34,18 +34,20 @@ def _patch_counts(job: Job, schedule: Schedule) -> Counts:
     boxes = depth * math.prod(
         [w.kernel for w, own, length in by_tap if w.kernel * own.extent == length < w.reach(own.extent)]
     )
-    counted = {
+    packing = {
         "direct_pack_box": schedule.sets * schedule.units * boxes * (1 if whole_pixels else channels),
-        "direct_multiply": products,
-        "direct_multiply_narrow": products * (schedule.columns == 1 and not slides),
-        "direct_multiply_lanes": 0 if slides else vector_loads,
-        "direct_overflow": vector_loads * share(patch * machine.vector_bytes / machine.l2_bytes),
         "direct_pack_lanes": packed * (lanes != "filters"),
         "direct_pack_line": packed / width / (channels if whole_pixels else 1),
         "direct_pack": packed / job.lanes * (lanes == "filters"),
         "direct_pack_pixel": packed / channels * (picked and whole_pixels),
         "direct_pack_picked": packed * (picked and not whole_pixels),
         "direct_pack_lanes_picked": packed * (lanes != "filters" and gaps > 1 and job.windows[2].stride > 1),
+    }
+    counted = ({"direct_unpacked": job.read_values / job.lanes} if schedule.unpacked else packing) | {
+        "direct_multiply": products,
+        "direct_multiply_narrow": products * (schedule.columns == 1 and not slides),
+        "direct_multiply_lanes": 0 if slides else vector_loads,
+        "direct_overflow": vector_loads * share(patch * machine.vector_bytes / machine.l2_bytes),
         "direct_pixel": pixels * ceil_div(blocks, schedule.columns),
         "direct_task": schedule.sets * schedule.units,
         "strip": blocks * pixels / schedule.strip,

@@ -21,6 +21,8 @@ from fastconv._core.fft_sizes import MOST_PASSES
 from fastconv._core.window import BOUNDARIES, ceil_div
 
 _LONGEST_PLAIN_SUM = 96  # additions into one pooled total, before drift could pass the accuracy contract
+# In a single call a transform must win clearly: its filters pass through memory, which threads share.
+_SINGLE_CALL_MARGIN = 1.1
 _ROOMY_BYTES = 32 << 20
 _CYCLES_FOR_EACH_COUNT = 5_000_000  # counting one schedule takes about a thirtieth of this
 
@@ -55,6 +57,7 @@ class LayerPlan(Plan):
             in_place=schedule.in_place,
             joined_taps=schedule.joined_taps,
             mixed_tail=schedule.mixed_tail,
+            unpacked=schedule.unpacked,
             prefetch=schedule.prefetch,
             fused_product=schedule.fused_product,
             keep_spectra=schedule.keep_spectra,
@@ -124,6 +127,7 @@ def _priced(job: Job, schedule: Schedule) -> Candidate:
         cycles *= max(
             1.0, math.prod(schedule.tile) * schedules.planes(job) * job.machine.vector_bytes / _ROOMY_BYTES
         )
+        cycles *= 1 if job.reused else _SINGLE_CALL_MARGIN
         # One thread transforms a lone panel's filters while the others wait, or each does it all.
         if schedule.sets == 1 and schedule.blocks <= schedule.columns and not job.reused:
             cycles += job.machine.price({name: counts.get(name, 0) for name in costs.FILTER_WORK}) / 2

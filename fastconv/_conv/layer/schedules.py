@@ -43,6 +43,7 @@ class Schedule(NamedTuple):
     stream_filters: bool = False
     mixed_tail: bool = False
     sweep_tile: str = "rows"
+    unpacked: bool = False
     prefetch: bool = False
     upright: bool = False  # the schedule is for `Upright.view(job)`
 

@@ -9,6 +9,13 @@
 namespace fastconv {
 namespace {
 
+// Whether the input can stand in for its own patches.
+template <class T>
+bool needs_no_packing(const LayerCall& call) {
+  return call.plan->unpacked && call.x.data && holds<T>(call.x) && is_aligned<T>(call.x) &&
+         !is_padded(call, 0) && !is_padded(call, 1) && !is_padded(call, 2);
+}
+
 PackedAxis patch_axis(const LayerCall& call, int axis) {
   const LayerPlan& plan = *call.plan;
   const Window& window = plan.windows[axis];
@@ -34,6 +41,7 @@ class PatchStage : public PixelStrips {
         axes_{patch_axis(call, 0), patch_axis(call, 1), patch_axis(call, 2)},
         scalar_data_(plan_.lanes == Lanes::filters),
         channels_last_(scalar_data_ && plan_.channels > 1 && call.x.strides[1] == call.x.itemsize),
+        unpacked_(needs_no_packing<T>(call)),
         depth_(FilterLayout<T>(plan_).taps),
         rows_(round_up(plan_.batch, 2)),
         results_(call, rows_, arena),
@@ -54,6 +62,13 @@ class PatchStage : public PixelStrips {
     sums_ = arena.take<V>(plan_.columns * (rows_ + 1) + kSlideOvershoot);
     spill_ = arena.take<V>(depth_ > kChunk * kChunksInBundle ? plan_.columns * (rows_ + 1) : 0);
     offsets_ = arena.take<Index>(depth_);
+    if (unpacked_) {
+      for (int a = 0; a < 3; ++a) {
+        axes_[a] = PackedAxis::whole(plan_.windows[a], 1);
+        steps_[a] = call.x.shape[2 + a] > 1 ? call.x.strides[2 + a] / Index(sizeof(T)) : 0;
+      }
+      channel_step_ = call.x.strides[1] / Index(sizeof(T));
+    }
     if (offsets_) list_taps(axes_, steps_, channel_step_, depth_, offsets_);
   }
 
@@ -66,7 +81,8 @@ class PatchStage : public PixelStrips {
 
   void load(Index set, const Wave& wave) {
     units_ = wave.units;
-    for (Index i = 0; i < wave.unit_count; ++i) pack_unit(set, wave.units[i], patches_ + i * patch_size_);
+    for (Index i = 0; i < wave.unit_count && !unpacked_; ++i)
+      pack_unit(set, wave.units[i], patches_ + i * patch_size_);
   }
 
   void select(const Panel& panel, const V* packed, const V*) {
@@ -117,8 +133,14 @@ class PatchStage : public PixelStrips {
   Index site_step(int axis) const { return axes_[axis].spacing * steps_[axis]; }
 
   const T* first_site(const Strip& strip) const {
-    return patches_ + (strip.unit - units_) * patch_size_ + strip.z * site_step(0) + strip.y * site_step(1) +
-           strip.x * site_step(2);
+    return patch_of(*strip.unit) + strip.z * site_step(0) + strip.y * site_step(1) + strip.x * site_step(2);
+  }
+
+  const T* patch_of(const Unit& unit) const {
+    if (!unpacked_) return patches_ + (&unit - units_) * patch_size_;
+    const T* corner = reinterpret_cast<const T*>(source_.volume(unit.image, set_ * plan_.channels));
+    for (int a = 0; a < 3; ++a) corner += unit.start[a] * site_step(a);
+    return corner;
   }
 
   // Short sums take as long to store as to compute, unless the two overlap.
@@ -187,8 +209,8 @@ class PatchStage : public PixelStrips {
 
   const LayerPlan& plan_;
   const Source<T> source_;
-  const PackedAxis axes_[3];
-  const bool scalar_data_, channels_last_;
+  PackedAxis axes_[3];
+  const bool scalar_data_, channels_last_, unpacked_;
   const Index depth_, rows_;
   const ResultLists results_;
   Address* const starts_;

@@ -17,6 +17,13 @@ bool is_padded(const LayerCall& call, int axis) {
   return window.before > 0 || reach(window, outputs) > call.x.shape[2 + axis];
 }
 
+template <class T>
+bool is_aligned(const Array& array) {
+  Address bits = Address(array.data);
+  for (int a = 0; a < 5; ++a) bits |= array.shape[a] > 1 ? array.strides[a] : 0;
+  return bits % sizeof(T) == 0;
+}
+
 // A pixel is at its unit's origin, plus output * output_bytes and tap * tap_bytes for each axis.
 template <class T>
 class PixelSource {
@@ -31,7 +38,7 @@ class PixelSource {
     const Array& x = call.x;
     const bool dense = plan_.joined_taps || plan_.lanes == Lanes::outputs;  // no gap follows a pixel
     Index bytes = dense ? channels_ * sizeof(T) : odd_lines(ceil_div(channels_, L)) * kVectorBytes;
-    copies = (plan_.joined_taps && is_padded(call, 2)) || !source_.native || !is_aligned(x) ||
+    copies = (plan_.joined_taps && is_padded(call, 2)) || !source_.native || !is_aligned<T>(x) ||
              (channels_ > 1 && x.strides[1] != sizeof(T)) ||
              (dense && x.shape[4] > 1 && x.strides[4] != bytes);
     for (int a = 2; a >= 0; --a) {
@@ -66,12 +73,6 @@ class PixelSource {
   Address output_bytes[3], tap_bytes[3];
 
  private:
-  static bool is_aligned(const Array& array) {
-    Address bits = Address(array.data);
-    for (int a = 0; a < 5; ++a) bits |= array.shape[a] > 1 ? array.strides[a] : 0;
-    return bits % sizeof(T) == 0;
-  }
-
   // A copy holds no padding, but at the sides of joined taps.
   Index first_copied(const Unit& unit, int axis) const {
     const Index start = input_position(plan_.windows[axis], unit.start[axis]);
