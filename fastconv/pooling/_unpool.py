@@ -27,6 +27,7 @@ from fastconv.pooling._unpool_methods import (
 
 _MOST_COVERS = 32  # along an axis
 _LONGEST = 1 << 11  # of a span or a stride
+_LONGEST_PLAIN_SUM = 200  # of shares into one pixel
 _LANES = 16  # the most that a kernel loads at once
 
 
@@ -144,8 +145,6 @@ def plan_indexed(maps: Maps, machine: Machine, threads: int) -> tuple[int, ...]:
         ceil_div(maps.planes, tasks),
         4 if maps.channels < 8 and maps.planes >= 4 * threads else 1,
     )
-    # Threads that share a pixel's cache line would take it from each other.
-    parts = max(min(min(threads, tasks) // maps.planes, maps.channels // (4 * _LANES)), 1)
-    channels = even_part(maps.channels, ceil_div(maps.channels, parts), _LANES)
+    compensated = math.prod(map(min, map(covers, maps.windows), maps.outputs)) > _LONGEST_PLAIN_SUM
     sizes = maps.planes, maps.channels, pixels, outputs
-    return machine.isa, kernel_type(maps.dtype), *sizes, planes, channels, min(threads, tasks)
+    return machine.isa, kernel_type(maps.dtype), *sizes, planes, compensated, min(threads, tasks)

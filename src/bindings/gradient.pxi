@@ -69,7 +69,8 @@ cdef extern from "kernels/gradient/interface.hpp" namespace "fastconv" nogil:
 
     cdef struct IndexedUnpooling:
         DType type
-        Index planes, channels, pixels, outputs, task_planes, task_channels
+        Index planes, channels, pixels, outputs, task_planes
+        bint compensated
         int threads
         const char* dy
         const char* indices
@@ -166,13 +167,13 @@ cdef class UnpoolingKernel:
 
 
 def unpool_indices(dy, indices, dx, Isa isa, int dtype, Index planes, Index channels, Index pixels, Index outputs,
-                   Index task_planes, Index task_channels, int threads):
+                   Index task_planes, bint compensated, int threads):
     """Returns whether every index lay in its map."""
     cdef IndexedUnpooling job
     cdef Status status
     cdef int strayed = 0
     job.type, job.planes, job.channels, job.pixels, job.outputs = <DType>dtype, planes, channels, pixels, outputs
-    job.task_planes, job.task_channels, job.threads, job.strayed = task_planes, task_channels, threads, &strayed
+    job.task_planes, job.compensated, job.threads, job.strayed = task_planes, compensated, threads, &strayed
     job.dy, job.indices, job.dx = first_element(dy), first_element(indices), first_element(dx)
     with nogil:
         status = c_unpool_indices(isa, job)

@@ -52,6 +52,22 @@ def test_an_index_outside_its_map_is_named(isa, channels, last, where, stray):
     assert f"{stray} at {where}" in str(error.value)
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("dtype", "bound"), [("f4", 4e-6), ("f8", 1e-14)])
+@pytest.mark.parametrize("side", [14, 63])
+def test_a_star_that_wins_every_window_does_not_drift(isa, side, dtype, bound, last):
+    x = np.zeros((2, 5, 2 * side - 1, 2 * side - 1), dtype)
+    x[..., side - 1, side - 1] = 1
+    y, indices = fc.max_pool2d(x := ref.stored_as(x, "last") if last else x, side, 1, return_indices=True)
+    dy = np.full_like(y, 0.1)
+    expected = x * float(dy.flat[0]) * side**2
+    dy[1, 4, 0, 0] = expected[1, 4, side - 1, side - 1] = np.inf
+    np.testing.assert_allclose(fc.max_pool2d_backward(dy, x, side, 1, indices=indices), expected, rtol=bound)
+    indices[1, 2, 3, 4] = -1
+    with pytest.raises(ValueError, match="indices has -1"):
+        fc.max_pool2d_backward(dy, x, side, 1, indices=indices)
+
+
 def test_indices_of_another_shape_or_kind_are_refused():
     dy, x, indices = arrays((2, 3, 9, 11))
     with pytest.raises(ValueError, match=r"indices has shape \(1, 3, 4, 5\)"):

@@ -108,7 +108,8 @@ struct Unpooling {
 struct IndexedUnpooling {
   DType type;
   Index planes, channels, pixels, outputs;
-  Index task_planes, task_channels;
+  Index task_planes;
+  bool compensated;
   int threads;
   const char *dy, *indices;
   char* dx;

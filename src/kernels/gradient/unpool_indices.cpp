@@ -1,6 +1,7 @@
 // The gradient of max pooling, from the indices of the maxima. It needs to know nothing of the windows.
 #include "kernels/gradient/unpool.hpp"
 #include "kernels/io/convert.hpp"
+#include "kernels/math/reducers.hpp"
 
 namespace fastconv {
 namespace {
@@ -8,7 +9,7 @@ namespace {
 constexpr Index kClearedBytes = 8 << 10;  // at a time
 constexpr int kAbreast = 4;
 
-// Some channels of some planes of dx. It is cleared just ahead of the indices, to be still in cache for their
+// Some planes of dx. They are cleared just ahead of the indices, to be still in cache for their
 // shares. So one comparison tells both that an index is valid and that its pixel is ready.
 template <class T>
 struct Target {
@@ -16,9 +17,7 @@ struct Target {
   FC_NOINLINE Index clear(Index first, Index pixel) const {
     const Index end = min(pixel + 1 + kClearedBytes / Index(sizeof(T)) / pitch, pixels), count = end - first;
     T* start = dx + first * pitch;
-    if (channels < pitch) {
-      for (Index i = 0; i < count; ++i) fill_run(start + i * pitch, channels, T(0));
-    } else if (count == pixels) {
+    if (count == pixels) {
       __builtin_memset(start, 0, planes * pixels * pitch * sizeof(T));
     } else {
       for (Index i = 0; i < planes; ++i)
@@ -28,7 +27,7 @@ struct Target {
   }
 
   T* dx;
-  Index pixels, pitch, channels, planes;
+  Index pixels, pitch, planes;
 };
 
 // visit_all(add) calls add(index, share, pixel 0 of their channel) for each window, until one is refused.
@@ -53,31 +52,28 @@ template <class T, int Planes, bool OneChannel>
 FC_NOINLINE bool add_planes(const IndexedUnpooling& job, const T* dy, const Index* indices, T* dx) {
   const Index channels = OneChannel ? 1 : job.channels, outputs = job.outputs * channels,
               size = job.pixels * channels;
-  return add_shares<T>(
-      {dx, job.pixels, channels, channels, Planes}, channels, [&](auto add) FC_LAMBDA_INLINE {
-        Index c = 0;
-        Fetcher next_shares{reinterpret_cast<const char*>(dy + Planes * outputs), Planes * sizeof(T)};
-        Fetcher next_indices{reinterpret_cast<const char*>(indices + Planes * outputs),
-                             Planes * sizeof(Index)};
-        for (const T* const end = dy + outputs; dy < end;
-             dy = advance(dy + 1, 0), indices = advance(indices + 1, 0)) {
-          FC_UNROLL
-          for (int i = 0; i < Planes; ++i) {
-            if (!add(indices + i * outputs, dy + i * outputs, dx + c + i * size)) return false;
-          }
-          c = c + 1 == channels ? 0 : c + 1;
-          if (Planes > 1) next_shares(), next_indices();
-        }
-        return true;
-      });
+  return add_shares<T>({dx, job.pixels, channels, Planes}, channels, [&](auto add) FC_LAMBDA_INLINE {
+    Index c = 0;
+    Fetcher next_shares{reinterpret_cast<const char*>(dy + Planes * outputs), Planes * sizeof(T)};
+    Fetcher next_indices{reinterpret_cast<const char*>(indices + Planes * outputs), Planes * sizeof(Index)};
+    for (const T* const end = dy + outputs; dy < end;
+         dy = advance(dy + 1, 0), indices = advance(indices + 1, 0)) {
+      FC_UNROLL
+      for (int i = 0; i < Planes; ++i) {
+        if (!add(indices + i * outputs, dy + i * outputs, dx + c + i * size)) return false;
+      }
+      c = c + 1 == channels ? 0 : c + 1;
+      if (Planes > 1) next_shares(), next_indices();
+    }
+    return true;
+  });
 }
 
 template <class T>
-FC_NOINLINE bool add_pixels(const IndexedUnpooling& job, const T* dy, const Index* indices, T* dx,
-                            Index channels) {
-  const Index pitch = job.channels;
-  return add_shares<T>({dx, job.pixels, pitch, channels, 1}, pitch, [&](auto add) FC_LAMBDA_INLINE {
-    for (Index left = job.outputs; left > 0; --left, dy += pitch, indices += pitch) {
+FC_NOINLINE bool add_pixels(const IndexedUnpooling& job, const T* dy, const Index* indices, T* dx) {
+  const Index channels = job.channels;
+  return add_shares<T>({dx, job.pixels, channels, 1}, channels, [&](auto add) FC_LAMBDA_INLINE {
+    for (Index left = job.outputs; left > 0; --left, dy += channels, indices += channels) {
       Index c = 0;
       for (; c + kAbreast <= channels; c += kAbreast) {
         T* const origin = advance(dx + c, 0);
@@ -95,27 +91,45 @@ FC_NOINLINE bool add_pixels(const IndexedUnpooling& job, const T* dy, const Inde
   });
 }
 
+// For a pixel that may win so many windows that a plain sum would drift.
+template <class T>
+FC_NOINLINE bool add_carefully(const IndexedUnpooling& job, const T* dy, const Index* indices, T* dx,
+                               T* excess) {
+  const Index channels = job.channels;
+  fill_run(dx, job.pixels * channels, T(0)), fill_run(excess, job.pixels * channels, T(0));
+  for (Index left = job.outputs; left > 0; --left) {
+    for (Index c = 0; c < channels; ++c) {
+      const std::uint64_t pixel = read_element<Index>(reinterpret_cast<const char*>(indices++));
+      if (pixel >= std::uint64_t(job.pixels)) return false;
+      const Index at = pixel * channels + c;
+      add_compensated(dx[at], excess[at], read_element<T>(reinterpret_cast<const char*>(dy++)));
+    }
+  }
+  return true;
+}
+
 template <class T>
 Status unpool_as(const IndexedUnpooling& job) {
-  const Index parts = ceil_div(job.channels, job.task_channels);
-  const auto run = [&](Index task, Worker&) {
-    const Index first = task / parts * job.task_planes, last = min(first + job.task_planes, job.planes);
-    const Index c = task % parts * job.task_channels, channels = min(job.task_channels, job.channels - c);
+  const auto run = [&](Index task, Worker& worker) {
+    const Index first = task * job.task_planes, last = min(first + job.task_planes, job.planes);
     for (Index plane = first, count; plane < last; plane += count) {
-      const Index at = plane * job.outputs * job.channels + c;
+      const Index at = plane * job.outputs * job.channels;
       const T* dy = reinterpret_cast<const T*>(job.dy) + at;
       const Index* indices = reinterpret_cast<const Index*>(job.indices) + at;
-      T* dx = reinterpret_cast<T*>(job.dx) + plane * job.pixels * job.channels + c;
-      count = job.channels < 2 * kAbreast && last - plane >= kAbreast ? kAbreast : 1;
-      const bool valid =
-          job.channels == 1
-              ? (count > 1 ? add_planes<T, kAbreast, true> : add_planes<T, 1, true>)(job, dy, indices, dx)
-          : count > 1 ? add_planes<T, kAbreast, false>(job, dy, indices, dx)
-                      : add_pixels(job, dy, indices, dx, channels);
+      T* dx = reinterpret_cast<T*>(job.dx) + plane * job.pixels * job.channels;
+      count = !job.compensated && job.channels < 2 * kAbreast && last - plane >= kAbreast ? kAbreast : 1;
+      const auto add = job.channels == 1
+                           ? (count > 1 ? add_planes<T, kAbreast, true> : add_planes<T, 1, true>)
+                       : count > 1 ? add_planes<T, kAbreast, false>
+                                   : add_pixels<T>;
+      const bool valid = job.compensated
+                             ? add_carefully(job, dy, indices, dx, reinterpret_cast<T*>(worker.scratch))
+                             : add(job, dy, indices, dx);
       if (!valid) return __atomic_store_n(job.strayed, 1, __ATOMIC_RELAXED);
     }
   };
-  return parallel_for(ceil_div(job.planes, job.task_planes) * parts, job.threads, 0, run);
+  const Index scratch_bytes = job.compensated ? job.pixels * job.channels * sizeof(T) : 0;
+  return parallel_for(ceil_div(job.planes, job.task_planes), job.threads, scratch_bytes, run);
 }
 
 }  // namespace

@@ -249,10 +249,7 @@ class Output {
   void merge_partial(V* totals, Index count) const {
     for (Index i = 0; i < count; ++i) {
       if (plan_.compensated) {
-        const V term = partial_[i] - totals[cells_ + i], total = totals[i] + term,
-                carry = (total - totals[i]) - term;
-        totals[i] = total;
-        totals[cells_ + i] = carry - carry == 0 ? carry : V{};  // an infinite total must not turn NaN
+        add_compensated(totals[i], totals[cells_ + i], partial_[i]);
       } else {
         totals[i] = is_max_ ? Max<T>::combine(totals[i], partial_[i]) : totals[i] + partial_[i];
       }

@@ -17,6 +17,13 @@ struct Sum {
   static T repeated(T value, double times) { return value * T(times); }
 };
 
+// One step of Kahan's summation, on numbers or on vectors.
+template <class V>
+FC_INLINE void add_compensated(V& total, V& excess, V value) {
+  const V term = value - excess, next = total + term, carry = (next - total) - term;
+  total = next, excess = carry - carry == 0 ? carry : V{};  // an infinite total must not turn NaN
+}
+
 // Keeps NaN, and the earlier of two equal values.
 template <class Number>
 struct Max {

@@ -1,5 +1,6 @@
 // Pooling that singles out a place in each window: maxima with their indices, stochastic pooling, and
 // gradients.
+#include "kernels/math/reducers.hpp"
 #include "kernels/pool/along.hpp"
 #include "kernels/pool/largest.hpp"
 #include "kernels/pool/sweep.hpp"
@@ -8,15 +9,10 @@
 namespace fastconv {
 namespace {
 
-// Kahan's summation.
 template <class V>
 struct RunningSum {
   V sum{}, excess{};
-  FC_INLINE void add(V value) {
-    const V corrected = value - excess, next = sum + corrected;
-    excess = (next - sum) - corrected;
-    sum = next;
-  }
+  FC_INLINE void add(V value) { add_compensated(sum, excess, value); }
 };
 
 template <class T>
