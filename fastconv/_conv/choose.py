@@ -134,10 +134,10 @@ class Planner:
         cycles = plan.cycles * math.prod(shape) / (math.prod(largest) or 1)
         if plan.method.algorithm == "fft":
             largest = fft_class(shape, self._least, cycles, self._windows)
+        elif plan.method.lanes == "pixels" and self._options.filters > 1 and outputs[-1] < 4 * plan.job.lanes:
+            largest = short_row_class(shape, self._least, cycles)
         else:
             largest = narrow_class(shape, self._least, cycles)
-            if plan.method.lanes == "pixels" and self._options.filters > 1 and outputs[-1] < 4 * plan.job.lanes:
-                largest = (*largest[:-1], short_row_class(shape, self._least, cycles) or largest[-1])
         plan = self._plans.get(largest) or self._plan_class(largest)
         return plan, out_shape
 

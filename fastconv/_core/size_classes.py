@@ -14,6 +14,7 @@ from fastconv._core.extension import kernels
 
 # Planning takes the same time for any call, and is a small share of only a long one.
 _HALF_OCTAVES_FROM, _QUARTER_OCTAVES_FROM = 1_000_000, 6_000_000  # cycles
+_SHORT_ROWS_FROM = 30_000  # cycles
 _EIGHTH_OCTAVES_FROM, _EXACT_FROM = 2_000_000, 12_000_000  # cycles
 
 
@@ -28,8 +29,15 @@ def narrow_class(shape: Shape, least: Shape, cycles: float) -> Shape:
     return kernels.round_up_shape(shape, least, bits)
 
 
-def short_row_class(shape: Shape, least: Shape, cycles: float) -> int:
-    return kernels.round_up_shape(shape, least, 2)[-1]
+def short_row_class(shape: Shape, least: Shape, cycles: float) -> Shape:
+    """The same, where the lanes would run along rows of a few vectors.
+
+    A class's longest row fills them best, and would win for rows that other lanes take much sooner.
+    """
+    narrow = narrow_class(shape, least, cycles)
+    return (
+        (*narrow[:-1], kernels.round_up_shape(shape, least, 2)[-1]) if cycles > _SHORT_ROWS_FROM else narrow
+    )
 
 
 def fft_class(shape: Shape, least: Shape, cycles: float, windows: Shape | None = None) -> Shape:

@@ -29,9 +29,9 @@ cdef extern from "kernels/layer/interface.hpp" namespace "fastconv" nogil:
         Activation activation
         double activation_parameter
         Reduction reduction
-        bint split, compensated, in_place, joined_taps, mixed_tail, unpacked, prefetch
+        bint split, compensated, in_place, joined_taps, mixed_tail, prefetch
         bint fused_product, keep_spectra, stream_filters
-        Index columns, wave, strip, batch, tile_depth
+        Index most_unpacked, columns, wave, strip, batch, tile_depth
         Index tile[2]
         Index radices[2][5]
 

@@ -124,7 +124,7 @@ def test_an_input_that_is_its_own_patches(isa, channels, filters, groups, option
     options = options | {"groups": groups, "layout": layout}
 
     def unpacked(x):
-        accept, rng = plans.schedule_with(unpacked=True), np.random.default_rng(0)
+        accept, rng = plans.schedule_with(lanes="filters", in_place=False), np.random.default_rng(0)
         return plans.run_any_plan(x, weight, bias, rng, accept=accept, algorithm="direct", **options)
 
     result = unpacked(x)

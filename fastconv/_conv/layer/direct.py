@@ -57,12 +57,11 @@ def patch_lengths(job: Job, extents: Iterable[int]) -> list[int]:
     return list(map(patch_length, job.windows, extents, steps))
 
 
-def _can_skip_packing(job: Job) -> bool:
+def _most_unpacked(job: Job) -> int:
     """A copy repays itself by its long runs if the input is far, and by its spacing if channels are many."""
+    plain = not any(w.before or w.after > 0 or w.stride > _LONGEST_UNPACKED_STRIDE for w in job.windows)
     return (
-        not any(w.before or w.after > 0 or w.stride > _LONGEST_UNPACKED_STRIDE for w in job.windows)
-        and job.input_values * job.itemsize <= job.machine.l3_bytes / 3
-        and job.channels <= _MOST_UNPACKED_CHANNELS
+        job.machine.l3_bytes // 3 // job.itemsize if plain and job.channels <= _MOST_UNPACKED_CHANNELS else 0
     )
 
 
@@ -97,7 +96,7 @@ def on_patches(job: Job, lanes: str) -> Schedule:
         min(wave, units),
         strip,
         batch,
-        unpacked=lanes == "filters" and _can_skip_packing(job),
+        most_unpacked=_most_unpacked(job) if lanes == "filters" else 0,
         prefetch=_has_far_result(job),
     )
 

@@ -43,7 +43,9 @@ def _patch_counts(job: Job, schedule: Schedule) -> Counts:
         "direct_pack_picked": packed * (picked and not whole_pixels),
         "direct_pack_lanes_picked": packed * (lanes != "filters" and gaps > 1 and job.windows[2].stride > 1),
     }
-    counted = ({"direct_unpacked": job.read_values / job.lanes} if schedule.unpacked else packing) | {
+    if job.input_values < 1.5 * schedule.most_unpacked:  # most inputs are smaller than their class
+        packing = {"direct_unpacked": job.read_values / job.lanes}
+    counted = packing | {
         "direct_multiply": products,
         "direct_multiply_narrow": products * (schedule.columns == 1 and not slides),
         "direct_multiply_lanes": 0 if slides else vector_loads,

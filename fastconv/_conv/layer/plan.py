@@ -57,7 +57,7 @@ class LayerPlan(Plan):
             in_place=schedule.in_place,
             joined_taps=schedule.joined_taps,
             mixed_tail=schedule.mixed_tail,
-            unpacked=schedule.unpacked,
+            most_unpacked=schedule.most_unpacked,
             prefetch=schedule.prefetch,
             fused_product=schedule.fused_product,
             keep_spectra=schedule.keep_spectra,

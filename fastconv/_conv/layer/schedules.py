@@ -43,7 +43,7 @@ class Schedule(NamedTuple):
     stream_filters: bool = False
     mixed_tail: bool = False
     sweep_tile: str = "rows"
-    unpacked: bool = False
+    most_unpacked: int = 0
     prefetch: bool = False
     upright: bool = False  # the schedule is for `Upright.view(job)`
 

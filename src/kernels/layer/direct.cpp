@@ -12,8 +12,11 @@ namespace {
 // Whether the input can stand in for its own patches.
 template <class T>
 bool needs_no_packing(const LayerCall& call) {
-  return call.plan->unpacked && call.x.data && holds<T>(call.x) && is_aligned<T>(call.x) &&
-         !is_padded(call, 0) && !is_padded(call, 1) && !is_padded(call, 2);
+  const Array& x = call.x;
+  Index room = call.plan->most_unpacked;
+  for (const Index length : x.shape) room /= max<Index>(length, 1);
+  return room > 0 && x.data && holds<T>(x) && is_aligned<T>(x) && !is_padded(call, 0) &&
+         !is_padded(call, 1) && !is_padded(call, 2);
 }
 
 PackedAxis patch_axis(const LayerCall& call, int axis) {

@@ -48,11 +48,11 @@ struct LayerPlan {
   bool in_place;        // direct sums read whole pixels where they lie, and skip the padding
   bool joined_taps;     // in place, a row of the kernel is one tap; padding at the sides needs a copy
   bool mixed_tail;      // in place, the last filters are few, and take mixed lanes in a panel of their own
-  bool unpacked;        // direct sums take the input for its own patches, if it needs no padding or cast
   bool prefetch;        // direct sums whose arrays are so large that it pays to fetch them ahead
   bool fused_product;   // few channels: the FFT's first pass makes the products as it needs them
   bool keep_spectra;    // transformed filters are stored, rather than remade by each task
   bool stream_filters;  // Winograd transforms them in the midst of its products; see streamed.hpp
+  Index most_unpacked;  // values of an input that may stand in for its own patches
   Index columns;        // blocks in a panel
   Index wave;           // units
   Index strip, batch;   // tiles
