@@ -28,7 +28,8 @@ from fastconv._core.window import POINT, Window
 # Normalising a nearly flat patch magnifies round-off. Past this factor, float32 no longer hides it.
 _MOST_FLOAT32_GAIN = 256
 # A variance that is taken from sums of squares keeps too few digits below this share of them.
-_LEAST_SHARE_OF_SQUARES = 1e-5
+# For each size of result type: the sums are in float64, so they have few digits to spare for a result in it.
+_LEAST_SHARE_OF_SQUARES = {4: 1e-5, 8: 2.0**-5}
 
 # Squares lose digits or overflow outside this range of magnitudes.
 _SQUARABLE = 1e-140, 1e140
@@ -185,7 +186,7 @@ class Normalized(Wrapper):
         # Only float64 data can leave the range, and only with these signs of it.
         suspect = images.itemsize >= 8 and (eps < _SQUARABLE[0] ** 2 or not square.max() < np.inf)
         squarable = not suspect or _is_squarable(shifted)
-        if squarable and not (variance + eps < _LEAST_SHARE_OF_SQUARES * square).any():
+        if squarable and not (variance + eps < _LEAST_SHARE_OF_SQUARES[job.itemsize] * square).any():
             return _Conditioned(shifted, np.where(variance <= 0, 0, 1 / np.sqrt(variance + eps)))
 
         offset, root = np.where(np.isfinite(offset), offset, 0)[:, None], np.full((count, 1), math.sqrt(eps))

@@ -121,6 +121,22 @@ def test_normalising_beside_another_level(algorithm, eps, dtype, level, noise, a
     )
 
 
+@ALGORITHMS
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("level", [3, 10, 30, 60, 100, 250])
+def test_normalising_a_bright_area_keeps_the_digits_of_its_type(algorithm, dtype, level):
+    rng = np.random.default_rng(11)
+    x, weight = rng.standard_normal((1, 1, 40, 50), dtype), rng.standard_normal((8, 1, 5, 5), dtype)
+    x[..., 10:] += level
+    largest = np.array(5)  # no value of a normalised patch passes the root of its size
+    np.testing.assert_allclose(
+        fc.conv2d(x, weight, normalize=0.01, algorithm=algorithm),
+        reference.layer(x, weight, normalize=0.01).astype(float),
+        rtol=0,
+        atol=reference.contract(x.dtype, largest, weight),
+    )
+
+
 @pytest.mark.parametrize("kind", uneven.KINDS)
 def test_normalising_uneven_data(kind):
     rng = np.random.default_rng(6)
