@@ -14,7 +14,8 @@ def run_python(code, first="", cwd=None, **environment):
     path = os.pathsep.join(str(Path(folder).resolve().parent) for folder in fastconv.__path__)
     script = f"{first}\nimport numpy as np\nimport fastconv as fc\n{textwrap.dedent(code)}"
     child = subprocess.run(
-        [sys.executable, "-X", "faulthandler", "-c", script],
+        # Without -P, a build in the working directory would stand in for the one under test.
+        [sys.executable, "-P", "-X", "faulthandler", "-c", script],
         capture_output=True,
         text=True,
         cwd=cwd,
