@@ -4,12 +4,23 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import fastconv
 from fastconv._core import machine
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def build_under_test():
+    """Child processes import the build that the tests import, whatever their working directory holds."""
+    folders = (str(Path(folder).resolve().parent) for folder in fastconv.__path__)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join(folders))
+        patch.setenv("PYTHONSAFEPATH", "1")
+        yield
 
 
 @pytest.fixture(params=[supported.isa.name for supported in machine.SUPPORTED])

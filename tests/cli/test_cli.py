@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -168,7 +167,6 @@ def test_extract_resumes_after_a_signal(paths, run, signum, rows):
     script = f"""
 import os, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.path[:0] = [{str(Path(learn.__file__).parents[2])!r}]
 from fastconv.cli import extract, main
 from fastconv.datasets import dataset
 dataset._BATCH_IMAGES, append = 4, extract._Output.append

@@ -174,10 +174,7 @@ def test_the_null_device_swallows_an_output(paths, run):
 def test_names_outside_ascii_and_line_ends_are_the_same_on_every_system(paths, tmp_path):
     os.rename("data/across", "data/横縞 é")
     os.rename("data", "données")
-    environment = os.environ | {
-        "PYTHONIOENCODING": "cp1252",
-        "PYTHONPATH": str(Path(learn.__file__).parents[2]),
-    }
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
 
     def printed(*arguments):
         command = [sys.executable, "-m", "fastconv", *arguments]

@@ -5,11 +5,8 @@ import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
-
-import fastconv
 
 pytest.importorskip("scipy")
 
@@ -28,7 +25,7 @@ def python(tmp_path):
     def run(source, *words):
         (tmp_path / "tools").mkdir(exist_ok=True)
         (tmp_path / "tools" / "job.py").write_text(textwrap.dedent(source))
-        environment = os.environ | {"PYTHONPATH": str(Path(fastconv.__file__).resolve().parents[1])}
+        environment = os.environ | {"PYTHONSAFEPATH": ""}  # the first entry of `sys.path` is under test
         child = subprocess.run(
             [sys.executable, *words], cwd=tmp_path, env=environment, capture_output=True, text=True
         )

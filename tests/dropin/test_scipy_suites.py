@@ -1,10 +1,8 @@
 """SciPy's own tests, which ship in its wheel, under `fastconv run`."""
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -31,7 +29,6 @@ def test_scipys_own_tests_pass_on_our_kernels(name, tmp_path):
     run = subprocess.run(
         [*command, "-k", selection, "--pyargs", *(f"scipy.{name}.tests.{file}" for file in files)],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(Path(fastconv.__file__).resolve().parents[1])},
         capture_output=True,
         text=True,
     )
